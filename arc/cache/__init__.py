@@ -1,0 +1,1 @@
+"""The storage and formats of the streams that layers declare."""

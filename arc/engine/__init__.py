@@ -1,0 +1,1 @@
+"""Configuration, the step loop, and the client that talks to its process."""

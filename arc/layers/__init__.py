@@ -1,0 +1,1 @@
+"""The blocks that plugins build models from."""

@@ -1,0 +1,1 @@
+"""Device state, step inputs, CUDA graphs and sampling."""

@@ -1,0 +1,1 @@
+"""Admission, the token budget, pages and the prefix index, on plain integers."""

@@ -1,0 +1,1 @@
+"""What the layers pass each other. Nothing here imports torch."""

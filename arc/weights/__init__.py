@@ -1,0 +1,1 @@
+"""Finding checkpoints and filling a model's tensors from them."""
