@@ -1,0 +1,20 @@
+"""Typed `ARC_*` flags. Each is declared once; its parsing, its report and its documentation follow."""
+
+from flags.core import CORE_FLAGS, CUDA_GRAPHS, OVERLAP, RAGGED_ADMISSION, TURBOQUANT_KV
+from flags.flag import Flag, FlagError, FlagState, FlagValue, show
+from flags.flagset import FlagSet, suggestion
+
+__all__ = [
+    "CORE_FLAGS",
+    "CUDA_GRAPHS",
+    "OVERLAP",
+    "RAGGED_ADMISSION",
+    "TURBOQUANT_KV",
+    "Flag",
+    "FlagError",
+    "FlagSet",
+    "FlagState",
+    "FlagValue",
+    "show",
+    "suggestion",
+]

@@ -1,0 +1,62 @@
+"""Reading every flag for one run."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Any, cast
+
+from flags.flag import Flag, FlagError, FlagState, T
+
+
+@dataclass(frozen=True)
+class FlagSet:
+    """The state of every known flag. `flagset[FLAG]` is the effective value."""
+
+    states: list[FlagState]
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def read(
+        cls, flags: Iterable[Flag[Any]], environ: Mapping[str, str], file: Mapping[str, str] | None = None
+    ) -> "FlagSet":
+        """The environment beats the file. A bad value is an error even where it is overridden."""
+        known = {flag.name: flag for flag in flags}
+        file = file or {}
+        for name in file:
+            if name not in known:
+                raise FlagError(f"{name} is not a flag{suggestion(name, known)}")
+        # Only a warning: the environment is shared with other programs and other versions of Arc.
+        warnings = tuple(
+            f"{name} is not a flag, and is ignored{suggestion(name, known, cutoff=0)}"
+            for name in sorted(environ)
+            if name.startswith("ARC_") and name not in known
+        )
+        return cls([_read(flag, environ, file) for flag in known.values()], warnings)
+
+    def __getitem__(self, flag: Flag[T]) -> T:
+        return cast(T, self.state(flag).effective)
+
+    def state(self, flag: Flag[Any]) -> FlagState:
+        return {state.name: state for state in self.states}[flag.name]
+
+    def override(self, flag: Flag[T], effective: T, reason: str) -> "FlagSet":
+        """A copy in which circumstances decide `flag`. What was requested stays on record."""
+        changed = replace(self.state(flag), effective=effective, reason=reason)
+        return replace(self, states=[changed if s.name == flag.name else s for s in self.states])
+
+
+def _read(flag: Flag[Any], environ: Mapping[str, str], file: Mapping[str, str]) -> FlagState:
+    declared = (flag.name, flag.type, flag.default)
+    from_file = flag.parse(file.get(flag.name, ""))
+    if (value := flag.parse(environ.get(flag.name, ""))) is not None:
+        beaten = "" if from_file in (None, value) else ", which beats the config file"
+        return FlagState(*declared, value, value, "environment", f"set in the environment{beaten}")
+    if from_file is not None:
+        return FlagState(*declared, from_file, from_file, "file", "set in the config file")
+    return FlagState(*declared, None, flag.default, "default", "the default")
+
+
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """The end of a message about an unknown name: the nearest known one, if any is near."""
+    nearest = get_close_matches(name, list(known), n=1, cutoff=cutoff)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
