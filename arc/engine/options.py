@@ -1,8 +1,11 @@
 """What the user asked of an engine. None means unset: `arc.engine.config` then chooses, and says why."""
 
-from typing import Literal
+from typing import Literal, get_args, get_type_hints
 
 from msgspec import Struct
+
+from arc.types.errors import UsageError
+from arc.types.stream import CACHE_TYPES, PAGE_SIZES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -25,3 +28,49 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_step_tokens: int | None = None
     prefix_cache_n: int | None = None
     seed: int | None = None
+    # Not an option: the flags of the --config file, as text. The environment beats them.
+    file_flags: dict[str, str] = {}
+
+    def check(self) -> None:
+        """Refuses what is wrong on any machine and for any model."""
+        for field, choices in CHOICES.items():
+            if (value := getattr(self, field)) is not None and value not in choices:
+                accepted = ", ".join(map(str, choices))
+                raise UsageError(f"{option_name(field)} is {value!r}; it accepts {accepted}")
+        for field, least in MINIMUMS.items():
+            if (value := getattr(self, field)) is not None and value < least:
+                raise UsageError(f"{option_name(field)} must be at least {least}, not {value}")
+        if self.pa_memory_fraction is not None and not 0 < self.pa_memory_fraction <= 1:
+            raise UsageError(
+                f"--pa-memory-fraction must be above 0 and at most 1, not {self.pa_memory_fraction}"
+            )
+        sizes = [option_name(field) for field in CACHE_SIZES if getattr(self, field) is not None]
+        if len(sizes) > 1:
+            raise UsageError(f"{' and '.join(sizes)} each set the size of the cache; give only one")
+        if self.paged_attn == "off" and self.pa_cache_type is not None:
+            raise UsageError(
+                "--pa-cache-type is for the paged cache, which --paged-attn off turns off. "
+                "The eager cache is unquantised, or TurboQuant with ARC_TURBOQUANT_KV=1"
+            )
+        if self.paged_attn == "off" and self.prefix_cache_n:
+            raise UsageError("--prefix-cache-n needs the paged cache; with --paged-attn off it can only be 0")
+
+
+CHOICES: dict[str, tuple[str | int, ...]] = {
+    **{field: get_args(get_type_hints(EngineOptions)[field]) for field in ("device", "dtype", "paged_attn")},
+    "pa_cache_type": tuple(CACHE_TYPES),
+    "pa_block_size": PAGE_SIZES,
+}
+MINIMUMS = {
+    "pa_context_len": 1,
+    "pa_memory_mb": 1,
+    "max_seqs": 1,
+    "max_seq_len": 2,
+    "max_step_tokens": 1,
+    "prefix_cache_n": 0,
+}
+CACHE_SIZES = ("pa_context_len", "pa_memory_mb", "pa_memory_fraction")
+
+
+def option_name(field: str) -> str:
+    return "--" + field.replace("_", "-")

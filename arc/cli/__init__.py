@@ -1,0 +1,65 @@
+"""The `arc` command. Each subcommand is the `command` of the module of its name, imported when it is used."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from arc.types.errors import ArcError, UsageError
+
+# The summaries stand here so that `arc --help` imports none of the modules.
+COMMANDS = {
+    "serve": "Serve a model behind an OpenAI-compatible API.",
+    "bench": "Measure throughput, and compare settings.",
+    "flags": "Show every flag: default, requested and effective.",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"arc.cli.{cmd_name}").command
+        command.name = cmd_name
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ArcError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _print_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> None:
+    if wanted and not ctx.resilient_parsing:
+        from arc.engine.revision import revision
+
+        click.echo(f"arc {revision()}")
+        ctx.exit()
+
+
+@click.group(
+    "arc", cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_version,
+    help="Show the revision and exit.",
+)
+def main() -> None:
+    """Serve open language models on a rented GPU.
+
+    Results go to stdout and logs to stderr. Exit status: 0 success, 1 failure, 2 wrong usage, 3 a benchmark
+    with a VOID cell.
+    """

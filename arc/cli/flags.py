@@ -1,0 +1,80 @@
+"""`arc flags`: what an engine started with these options would do. It needs neither torch nor the network."""
+
+import os
+import textwrap
+from typing import Any
+
+import click
+
+from arc.cli.options import engine_options
+from arc.cli.output import print_json, print_table, warn
+from arc.engine.config import resolve_model
+from arc.engine.options import EngineOptions
+from arc.engine.setup import choose_cache, resolve_setup
+from arc.plugins.discovery import all_flags
+from arc.types.errors import UsageError
+from arc.weights.checkpoint import Checkpoint
+from flags import Flag, FlagState, show, suggestion
+
+
+@click.command()
+@click.argument("name", required=False, shell_complete=lambda ctx, param, start: _complete(start))
+@click.option("--explain", is_flag=True, help="Say what each flag does, and which counter shows that it ran.")
+@click.option("--json", "as_json", is_flag=True, help="Print a list of objects, one for each flag.")
+@engine_options
+def command(name: str | None, explain: bool, as_json: bool, options: EngineOptions) -> None:
+    """Show every flag, or the one called NAME: default, requested and effective.
+
+    Give it the options that you give arc serve: it reports from the resolver that configures the engine.
+    """
+    setup = resolve_setup(options, os.environ)
+    checkpoint = Checkpoint.open_local(options.model_id)
+    if checkpoint:
+        setup = config = resolve_model(setup, checkpoint)
+        cache = config.cache
+    else:
+        cache = choose_cache(setup, None)
+    for warning in setup.warnings:
+        warn(warning)
+
+    declared = {flag.name: flag for flag in all_flags()}
+    flags = list(declared.values())
+    if name is not None:
+        full_name = "ARC_" + name.upper().replace("-", "_").removeprefix("ARC_")
+        if full_name not in declared:
+            raise UsageError(f"{name} is not a flag{suggestion(full_name, declared, cutoff=0)}")
+        flags = [declared[full_name]]
+    states = [setup.flags.state(flag) for flag in flags]
+
+    if as_json:
+        print_json(states)
+        return
+    if explain:
+        click.echo("\n\n".join(map(_explain, flags, states)))
+    else:
+        rows = [
+            (s.name, show(s.default), show(s.requested), show(s.effective), s.source, s.reason)
+            for s in states
+        ]
+        print_table([("FLAG", "DEFAULT", "REQUESTED", "EFFECTIVE", "SOURCE", "REASON"), *rows])
+    kind = "paged" if setup.paged else "eager"
+    click.echo(f"\nThe {kind} cache on {setup.device} is {cache.type.name} ({cache.source}): {cache.reason}")
+
+
+def _explain(flag: Flag[Any], state: FlagState) -> str:
+    paragraphs = [
+        f"{flag.help} {flag.explanation}",
+        f"Default {show(state.default)}, requested {show(state.requested)}, "
+        f"effective {show(state.effective)}: {state.reason}.",
+        f"Accepts {flag.accepted}. The counter {flag.counter} shows that it engaged.",
+        *([flag.flip.describe(flag.name)] if flag.flip else []),
+    ]
+    indent = "    "
+    wrapper = textwrap.TextWrapper(
+        100, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )
+    return "\n".join([flag.name, *map(wrapper.fill, paragraphs)])
+
+
+def _complete(start: str) -> list[str]:
+    return [flag.name for flag in all_flags() if flag.name.startswith(start.upper())]

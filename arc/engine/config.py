@@ -1,0 +1,163 @@
+"""From options, flags and a config.json to everything that an engine needs. Nothing here imports torch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from arc.engine.options import CACHE_SIZES, EngineOptions, option_name
+from arc.engine.revision import revision
+from arc.engine.setup import CacheChoice, Setup, choose_cache, resolve_setup
+from arc.plugins.discovery import find_family
+from arc.plugins.family import Family
+from arc.types.errors import ArcError, UsageError
+from arc.types.model import ModelSpec
+from arc.types.stream import CacheType
+from arc.weights.checkpoint import Checkpoint
+from flags import show
+
+DEFAULT_MAX_SEQS = {"cuda": 256, "cpu": 16}
+DEFAULT_MAX_STEP_TOKENS = {"cuda": 8192, "cpu": 512}
+DEFAULT_GPU_MEMORY_FRACTION = 0.9
+DEFAULT_CPU_CACHE_MB = 2048
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(Setup):
+    checkpoint: Checkpoint
+    family: Family
+    spec: ModelSpec
+    dtype: str
+    dtype_reason: str
+    cache: CacheChoice
+    prefix_cache: bool
+    max_seqs: int
+    max_seq_len: int
+    max_step_tokens: int
+
+    @property
+    def cache_type(self) -> CacheType:
+        return self.cache.type
+
+
+def resolve(options: EngineOptions, environ: Mapping[str, str] = os.environ) -> EngineConfig:
+    """Makes every choice, or refuses with a reason, before any weights are downloaded."""
+    setup = resolve_setup(options, environ)
+    return resolve_model(setup, Checkpoint.open(options.model_id))
+
+
+def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
+    options = setup.options
+    family, spec = _describe(checkpoint)
+    if (options.max_seq_len or 0) > spec.max_positions:
+        raise UsageError(
+            f"--max-seq-len is {options.max_seq_len}, "
+            f"but {options.model_id} has only {spec.max_positions} positions"
+        )
+    dtype, dtype_reason = _choose_dtype(setup, checkpoint)
+    return EngineConfig(
+        **vars(setup),
+        checkpoint=checkpoint,
+        family=family,
+        spec=spec,
+        dtype=dtype,
+        dtype_reason=dtype_reason,
+        cache=choose_cache(setup, spec.streams),
+        prefix_cache=setup.paged and options.prefix_cache_n != 0,
+        max_seqs=options.max_seqs or DEFAULT_MAX_SEQS[setup.device],
+        max_seq_len=options.max_seq_len or spec.max_positions,
+        max_step_tokens=options.max_step_tokens or DEFAULT_MAX_STEP_TOKENS[setup.device],
+    )
+
+
+def _describe(checkpoint: Checkpoint) -> tuple[Family, ModelSpec]:
+    config = checkpoint.config
+    if not isinstance(model_type := config.get("model_type"), str):
+        raise ArcError(f"the config.json of {checkpoint.model_id} has no model_type")
+    family = find_family(model_type)
+    if quantization := config.get("quantization_config"):
+        method = (
+            quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
+        )
+        raise ArcError(
+            f"{checkpoint.model_id} has quantised weights (quantization_config: {method}); "
+            f"supported: unquantised weights in {', '.join(DTYPE_BYTES)}"
+        )
+    return family, family.describe(config)
+
+
+def _choose_dtype(setup: Setup, checkpoint: Checkpoint) -> tuple[str, str]:
+    if setup.options.dtype != "auto":
+        return setup.options.dtype, ""
+    if setup.device == "cpu":
+        return "float32", "auto means float32 on the CPU"
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    if stored in DTYPE_BYTES:
+        return stored, "the checkpoint's own"
+    return "bfloat16", "config.json names no type that Arc computes in"
+
+
+def announce(config: EngineConfig) -> None:
+    """Logs each flag and each setting, with whether it was requested or is a default, and why."""
+    import structlog  # slow to import, and `arc flags` shares this module
+
+    log = structlog.get_logger()
+    options = config.options
+    weights = "dummy" if options.dummy_weights else "real"
+    log.info("arc", revision=revision(), model=options.model_id, family=config.family.name, weights=weights)
+    for warning in config.warnings:
+        log.warning(warning)
+    for state in config.flags.states:
+        log.info(
+            "flag",
+            name=state.name,
+            default=show(state.default),
+            requested=show(state.requested),
+            effective=show(state.effective),
+            source=state.source,
+            reason=state.reason,
+        )
+    log.info(
+        "cache type",
+        type=config.cache_type.name,
+        source=config.cache.source,
+        cache="paged" if config.paged else "eager",
+        holds=config.cache_type.summary,
+        reason=config.cache.reason,
+    )
+    for field, value, reason in _settings(config):
+        source = "default" if getattr(options, field) in (None, "auto") else "requested"
+        why = {"reason": reason} if reason else {}
+        log.info("setting", option=option_name(field), value=value, source=source, **why)
+
+
+def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
+    """(field of `EngineOptions`, value in effect, reason)."""
+    options = config.options
+    if size := next((field for field in CACHE_SIZES if getattr(options, field) is not None), None):
+        cache_size = (size, getattr(options, size), "")
+    elif config.gpu:
+        cache_size = (
+            "pa_memory_fraction",
+            DEFAULT_GPU_MEMORY_FRACTION,
+            "the cache fills the GPU to this share",
+        )
+    else:
+        cache_size = ("pa_memory_mb", DEFAULT_CPU_CACHE_MB, "or less, if --max-seqs full contexts need less")
+    if config.prefix_cache:
+        prefix_reason = "free pages are its only bound"
+    else:
+        prefix_reason = "" if config.paged else "the eager cache has no prefix cache"
+    seed_reason = "requests without a seed differ from run to run" if options.seed is None else ""
+    return [
+        ("device", config.device, config.device_reason),
+        ("dtype", config.dtype, config.dtype_reason),
+        ("paged_attn", show(config.paged), ""),
+        ("pa_block_size", config.page_size, ""),
+        cache_size,
+        ("prefix_cache_n", show(config.prefix_cache), prefix_reason),
+        ("max_seqs", config.max_seqs, ""),
+        ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else "the model's own limit"),
+        ("max_step_tokens", config.max_step_tokens, ""),
+        ("seed", show(options.seed), seed_reason),
+    ]

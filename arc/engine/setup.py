@@ -1,0 +1,106 @@
+"""The choices that need no model: the device, the flags, and which of the two caches is in use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from arc.engine.gpu import Gpu, NoGpu, usable_gpu
+from arc.engine.options import EngineOptions
+from arc.plugins.discovery import all_flags, failures
+from arc.types.errors import UsageError
+from arc.types.stream import CACHE_TYPES, DEFAULT_PAGE_SIZE, CacheType, Stream, why_not_packed
+from flags import CUDA_GRAPHS, TURBOQUANT_KV, FlagError, FlagSet
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    options: EngineOptions
+    device: Literal["cpu", "cuda"]
+    device_reason: str
+    gpu: Gpu | None
+    flags: FlagSet
+    paged: bool
+    page_size: int
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CacheChoice:
+    type: CacheType
+    source: Literal["default", "requested"]
+    reason: str
+
+
+def resolve_setup(options: EngineOptions, environ: Mapping[str, str]) -> Setup:
+    options.check()
+    try:
+        flags = FlagSet.read(all_flags(), environ, options.file_flags)
+    except FlagError as error:
+        raise UsageError(str(error)) from None
+    warnings = [*failures(), *flags.warnings]
+
+    gpu, device_reason = _choose_gpu(options, environ)
+    if gpu is None:
+        if options.pa_memory_fraction is not None:
+            raise UsageError(
+                "--pa-memory-fraction is a share of a GPU's memory; on the CPU use --pa-memory-mb"
+            )
+        flags = flags.override(CUDA_GRAPHS, False, "the CPU has no CUDA graphs")
+
+    paged = options.paged_attn != "off"
+    if paged:
+        reason = "it is for the eager cache (--paged-attn off); the paged cache follows --pa-cache-type"
+        # Set to off, it misleads as much as set to on: the paged cache stays TurboQuant.
+        if flags.state(TURBOQUANT_KV).requested is not None:
+            warnings.append(f"{TURBOQUANT_KV.name} is set but has no effect: {reason}")
+        flags = flags.override(TURBOQUANT_KV, False, reason)
+
+    return Setup(
+        options=options,
+        device="cuda" if gpu else "cpu",
+        device_reason=device_reason,
+        gpu=gpu,
+        flags=flags,
+        paged=paged,
+        page_size=options.pa_block_size or DEFAULT_PAGE_SIZE,
+        warnings=tuple(warnings),
+    )
+
+
+def _choose_gpu(options: EngineOptions, environ: Mapping[str, str]) -> tuple[Gpu | None, str]:
+    if options.device == "cpu":
+        return None, ""
+    try:
+        gpu = usable_gpu(environ)
+    except NoGpu as why:
+        if options.device == "cuda":
+            raise UsageError(f"--device cuda cannot be honoured: {why}") from None
+        return None, str(why)
+    return gpu, gpu.name
+
+
+def choose_cache(setup: Setup, streams: tuple[Stream, ...] | None) -> CacheChoice:
+    """A request is honoured or refused, never replaced. `streams` is None if the model is not at hand."""
+    turboquant, unquantised = CACHE_TYPES["turboquant"], CACHE_TYPES["auto"]
+    obstacle = next(filter(None, (why_not_packed(stream, setup.page_size) for stream in streams or ())), None)
+    proviso = ", if the model's heads allow it" if streams is None else ""
+
+    if not setup.paged:
+        if not setup.flags[TURBOQUANT_KV]:
+            return CacheChoice(
+                unquantised, "default", "the eager cache is unquantised unless ARC_TURBOQUANT_KV=1"
+            )
+        asked, request = turboquant, f"{TURBOQUANT_KV.name}=1"
+    elif name := setup.options.pa_cache_type:
+        asked, request = CACHE_TYPES[name], f"--pa-cache-type {name}"
+    elif setup.device == "cpu":
+        return CacheChoice(unquantised, "default", "unset means auto on the CPU, and turboquant on a GPU")
+    elif obstacle:
+        return CacheChoice(unquantised, "default", f"unset would mean turboquant on a GPU, but {obstacle}")
+    else:
+        reason = f"unset means turboquant on a GPU{proviso}; --pa-cache-type auto is unquantised"
+        return CacheChoice(turboquant, "default", reason)
+
+    if asked.packed and obstacle:
+        raise UsageError(f"{request} cannot be honoured: {obstacle}")
+    return CacheChoice(asked, "requested", request + (proviso if asked.packed else ""))

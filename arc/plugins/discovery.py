@@ -1,0 +1,90 @@
+"""Finding the installed plugins. One that fails is reported, and does not stop the others."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import pluggy
+
+from arc.plugins import hookspecs
+from arc.plugins.family import Family
+from arc.types.errors import ArcError
+from flags import CORE_FLAGS, Flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plugin:
+    """What one entry point registered. If it has an `error`, it registered nothing."""
+
+    entry_point: EntryPoint
+    families: tuple[Family, ...] = ()
+    flags: tuple[Flag[Any], ...] = ()
+    error: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.entry_point.name
+
+    @property
+    def claims(self) -> set[str]:
+        """The names that no other plugin may have."""
+        model_types = {model_type for family in self.families for model_type in family.model_types}
+        return model_types | {flag.name for flag in self.flags}
+
+
+@cache
+def plugins() -> tuple[Plugin, ...]:
+    """Every installed plugin, loaded once per process."""
+    owners = {flag.name: "Arc itself" for flag in CORE_FLAGS}
+    found = []
+    # Built-in plugins come first, so that installing a package never changes how a model is served.
+    for entry in sorted(
+        entry_points(group="arc"), key=lambda e: (not e.value.startswith("arc_plugins."), e.name)
+    ):
+        plugin = _load(entry)
+        if taken := sorted(plugin.claims & owners.keys()):
+            error = f"{taken[0]} is already registered by {owners[taken[0]]}"
+            plugin = replace(plugin, families=(), flags=(), error=error)
+        owners |= dict.fromkeys(plugin.claims, f"the plugin {plugin.name}")
+        found.append(plugin)
+    return tuple(found)
+
+
+def _load(entry: EntryPoint) -> Plugin:
+    # A manager each, so that a hook which raises takes only its own plugin with it.
+    manager = pluggy.PluginManager("arc")
+    manager.add_hookspecs(hookspecs)
+    families: list[Family] = []
+    flags: list[Flag[Any]] = []
+    try:
+        manager.register(entry.load(), entry.name)
+        manager.check_pending()
+        manager.hook.arc_register_families(register=families.append)
+        manager.hook.arc_register_flags(register=flags.append)
+        if not all(isinstance(f, Family) for f in families) or not all(isinstance(f, Flag) for f in flags):
+            raise TypeError("register takes a Family in arc_register_families, a Flag in arc_register_flags")
+    except Exception as error:
+        return Plugin(entry_point=entry, error=f"{type(error).__name__}: {error}")
+    return Plugin(entry_point=entry, families=tuple(families), flags=tuple(flags))
+
+
+def failures() -> list[str]:
+    return [f"the plugin {plugin.name} did not load: {plugin.error}" for plugin in plugins() if plugin.error]
+
+
+def all_flags() -> list[Flag[Any]]:
+    return [*CORE_FLAGS, *(flag for plugin in plugins() for flag in plugin.flags)]
+
+
+def find_family(model_type: str) -> Family:
+    """The family that serves a config.json's `model_type`."""
+    served = {
+        name: family for plugin in plugins() for family in plugin.families for name in family.model_types
+    }
+    if model_type in served:
+        return served[model_type]
+    supported = ", ".join(sorted(served)) or "none (is Arc installed? Plugins are found by entry point)"
+    raise ArcError(
+        "; ".join([f"no plugin serves model_type {model_type!r}; supported: {supported}", *failures()])
+    )

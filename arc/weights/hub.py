@@ -1,0 +1,67 @@
+"""Files from the Hugging Face hub, through its own cache, token and offline settings."""
+
+import errno
+import sys
+from pathlib import Path
+
+from arc.types.errors import ArcError
+
+
+class HubUnreachable(ArcError):
+    """A file is not in the cache, and the hub could not be asked for it."""
+
+
+def cached_snapshot(model_id: str) -> Path | None:
+    """The cache's folder for the model's main branch, found without the hub's slow-loading client."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "--".join(["models", *model_id.split("/")]))
+    try:
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    except OSError:
+        return None
+
+
+def fetch(model_id: str, name: str, commit: str | None = None) -> Path | None:
+    """One file, downloaded unless it is cached; None if the model has no such file."""
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache, utils
+
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
+    try:
+        # A commit never changes, so what the cache knows of it needs no network: that it lacks a file, too.
+        if commit and (cached := try_to_load_from_cache(model_id, name, revision=commit)) is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hf_hub_download(model_id, name, revision=commit))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.HFValidationError:
+        raise ArcError(f"{model_id!r} is neither a folder nor a hub name such as Qwen/Qwen3-8B") from None
+    except errors.GatedRepoError:
+        raise ArcError(
+            f"{model_id} is gated: request access at {constants.ENDPOINT}/{model_id}, "
+            "then set HF_TOKEN to a token of that account"
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise ArcError(
+            f"{model_id} is neither a folder nor a model on the hub: check the spelling, "
+            "and if it is private, set HF_TOKEN"
+        ) from None
+    except errors.LocalEntryNotFoundError as error:
+        if constants.HF_HUB_OFFLINE:
+            why = "HF_HUB_OFFLINE is set"
+        elif isinstance(cause := error.__cause__, errors.HfHubHTTPError):
+            if commit and cause.response.status_code == 404:  # a mirror, which does not say what is missing
+                return None
+            why = f"the hub answered {cause.response.status_code}: check the name, and HF_TOKEN"
+        else:
+            why = f"{constants.ENDPOINT} cannot be reached: check the network, or give a folder to -m"
+        raise HubUnreachable(f"{name} of {model_id} is not in the cache, and {why}") from None
+    except Exception as error:
+        # The hub's transfer back ends share no error type, and one has only the text of a full disk.
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+            raise ArcError(
+                f"the disk that holds {constants.HF_HUB_CACHE} is full, so {name} of {model_id} could not be "
+                "downloaded: free some space, or set HF_HOME to a folder on a larger disk"
+            ) from None
+        raise ArcError(f"could not download {name} of {model_id}: {' '.join(str(error).split())}") from error

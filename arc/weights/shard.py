@@ -1,0 +1,42 @@
+"""Where each tensor lies in a safetensors file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from arc.types.errors import ArcError
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    path: Path
+    dtype: str  # as safetensors spells it: BF16, F8_E4M3
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    size: int  # in bytes
+
+
+def read_header(path: Path) -> list[StoredTensor]:
+    try:
+        # The library checks the header against the file's length, but does not give out offsets.
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data_start = file.tell()
+    except SafetensorError as error:
+        # In the hub's cache `path` is a link, and only deleting its target brings a new download.
+        raise ArcError(
+            f"{path.name} is truncated or damaged ({error}): delete {path.resolve()} and fetch it again"
+        ) from None
+    except OSError as error:
+        raise ArcError(f"cannot read {path}: {error}") from None
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        tensors.append(
+            StoredTensor(name, path, entry["dtype"], tuple(entry["shape"]), data_start + start, end - start)
+        )
+    return tensors
