@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from arc.chat.format import ChatFormat
+from arc.chat.generic import generic_format
+from arc.chat.template import Template
 from arc.types.model import ModelSpec
 
 if TYPE_CHECKING:
@@ -12,9 +15,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """Both callables take the checkpoint's config.json, and raise `ArcError` for what they cannot serve."""
+    """`describe` and `build` take the checkpoint's config.json, and raise `ArcError` if they refuse it."""
 
     name: str
     model_types: tuple[str, ...]
     describe: Callable[[Mapping[str, Any]], ModelSpec]  # must not import torch
     build: Callable[[Mapping[str, Any]], "CausalLM"]  # called on the meta device
+    chat: Callable[[Template], ChatFormat] = generic_format  # given the checkpoint's template, if any

@@ -1,0 +1,1 @@
+"""Between text and token ids: templates, incremental decoding, stop strings and reply parsers. No torch."""

@@ -1,0 +1,53 @@
+"""The llguidance grammar of a constrained reply: free reasoning, then JSON or tool calls."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from arc.chat.format import ToolSyntax, ToolUse
+
+# Unbounded white space would let a model pad an answer for ever.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+
+
+def reply_grammar(
+    literal: Callable[[str], str],
+    schema: Mapping[str, Any] | None,
+    tools: tuple[ToolSyntax, ToolUse] | None = None,
+    reasoning_tags: tuple[str, str] | None = None,
+) -> str | None:
+    """Lark text, or None if the reply is free. An empty opening tag means that reasoning has begun."""
+    if schema is None and not (tools and (tools[1].required or tools[1].strict)):
+        return None
+    rules = ["TEXT: /(?s:.*)/"]
+
+    def text_through(name: str, tag: str) -> str:
+        # Free text ends by itself at a tag that is a token. Before any other it must be told to.
+        lazy = "" if "<[" in literal(tag) else "[lazy]"
+        rules.append(f"{name}{lazy}: TEXT {literal(tag)}")
+        return name
+
+    answers = []
+    if tools:
+        syntax, use = tools
+        rules.append(syntax.grammar(use, literal))
+        if use.required or schema is not None:
+            answers.append(f"{literal(syntax.opening)} calls")
+        elif syntax.opening:
+            answers += ["TEXT", f"{text_through('preamble', syntax.opening)} calls"]
+        else:
+            answers += [r"/[^{\s](?s:.*)/", "calls"]
+    if schema is not None and not (tools and tools[1].required):
+        answers.append("value")
+        rules.append(f"value: {json_rule(schema)}")
+
+    reasoning = ""
+    if reasoning_tags:
+        opening, closing = reasoning_tags
+        thought = rf"{text_through('thought', closing)} /\n{{1,2}}/?"
+        reasoning = f"({literal(opening)} {thought})?" if opening else thought
+    return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *rules])

@@ -1,0 +1,43 @@
+"""Splits a reply into reasoning, content and tool calls as its text arrives."""
+
+from arc.chat.format import ToolSyntax, ToolUse
+from arc.chat.reader import Parse, Reader, Reply
+
+
+def pending_reasoning(prompt: str, tags: tuple[str, str] | None) -> tuple[str, str] | None:
+    """The reasoning tags still to come after this prompt, which may have written one or both itself."""
+    if tags is None or prompt.rstrip().endswith(tags[1]):
+        return None
+    return ("", tags[1]) if prompt.rstrip().endswith(tags[0]) else tags
+
+
+class ReplyParser:
+    def __init__(
+        self, reasoning_tags: tuple[str, str] | None, tools: tuple[ToolSyntax, ToolUse] | None
+    ) -> None:
+        self.reply = Reply()
+        self.done = False  # the reply is complete, even if the model would write on
+        self._reader = Reader()
+        self._steps = _parse(self._reader, self.reply, reasoning_tags, tools)
+
+    def feed(self, text: str, last: bool = False) -> None:
+        self._reader.text += text
+        self._reader.ended = last
+        self.done = next(self._steps, True) is True
+
+
+def _parse(
+    reader: Reader, reply: Reply, tags: tuple[str, str] | None, tools: tuple[ToolSyntax, ToolUse] | None
+) -> Parse[None]:
+    if tags:
+        space = yield from reader.space()
+        if (yield from reader.accept(tags[0])):
+            yield from reader.space()
+            yield from reader.until([tags[1]], reply.reasoning.append, trim=True)
+            yield from reader.space()
+        else:
+            reader.text = space + reader.text
+    if tools:
+        yield from tools[0].parse(reader, reply, tools[1])
+    else:
+        yield from reader.rest(reply.content.append)

@@ -1,0 +1,115 @@
+"""A checkpoint's tokenizer: text to ids, ids to bytes, and a guard that keeps a user's text as text."""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import llguidance
+import tokenizers
+
+from arc.types.errors import ArcError, RequestError
+
+# Set inside a control token's spelling, this keeps the tokenizer from recognising it. The normaliser,
+# which runs after control tokens are matched, takes it out again, so it never reaches the model.
+_BREAK = secrets.token_hex(8)
+
+
+class Tokenizer:
+    def __init__(
+        self, source: str, vocab_size: int, eos_token_ids: Sequence[int], control_tokens: Collection[str] = ()
+    ) -> None:
+        """`source` is a tokenizer.json. `control_tokens` shape a chat without being flagged as special."""
+        try:
+            definition = json.loads(source)
+            added = definition.get("added_tokens") or []
+            control = [token for token in added if token["special"] or token["content"] in control_tokens]
+            for token in control:
+                token["normalized"] = False
+            unbreak = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+            steps = [unbreak, *filter(None, [definition.get("normalizer")])]
+            definition.update(normalizer={"type": "Sequence", "normalizers": steps})
+            definition.update(truncation=None, padding=None)
+            self._backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        except Exception as error:  # the library raises plain Exceptions
+            raise ArcError(f"tokenizer.json cannot be read: {error}") from error
+        self._added_ids = {token["content"]: token["id"] for token in added}
+        self._control = _spellings_pattern([*(token["content"] for token in control), *control_tokens])
+
+        size = max(vocab_size, self._backend.get_vocab_size())
+        self.guidance: llguidance.LLTokenizer | None
+        try:
+            self.guidance = llguidance.LLTokenizer(source, size, list(eos_token_ids) or None)
+        except ValueError:  # neither byte-level nor byte-fallback, so every token is whole characters
+            self.guidance = None
+        # Each id's bytes. An id that the model has and the tokenizer lacks has none.
+        self.pieces = [self._piece(token) for token in range(size)]
+        self.visible_pieces = list(self.pieces)
+        for token in control:
+            if token["content"] not in control_tokens:
+                self.visible_pieces[token["id"]] = b""
+        self._longest_piece = max(map(len, self.pieces))
+
+    def _piece(self, token: int) -> bytes:
+        if self._backend.id_to_token(token) is None:
+            return b""
+        if self.guidance is not None:
+            return self.guidance.decode_bytes([token])
+        # A second copy shows the token as it reads in mid-text, with any space before it.
+        return self.decode([token, token])[len(self.decode([token])) :].encode()
+
+    def encode(self, text: str, *, add_special_tokens: bool, limit: int | None = None) -> list[int]:
+        """Text that cannot fit in `limit` tokens however it is cut is refused without being tokenised."""
+        characters = len(text) - text.count(_BREAK) * len(_BREAK)
+        if limit is not None and characters > limit * self._longest_piece:
+            raise RequestError(
+                f"the prompt has {characters} characters, far past the context limit of {limit} tokens",
+                "prompt",
+            )
+        # Only the batch call lets other threads run meanwhile.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=False)
+
+    def guard(self, value: Any) -> Any:
+        """A copy of JSON data in whose strings `encode` will find no control token."""
+        if isinstance(value, str):
+            return self._control.sub(rf"\g<0>{_BREAK}", value)
+        if isinstance(value, list):
+            return [self.guard(item) for item in value]
+        if isinstance(value, dict):
+            return {self.guard(key): self.guard(item) for key, item in value.items()}
+        return value
+
+    def grammar_literal(self, text: str) -> str:
+        """Fixed text in llguidance's Lark syntax, where tags that are tokens must be named by id."""
+        tags = {
+            spelling: f"<[{token}]>"
+            for spelling, token in self._added_ids.items()
+            if spelling in text and self.guidance is not None and self.guidance.is_special_token(token)
+        }
+        parts = re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]
+        return " ".join(tags.get(part) or json.dumps(part, ensure_ascii=False) for part in parts if part)
+
+
+def _spellings_pattern(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of each spelling, and of one that the next string could complete.
+
+    The alternatives form a trie, so the cost does not grow with the thousands that some models reserve.
+    """
+
+    def by_first(words: Iterable[str]) -> list[tuple[str, list[str]]]:
+        groups: dict[str, list[str]] = {}
+        for word in words:
+            groups.setdefault(re.escape(word[0]), []).append(word[1:])
+        return list(groups.items())
+
+    def rest(words: list[str]) -> str:
+        if "" in words:
+            return ""
+        return "(?:" + "".join(f"{first}{rest(tails)}|" for first, tails in by_first(words)) + r"\s*\Z)"
+
+    branches = [f"{first}(?={rest(tails)})" for first, tails in by_first(filter(None, spellings))]
+    return re.compile("|".join(branches) or "(?!)")

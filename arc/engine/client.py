@@ -1,0 +1,136 @@
+"""Starts the engine's process and talks to it from an asyncio loop. Nothing here imports torch."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Protocol
+
+import msgspec
+
+from arc.engine.options import EngineOptions
+from arc.engine.process import (
+    HEARTBEAT_SECONDS,
+    Cancel,
+    Failed,
+    Ready,
+    Start,
+    Stepped,
+    Submit,
+    Unframer,
+    frame,
+)
+from arc.types.errors import ArcError, UsageError
+from arc.types.request import Limits, Output, Request
+from arc.types.status import Status
+
+ENGINE_COMMAND = (sys.executable, "-m", "arc.engine.process")
+
+
+class Listener(Protocol):
+    def on_output(self, output: Output) -> None: ...
+
+    def on_failure(self, message: str) -> None: ...
+
+
+class EngineClient(asyncio.Protocol):
+    def __init__(self, stall_seconds: float) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ready: asyncio.Future[Limits] = self._loop.create_future()
+        self.failure: asyncio.Future[ArcError] = self._loop.create_future()
+        self._stall_seconds = stall_seconds
+        self._silent_seconds = 0.0
+        self._listeners: dict[str, Listener] = {}
+        self._unframer = Unframer(Ready | Stepped | Failed)
+        self._status = msgspec.Raw()
+
+    async def start(self, options: EngineOptions, json_logs: bool) -> None:
+        """Returns at once; then either `ready` or `failure` resolves. Call it from the main thread,
+        since the process dies with the thread that started it."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*ENGINE_COMMAND, str(theirs.fileno())], pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL
+            )
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
+        self._transport.write(frame(Start(options, json_logs)))
+        self._watch()
+
+    def close(self) -> None:
+        """Returns when the process is gone, and its GPU memory with it."""
+        self._fail(ArcError("the server is shutting down"))
+        self._transport.abort()
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)
+
+    @property
+    def advancing(self) -> bool:
+        """Turns false well before a stall is declared, so that a load balancer can turn away."""
+        fresh = self._silent_seconds <= max(self._stall_seconds / 4, 4 * HEARTBEAT_SECONDS)
+        return fresh and self.ready.done() and not self.failure.done()
+
+    def status(self) -> Status:
+        """As of the last outputs delivered."""
+        return msgspec.msgpack.decode(self._status, type=Status)
+
+    def submit(self, requests: Sequence[Request], listener: Listener) -> None:
+        if self.failure.done():
+            listener.on_failure(str(self.failure.result()))
+            return
+        self._transport.write(frame(Submit(list(requests))))
+        self._listeners.update((request.id, listener) for request in requests)
+
+    def cancel(self, request_ids: Iterable[str]) -> None:
+        """Their listener hears no more. Requests that have finished are ignored."""
+        if live := [request_id for request_id in request_ids if self._listeners.pop(request_id, None)]:
+            self._transport.write(frame(Cancel(live)))
+
+    def data_received(self, data: bytes) -> None:
+        self._silent_seconds = 0.0
+        listeners = self._listeners
+        for message in self._unframer.feed(data):
+            if isinstance(message, Failed):
+                self._fail((UsageError if message.usage else ArcError)(message.message))
+                return
+            self._status = message.status
+            if isinstance(message, Ready):
+                self.ready.set_result(message.limits)
+                continue
+            for output in message.outputs:
+                if listener := (listeners.pop if output.finish_reason else listeners.get)(output.id, None):
+                    listener.on_output(output)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.failure.done():
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+            self._fail(self._death())
+
+    def _death(self) -> ArcError:
+        status = self._process.returncode
+        if status is not None and status < 0:
+            hint = ", perhaps for lack of memory" if status == -9 else ""
+            return ArcError(f"the engine's process was killed by signal {-status}{hint}")
+        return ArcError(f"the engine's process ended with status {status}")
+
+    def _watch(self) -> None:
+        # Silence is counted in ticks, so a pause of this process is not blamed on the engine.
+        if self.ready.done():
+            self._silent_seconds += HEARTBEAT_SECONDS
+        if self._silent_seconds > self._stall_seconds:
+            self._fail(
+                ArcError(f"the engine has not advanced for {self._stall_seconds:g} s (--stall-timeout)")
+            )
+        if not self.failure.done():
+            self._loop.call_later(HEARTBEAT_SECONDS, self._watch)
+
+    def _fail(self, error: ArcError) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
+        listeners = set(self._listeners.values())
+        self._listeners.clear()
+        for listener in listeners:
+            listener.on_failure(str(error))

@@ -1,0 +1,82 @@
+"""The served model, described for OpenAI's clients and for OpenRouter."""
+
+from pathlib import Path
+from typing import Any
+
+from arc.server.service import Service
+from arc.server.settings import ServerSettings
+from arc.server.wire import MAX_STOPS
+from arc.types.request import MAX_TOP_LOGPROBS
+
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def openai_model(service: Service, created: int) -> dict[str, Any]:
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "arc",
+        "max_model_len": service.limits.max_seq_len,
+    }
+
+
+def openrouter_model(service: Service, settings: ServerSettings, created: int) -> dict[str, Any]:
+    """Version 2.4 of the provider schema, which rejects the whole entry for one unknown key."""
+    options = service.config.options
+    context = service.limits.max_seq_len
+
+    def pricing(**prices: str | None) -> dict[str, Any]:
+        entries = [{"type": kind, "unit": "token", "cost_usd": usd} for kind, usd in prices.items() if usd]
+        return {"pricing": entries} if entries else {}
+
+    return {
+        "schema_version": "2.4",
+        "id": service.name,
+        "name": service.name.rstrip("/").rpartition("/")[2],
+        "created": created,
+        "hugging_face_id": "" if Path(options.model_id).is_dir() else options.model_id,
+        "quantization": _PRECISIONS[service.config.dtype],
+        # Without prices or real weights there is nothing to sell, and the model stays hidden.
+        "is_ready": settings.priced and not options.dummy_weights,
+        **(
+            {"datacenters": [{"country_code": c} for c in settings.datacenter]} if settings.datacenter else {}
+        ),
+        "input_modalities": [
+            {
+                "type": "text",
+                "supported_inputs": {"max_context_length": {"value": context, "unit": "token"}},
+                **pricing(prompt=settings.price_prompt, cached_prompt=settings.price_cached_prompt),
+            }
+        ],
+        "output_modalities": [
+            {
+                "type": "text",
+                "max_length": {"value": context - 1, "unit": "token"},
+                "streaming": True,
+                "supported_parameters": _parameters(service),
+                **pricing(completion=settings.price_completion),
+            }
+        ],
+    }
+
+
+def _parameters(service: Service) -> dict[str, Any]:
+    switches = ["seed", "logit_bias", "logprobs"]
+    if codec := service.codec:
+        switches += ["response_format", "structured_outputs"] if codec.tokenizer.guidance else []
+        switches += ["tools", "tool_choice"] if codec.format.tools else []
+        switches += ["reasoning"] if codec.format.reasoning_tags else []
+    return {
+        "temperature": {"type": "range", "min": 0, "max": 2},
+        "top_p": {"type": "range", "min": 0, "max": 1},
+        "min_p": {"type": "range", "min": 0, "max": 1},
+        "presence_penalty": {"type": "range", "min": -2, "max": 2},
+        "frequency_penalty": {"type": "range", "min": -2, "max": 2},
+        "repetition_penalty": {"type": "range", "min": 0.01, "max": 2},
+        "top_k": {"type": "integer", "min": 0, "max": service.limits.vocab_size},
+        "top_logprobs": {"type": "integer", "min": 0, "max": MAX_TOP_LOGPROBS},
+        "max_tokens": {"type": "integer", "min": 1, "max": service.limits.max_seq_len - 1, "unit": "token"},
+        "stop": {"type": "array", "max_items": MAX_STOPS},
+        **{name: {"type": "boolean"} for name in switches},
+    }

@@ -1,0 +1,131 @@
+"""The server's life: take the port, start the engine, serve, drain, and leave nothing behind."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import resource
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+import structlog
+from aiohttp import web
+
+from arc.engine.client import EngineClient
+from arc.engine.config import EngineConfig, announce, resolve
+from arc.engine.options import EngineOptions
+from arc.engine.telemetry import difference, log_lines
+from arc.server.app import Api
+from arc.server.service import Service, load_codec
+from arc.server.settings import ServerSettings
+from arc.types.errors import ArcError
+
+_BACKLOG = 4096
+_LAST_WRITES_SECONDS = 2.0
+
+
+def serve(options: EngineOptions, settings: ServerSettings) -> None:
+    """Returns after a signal. Raises ArcError if the engine cannot start, dies or stalls."""
+    with _listen(settings) as listener:
+        config = resolve(options)
+        announce(config)
+        # Each client is an open file, and the usual soft limit is 1024.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        for library in ("aiohttp", "asyncio"):
+            logging.getLogger(library).addHandler(_LibraryLog(logging.WARNING))
+        asyncio.run(_serve(config, settings, listener))
+
+
+class _LibraryLog(logging.Handler):
+    """aiohttp's errors quote the bytes that it could not parse, which may hold a key or a prompt."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else None
+        structlog.get_logger().warning(record.getMessage().partition("\n")[0], source=record.name, error=kind)
+
+
+def _listen(settings: ServerSettings) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4, if the name has both
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise ArcError(f"cannot listen on {settings.host} port {settings.port}: {reason}") from error
+    if settings.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
+        structlog.get_logger().warning(
+            "listening beyond loopback without --api-key: whoever can reach this port can use the model",
+            host=settings.host,
+        )
+    return listener
+
+
+async def _serve(config: EngineConfig, settings: ServerSettings, listener: socket.socket) -> None:
+    log = structlog.get_logger()
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    engine = EngineClient(settings.stall_timeout)
+    api = Api(settings, engine)
+    runner = web.AppRunner(
+        api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
+    )
+    await runner.setup()
+    await engine.start(config.options, settings.log_format == "json")
+    working = asyncio.create_task(_open_and_report(api, engine, config, settings, listener))
+    try:
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        await _first(working, engine.failure, asyncio.create_task(signals.get()))
+        if working.done():
+            working.result()
+        if not engine.failure.done():
+            api.closed_because = "the server is shutting down"
+            log.info("draining", sequences=api.open_sequences, timeout=settings.drain_timeout)
+            deadline = time.monotonic() + settings.drain_timeout
+            while api.open_sequences and signals.empty() and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+        if engine.failure.done():
+            raise engine.failure.result()
+    finally:
+        api.closed_because = "the server is shutting down"
+        working.cancel()
+        engine.close()
+        await runner.cleanup()
+        api.close()
+    log.info("stopped")
+
+
+async def _first(*futures: "asyncio.Future[Any]") -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def _open_and_report(
+    api: Api, engine: EngineClient, config: EngineConfig, settings: ServerSettings, listener: socket.socket
+) -> None:
+    log = structlog.get_logger()
+    codec = await asyncio.to_thread(load_codec, config)
+    service = Service(config, codec, await asyncio.shield(engine.ready), settings.served_model_name)
+    service.announce()
+    gc.freeze()  # or each full collection would walk the vocabulary, with every stream waiting
+    api.open(service)
+    host, port = listener.getsockname()[:2]
+    log.info(
+        "serving",
+        url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
+        model=service.name,
+        max_queue=settings.max_queue,
+        stall_timeout=settings.stall_timeout,
+        client_timeout=settings.client_timeout,
+        key="not required" if settings.api_key is None else "required",
+    )
+    before = engine.status().counters
+    while True:
+        await asyncio.sleep(settings.log_interval)
+        now = engine.status().counters
+        for line in log_lines(difference(now, before)):
+            log.info(line)
+        before = now

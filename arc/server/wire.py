@@ -1,0 +1,245 @@
+"""The bodies that clients send, and their limits. Anywhere in them, null means the same as absent."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from arc.types.errors import RequestError
+from arc.types.request import MAX_TOP_LOGPROBS
+
+MAX_BODY_BYTES = 32 << 20
+MAX_NESTING = 64
+MAX_CHOICES = 128
+MAX_SEQUENCES = 2048  # prompts times choices
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_TOOLS = 512
+
+# Labels and routing hints, which no answer depends on.
+_HARMLESS = frozenset(
+    {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+)
+# Features that Arc lacks, with the values that ask for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "continue_final_message": (False,),
+    "do_sample": (False,),
+    "echo": (False,),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "store": (False,),
+    "suffix": ("",),
+    "top_a": (0,),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+}
+
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
+
+
+class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+    model: str | None = None
+
+
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # padding, which clients discard
+
+
+class SchemaFormat(Struct, forbid_unknown_fields=True):
+    schema: dict[str, Any]
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # the schema is enforced either way
+
+
+class ResponseFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+
+
+class Generation(Body, kw_only=True):
+    """What both endpoints take. Sampling settings left at None come from the model's defaults."""
+
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    min_tokens: int = 0
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    temperature: float | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
+
+class CompletionRequest(Generation, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: TopCount | None = None
+    add_special_tokens: bool = True
+    start_together: bool = False
+
+
+# Clients send earlier replies back with whatever their library added, so messages take unknown keys.
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class FunctionCall(Struct):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Struct):
+    function: FunctionCall
+    id: str = ""
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    function_call: Any = None  # declared so that it is refused rather than dropped
+    audio: Any = None  # likewise
+
+
+class Function(Struct, omit_defaults=True):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class Reasoning(Struct, forbid_unknown_fields=True):
+    """OpenRouter's spelling of `reasoning_effort`."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    exclude: bool = False
+
+
+Messages = Annotated[list[Message], Meta(min_length=1)]
+# Kept as sent, since a template shows the model their keys in the client's order.
+Tools = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]
+
+
+class ChatRequest(Generation, kw_only=True):
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: Tools = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+
+
+class TokenizeRequest(Body, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Messages | None = None
+    tools: Tools = []
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+
+
+class DetokenizeRequest(Body, kw_only=True):
+    tokens: list[int]
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(kind: type[B], body: bytes | dict[str, Any]) -> B:
+    fields = load_json(body, "the body") if isinstance(body, bytes) else body
+    if not isinstance(fields, dict):
+        raise RequestError("the body must be a JSON object")
+    known = {}
+    for name, value in fields.items():
+        if value is None or name in _HARMLESS:
+            continue
+        if name in kind.__struct_fields__:
+            known[name] = _without_nulls(name, value)
+        elif value not in _NEUTRAL.get(name, ()):
+            other = (
+                f" other than {msgspec.json.encode(_NEUTRAL[name][0]).decode()}" if name in _NEUTRAL else ""
+            )
+            raise RequestError(f"unsupported parameter: {name[:100]}{other}", name[:100])
+    try:
+        return msgspec.convert(known, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+        raise RequestError(str(error).replace("`$.", "`"), named and named[1]) from error
+
+
+def _without_nulls(name: str, value: Any) -> Any:
+    """Null is data inside schemas, template options and a call's arguments, so those are left alone."""
+    if name in ("schema", "parameters", "arguments", "chat_template_kwargs", "prompt", "tokens"):
+        return value
+    if isinstance(value, dict):
+        return {key: _without_nulls(key, item) for key, item in value.items() if item is not None}
+    return [_without_nulls(name, item) for item in value] if isinstance(value, list) else value
+
+
+def load_json(text: bytes | str, what: str, param: str | None = None) -> Any:
+    too_deep = RequestError(f"{what} is nested more than {MAX_NESTING} levels deep", param)
+    try:
+        value = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf") if isinstance(text, bytes) else text)
+    except RecursionError:
+        raise too_deep from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise RequestError(f"{what} is not valid JSON: {error}", param) from error
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        level = [
+            item
+            for parent in level
+            for item in (parent.values() if type(parent) is dict else parent)
+            if type(item) is dict or type(item) is list
+        ]
+        if not level:
+            return value
+    raise too_deep
+
+
+def may_be_constrained(body: Body) -> bool:
+    """Whether preparing this request can include compiling a grammar."""
+    if isinstance(body, ChatRequest) and body.tools:
+        functions = (tool.get("function") for tool in body.tools)
+        if body.tool_choice != "auto" or any(isinstance(f, dict) and f.get("strict") for f in functions):
+            return True
+    return isinstance(body, Generation) and body.response_format is not None

@@ -1,0 +1,17 @@
+"""Checkpoints of this architecture share no chat format, so their template tells which they use."""
+
+from arc.chat.format import ChatFormat
+from arc.chat.generic import generic_format
+from arc.chat.json_calls import JsonCalls
+from arc.chat.template import Template
+
+
+def chat_format(template: Template) -> ChatFormat:
+    if not template.mentions("ipython"):  # the role of a tool's result, from Llama 3.1 on
+        return generic_format(template)
+    return ChatFormat(
+        summary="the checkpoint's template; a tool call is a bare JSON object",
+        render=template.render,
+        # These templates refuse a history with several calls in one turn.
+        tools=JsonCalls(arguments_key="parameters", several=False),
+    )

@@ -1,0 +1,23 @@
+"""Qwen3's chat format: reasoning between <think> tags, and JSON calls between <tool_call> tags."""
+
+from dataclasses import replace
+
+from arc.chat.format import ChatFormat
+from arc.chat.generic import generic_format
+from arc.chat.template import Template
+
+REASONING_TAGS = ("<think>", "</think>")
+
+
+def chat_format(template: Template) -> ChatFormat:
+    base = generic_format(template)
+    # Qwen3 thinks or does not: it has no levels.
+    efforts = {level: {"enable_thinking": True} for level in ("minimal", "low", "medium", "high", "xhigh")}
+    switchable = template.mentions("enable_thinking")
+    return replace(
+        base,
+        summary=f"{base.summary}; reasoning between <think> tags",
+        reasoning_tags=REASONING_TAGS,
+        efforts={"none": {"enable_thinking": False}, **efforts} if switchable else {},
+        control_tokens=(*base.control_tokens, *REASONING_TAGS),
+    )
