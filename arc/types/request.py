@@ -81,6 +81,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_seq_len: int
     eos_token_ids: tuple[int, ...]
 
+    def stop_tokens(self, request: Request) -> frozenset[int]:
+        return frozenset(request.stop_token_ids + (() if request.ignore_eos else self.eos_token_ids))
+
     def check(self, request: Request) -> None:
         sampling = request.sampling
         if not request.prompt:

@@ -11,6 +11,10 @@ class Stream(Struct, frozen=True, kw_only=True):
     head_dim: int
     window: int | None = None  # a query sees this many tokens, itself included; None is for ever
 
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.kv_heads * self.head_dim
+
 
 class CacheType(Struct, frozen=True):
     """A value of `--pa-cache-type`. Only TurboQuant types have bit widths."""

@@ -1,0 +1,50 @@
+"""One step of the engine: what the scheduler asks of the device, and what comes back."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from arc.types.request import Logprob, Request
+
+
+class Admission(NamedTuple):
+    """A request takes a row. Its first `cached` tokens are already in the pages that it was given."""
+
+    request: Request
+    row: int
+    tokens: list[int]
+    cached: int
+
+
+class PageWrite(NamedTuple):
+    group: int
+    row: int
+    column: int
+    page: int
+
+
+class Segment(NamedTuple):
+    """A row's share of a step. Decoding is a count of 1; anything longer is a prefill chunk."""
+
+    request: Request
+    row: int
+    start: int
+    size: int
+    samples: bool  # it ends at the sequence's last token, so the next one is drawn
+    scored: range = range(0)  # the positions whose logits score the prompt's next token
+
+
+@dataclass
+class Step:
+    admissions: list[Admission] = field(default_factory=list)
+    page_writes: list[PageWrite] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)  # added to the engine's counters when it is read
+
+
+class StepResult(NamedTuple):
+    """By request id."""
+
+    tokens: dict[str, int]
+    logprobs: dict[str, Logprob]
+    prompt_logprobs: dict[str, list[Logprob]]
