@@ -1,10 +1,11 @@
 """Typed `ARC_*` flags. Each is declared once; its parsing, its report and its documentation follow."""
 
 from flags.core import CORE_FLAGS, CUDA_GRAPHS, OVERLAP, RAGGED_ADMISSION, TURBOQUANT_KV
-from flags.flag import Flag, FlagError, FlagState, FlagValue, show
-from flags.flagset import FlagSet, suggestion
+from flags.flag import Flag, FlagError, FlagState, FlagValue, flag_name, show
+from flags.flagset import API_KEY_VARIABLE, FlagSet, suggestion
 
 __all__ = [
+    "API_KEY_VARIABLE",
     "CORE_FLAGS",
     "CUDA_GRAPHS",
     "OVERLAP",
@@ -15,6 +16,7 @@ __all__ = [
     "FlagSet",
     "FlagState",
     "FlagValue",
+    "flag_name",
     "show",
     "suggestion",
 ]

@@ -76,6 +76,11 @@ class FlagState:
     reason: str  # why `effective` is what it is
 
 
+def flag_name(text: str) -> str:
+    """The full name for what people type, such as `cuda-graphs`."""
+    return "ARC_" + text.strip().upper().replace("-", "_").removeprefix("ARC_")
+
+
 def show(value: FlagValue | None) -> str:
     """A flag's value as people read it."""
     if isinstance(value, bool):

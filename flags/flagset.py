@@ -7,6 +7,9 @@ from typing import Any, cast
 
 from flags.flag import Flag, FlagError, FlagState, T
 
+# Shares the prefix and is no flag: a flag's value is shown everywhere, and this one is a secret.
+API_KEY_VARIABLE = "ARC_API_KEY"
+
 
 @dataclass(frozen=True)
 class FlagSet:
@@ -29,7 +32,7 @@ class FlagSet:
         warnings = tuple(
             f"{name} is not a flag, and is ignored{suggestion(name, known, cutoff=0)}"
             for name in sorted(environ)
-            if name.startswith("ARC_") and name not in known
+            if name.startswith("ARC_") and name not in known and name != API_KEY_VARIABLE
         )
         return cls([_read(flag, environ, file) for flag in known.values()], warnings)
 

@@ -10,9 +10,21 @@ from arc.types.errors import ArcError, UsageError
 # The summaries stand here so that `arc --help` imports none of the modules.
 COMMANDS = {
     "serve": "Serve a model behind an OpenAI-compatible API.",
+    "wait": "Wait until a server is ready; fail at once if it died.",
+    "run": "Get one answer, chat in the terminal, or work through a file of requests.",
     "bench": "Measure throughput, and compare settings.",
+    "eval": "Measure the quality of each cache type against the unquantised one.",
     "flags": "Show every flag: default, requested and effective.",
+    "doctor": "Check this machine, and whether a model fits.",
+    "plugins": "List the installed plugins.",
+    "completion": "Print the script that completes arc's commands in a shell.",
 }
+
+
+def load_command(name: str) -> click.Command:
+    command: click.Command = import_module(f"arc.cli.{name}").command
+    command.name = name
+    return command
 
 
 class Commands(click.Group):
@@ -20,11 +32,7 @@ class Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = import_module(f"arc.cli.{cmd_name}").command
-        command.name = cmd_name
-        return command
+        return load_command(cmd_name) if cmd_name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -5,16 +5,17 @@ import textwrap
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from arc.cli.options import engine_options
 from arc.cli.output import print_json, print_table, warn
 from arc.engine.config import resolve_model
-from arc.engine.options import EngineOptions
+from arc.engine.options import EngineOptions, option_name
 from arc.engine.setup import choose_cache, resolve_setup
 from arc.plugins.discovery import all_flags
 from arc.types.errors import UsageError
 from arc.weights.checkpoint import Checkpoint
-from flags import Flag, FlagState, show, suggestion
+from flags import Flag, FlagState, flag_name, show, suggestion
 
 
 @click.command()
@@ -40,7 +41,7 @@ def command(name: str | None, explain: bool, as_json: bool, options: EngineOptio
     declared = {flag.name: flag for flag in all_flags()}
     flags = list(declared.values())
     if name is not None:
-        full_name = "ARC_" + name.upper().replace("-", "_").removeprefix("ARC_")
+        full_name = flag_name(name)
         if full_name not in declared:
             raise UsageError(f"{name} is not a flag{suggestion(full_name, declared, cutoff=0)}")
         flags = [declared[full_name]]
@@ -57,8 +58,21 @@ def command(name: str | None, explain: bool, as_json: bool, options: EngineOptio
             for s in states
         ]
         print_table([("FLAG", "DEFAULT", "REQUESTED", "EFFECTIVE", "SOURCE", "REASON"), *rows])
+    if name is None and (given := _given_options(options)):
+        click.echo()
+        print_table([("OPTION", "VALUE", "SOURCE"), *given])
     kind = "paged" if setup.paged else "eager"
     click.echo(f"\nThe {kind} cache on {setup.device} is {cache.type.name} ({cache.source}): {cache.reason}")
+
+
+def _given_options(options: EngineOptions) -> list[tuple[str, str, str]]:
+    ctx = click.get_current_context()
+    sources = {ParameterSource.COMMANDLINE: "command line", ParameterSource.DEFAULT_MAP: "file"}
+    return [
+        (option_name(field), show(getattr(options, field)), sources[source])
+        for field in options.__struct_fields__
+        if (source := ctx.get_parameter_source(field)) in sources and getattr(options, field) is not None
+    ]
 
 
 def _explain(flag: Flag[Any], state: FlagState) -> str:

@@ -5,8 +5,10 @@ from functools import wraps
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from arc.engine.options import CHOICES, DEFAULT_MODEL, EngineOptions
+from arc.cli.config_file import FILE_FLAGS, config_option
+from arc.engine.options import CACHE_SIZES, CHOICES, DEFAULT_MODEL, EngineOptions
 
 ENGINE_OPTIONS = (
     click.option(
@@ -18,8 +20,7 @@ ENGINE_OPTIONS = (
         help="A hub name or a folder.",
     ),
     click.option(
-        "--dummy-weights",
-        is_flag=True,
+        "--dummy-weights/--no-dummy-weights",
         help="Use random weights, made on the device. Needs only config.json.",
     ),
     click.option(
@@ -75,7 +76,7 @@ ENGINE_OPTIONS = (
         "--max-seqs",
         type=int,
         metavar="N",
-        help="Most sequences in a step. Default 256 on a GPU, 16 on the CPU.",
+        help="Most sequences in a step. Default 256 on a GPU (fewer if memory is short), 16 on the CPU.",
     ),
     click.option(
         "--max-seq-len",
@@ -98,6 +99,7 @@ ENGINE_OPTIONS = (
     click.option(
         "--seed", type=int, metavar="N", help="The seed of requests that bring none, and of dummy weights."
     ),
+    config_option,
 )
 
 
@@ -107,7 +109,15 @@ def engine_options(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def with_options(*args: Any, **values: Any) -> Any:
         fields = {field: values.pop(field) for field in EngineOptions.__struct_fields__ if field in values}
-        return function(*args, options=EngineOptions(**fields), **values)
+        ctx = click.get_current_context()
+        # The three sizes are one setting, in which the command line beats the file too.
+        typed = [
+            size for size in CACHE_SIZES if ctx.get_parameter_source(size) is ParameterSource.COMMANDLINE
+        ]
+        if typed:
+            fields |= {size: None for size in CACHE_SIZES if size not in typed}
+        options = EngineOptions(**fields, file_flags=ctx.meta.get(FILE_FLAGS, {}))
+        return function(*args, options=options, **values)
 
     decorated: Callable[..., Any] = with_options
     for option in reversed(ENGINE_OPTIONS):

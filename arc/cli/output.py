@@ -1,13 +1,24 @@
-"""Plain results on stdout, the same on a terminal as in a pipe."""
+"""Results, on stdout or in a file. They are the same on a terminal as in a pipe."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import click
 import msgspec
 
+from arc.textfile import replace_file
+
+
+def _json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
 
 def print_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value)).decode())
+    click.echo(_json(value).decode(), nl=False)
+
+
+def write_json(path: Path, value: object) -> None:
+    replace_file(path, _json(value))
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from arc.engine.fit import DEFAULT_CPU_CACHE_MB, DEFAULT_GPU_MEMORY_FRACTION, DEFAULT_MAX_SEQS, Fit, gigabytes
 from arc.engine.options import CACHE_SIZES, EngineOptions, option_name
 from arc.engine.revision import revision
 from arc.engine.setup import CacheChoice, Setup, choose_cache, resolve_setup
@@ -12,13 +13,11 @@ from arc.plugins.family import Family
 from arc.types.errors import ArcError, UsageError
 from arc.types.model import ModelSpec
 from arc.types.stream import CacheType
+from arc.weights import hub
 from arc.weights.checkpoint import Checkpoint
 from flags import show
 
-DEFAULT_MAX_SEQS = {"cuda": 256, "cpu": 16}
 DEFAULT_MAX_STEP_TOKENS = {"cuda": 8192, "cpu": 512}
-DEFAULT_GPU_MEMORY_FRACTION = 0.9
-DEFAULT_CPU_CACHE_MB = 2048
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
@@ -30,6 +29,7 @@ class EngineConfig(Setup):
     dtype: str
     dtype_reason: str
     cache: CacheChoice
+    fit: Fit
     prefix_cache: bool
     max_seqs: int
     max_seq_len: int
@@ -39,11 +39,30 @@ class EngineConfig(Setup):
     def cache_type(self) -> CacheType:
         return self.cache.type
 
+    def obstacle(self) -> str | None:
+        """Why the model is certain not to fit, in memory or on the disk that it would be downloaded to."""
+        if obstacle := self.fit.obstacle():
+            return f"{self.options.model_id} does not fit: {obstacle}"
+        if self.checkpoint.commit is None or self.options.dummy_weights:
+            return None
+        # No supported checkpoint stores a parameter in under two bytes.
+        missing = 2 * self.spec.parameters - hub.cached_bytes(self.options.model_id)
+        folder, free = hub.cache_space()
+        if missing > free:
+            return (
+                f"{self.options.model_id} needs {gigabytes(missing)} more in {folder}, "
+                f"where {gigabytes(free)} is free: make room, or set HF_HOME to a folder on a larger disk"
+            )
+        return None
+
 
 def resolve(options: EngineOptions, environ: Mapping[str, str] = os.environ) -> EngineConfig:
     """Makes every choice, or refuses with a reason, before any weights are downloaded."""
     setup = resolve_setup(options, environ)
-    return resolve_model(setup, Checkpoint.open(options.model_id))
+    config = resolve_model(setup, Checkpoint.open(options.model_id))
+    if obstacle := config.obstacle():
+        raise ArcError(obstacle)
+    return config
 
 
 def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
@@ -55,6 +74,8 @@ def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
             f"but {options.model_id} has only {spec.max_positions} positions"
         )
     dtype, dtype_reason = _choose_dtype(setup, checkpoint)
+    cache = choose_cache(setup, spec.streams)
+    fit = Fit(setup, spec, cache.type, DTYPE_BYTES[dtype])
     return EngineConfig(
         **vars(setup),
         checkpoint=checkpoint,
@@ -62,9 +83,10 @@ def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
         spec=spec,
         dtype=dtype,
         dtype_reason=dtype_reason,
-        cache=choose_cache(setup, spec.streams),
+        cache=cache,
+        fit=fit,
         prefix_cache=setup.paged and options.prefix_cache_n != 0,
-        max_seqs=options.max_seqs or DEFAULT_MAX_SEQS[setup.device],
+        max_seqs=fit.max_seqs,
         max_seq_len=options.max_seq_len or spec.max_positions,
         max_step_tokens=options.max_step_tokens or DEFAULT_MAX_STEP_TOKENS[setup.device],
     )
@@ -105,7 +127,7 @@ def announce(config: EngineConfig) -> None:
     options = config.options
     weights = "dummy" if options.dummy_weights else "real"
     log.info("arc", revision=revision(), model=options.model_id, family=config.family.name, weights=weights)
-    for warning in config.warnings:
+    for warning in filter(None, [*config.warnings, config.fit.crowding()]):
         log.warning(warning)
     for state in config.flags.states:
         log.info(
@@ -148,6 +170,8 @@ def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         prefix_reason = "free pages are its only bound"
     else:
         prefix_reason = "" if config.paged else "the eager cache has no prefix cache"
+    lowered = options.max_seqs is None and config.max_seqs < DEFAULT_MAX_SEQS[config.device]
+    seqs_reason = f"lowered, since each sequence's exact window takes {gigabytes(config.fit.ring_bytes)}"
     seed_reason = "requests without a seed differ from run to run" if options.seed is None else ""
     return [
         ("device", config.device, config.device_reason),
@@ -156,7 +180,7 @@ def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         ("pa_block_size", config.page_size, ""),
         cache_size,
         ("prefix_cache_n", show(config.prefix_cache), prefix_reason),
-        ("max_seqs", config.max_seqs, ""),
+        ("max_seqs", config.max_seqs, seqs_reason if lowered else ""),
         ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else "the model's own limit"),
         ("max_step_tokens", config.max_step_tokens, ""),
         ("seed", show(options.seed), seed_reason),

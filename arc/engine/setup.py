@@ -1,5 +1,6 @@
 """The choices that need no model: the device, the flags, and which of the two caches is in use."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -31,7 +32,7 @@ class CacheChoice:
     reason: str
 
 
-def resolve_setup(options: EngineOptions, environ: Mapping[str, str]) -> Setup:
+def resolve_setup(options: EngineOptions, environ: Mapping[str, str] = os.environ) -> Setup:
     options.check()
     try:
         flags = FlagSet.read(all_flags(), environ, options.file_flags)
@@ -79,10 +80,14 @@ def _choose_gpu(options: EngineOptions, environ: Mapping[str, str]) -> tuple[Gpu
     return gpu, gpu.name
 
 
+def packing_obstacle(setup: Setup, streams: tuple[Stream, ...]) -> str | None:
+    return next(filter(None, (why_not_packed(stream, setup.page_size) for stream in streams)), None)
+
+
 def choose_cache(setup: Setup, streams: tuple[Stream, ...] | None) -> CacheChoice:
     """A request is honoured or refused, never replaced. `streams` is None if the model is not at hand."""
     turboquant, unquantised = CACHE_TYPES["turboquant"], CACHE_TYPES["auto"]
-    obstacle = next(filter(None, (why_not_packed(stream, setup.page_size) for stream in streams or ())), None)
+    obstacle = packing_obstacle(setup, streams or ())
     proviso = ", if the model's heads allow it" if streams is None else ""
 
     if not setup.paged:

@@ -1,7 +1,10 @@
 """Files from the Hugging Face hub, through its own cache, token and offline settings."""
 
 import errno
+import os
+import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from arc.types.errors import ArcError
@@ -11,11 +14,32 @@ class HubUnreachable(ArcError):
     """A file is not in the cache, and the hub could not be asked for it."""
 
 
-def cached_snapshot(model_id: str) -> Path | None:
-    """The cache's folder for the model's main branch, found without the hub's slow-loading client."""
+def _repository(model_id: str) -> Path:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    repository = Path(HF_HUB_CACHE, "--".join(["models", *model_id.split("/")]))
+    return Path(HF_HUB_CACHE, "--".join(["models", *model_id.split("/")]))
+
+
+def cache_space() -> tuple[Path, int]:
+    """The cache's folder, which may not exist yet, and the bytes that are free there."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE).absolute()
+    return folder, shutil.disk_usage(next(filter(os.path.exists, [folder, *folder.parents]))).free
+
+
+def cached_bytes(model_id: str) -> int:
+    """Unfinished downloads count, and a link counts as its target does, but only once."""
+    sizes = {}
+    for path in _repository(model_id).rglob("*"):
+        with suppress(OSError):  # a broken link, or a download that has just been renamed
+            sizes[path.resolve()] = path.stat().st_size
+    return sum(sizes.values())
+
+
+def cached_snapshot(model_id: str) -> Path | None:
+    """The cache's folder for the model's main branch, found without the hub's slow-loading client."""
+    repository = _repository(model_id)
     try:
         return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:

@@ -1,0 +1,142 @@
+"""`--config FILE`: a TOML file of options and flags, for any command.
+
+A key at the top sets that option on every command that has it, a table named after a command sets options of
+that command alone, and `[flags]` sets flags.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from arc.cli import COMMANDS, load_command
+from arc.plugins.discovery import all_flags
+from arc.textfile import read_text
+from arc.types.errors import UsageError
+from flags import FlagError, flag_name, suggestion
+
+FILE_FLAGS = "arc.file_flags"  # the key in `ctx.meta`
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        import tomli
+
+        self.path = path
+        self.text = read_text(path)
+        try:
+            # Numbers stay text, to be read by the same code as on the command line: 1.5 is no integer.
+            self.content = tomli.loads(self.text, parse_float=str)
+        except tomli.TOMLDecodeError as error:
+            raise UsageError(
+                f"{path}: {error}; TOML wants key = value, each key once, text in quotes"
+            ) from None
+
+    def flags(self) -> dict[str, str]:
+        known = {flag.name: flag for flag in all_flags()}
+        table = self.content.get("flags", {})
+        if not isinstance(table, dict):
+            raise self._error("flags", "flags must be a table: put [flags] on a line, and the flags under it")
+        values: dict[str, str] = {}
+        for key, value in [*table.items(), *(item for item in self.content.items() if _is_flag(item[0]))]:
+            name = flag_name(key)
+            if name not in known:
+                hint = suggestion(name, known) or "; options go above the first table"
+                raise self._error(key, f"{key} is not a flag{hint}")
+            if name in values:
+                raise self._error(key, f"{name} is set twice")
+            try:
+                known[name].parse(str(value))
+            except FlagError as error:
+                raise self._error(key, str(error)) from None
+            values[name] = str(value)
+        return values
+
+    def defaults(self, ctx: click.Context) -> dict[str, Any]:
+        """The values of the running command's options, by parameter name."""
+        own = _options(ctx.command)
+        top = {key: value for key, value in self.content.items() if key != "flags" and not _is_flag(key)}
+        tables = {key: top.pop(key) for key in list(top) if isinstance(top[key], dict)}
+        for name in tables:
+            if name not in COMMANDS:
+                raise self._error(name, f"[{name}] is not a command{suggestion(name, COMMANDS)}")
+        for key in [key for key in top if _spelling(key) not in own]:
+            self._leave_to_others(key, ctx)
+            del top[key]
+        return self._convert(top, ctx) | self._convert(tables.get(ctx.command.name or "", {}), ctx)
+
+    def _leave_to_others(self, key: str, ctx: click.Context) -> None:
+        known: set[str] = set()
+        for name in COMMANDS:
+            known |= _options(load_command(name)).keys()
+            if _spelling(key) in known:
+                click.echo(f"{self.path}: {key} is for arc {name}, not arc {ctx.command.name}", err=True)
+                return
+        hint = suggestion(_spelling(key), known)
+        if flag_name(key) in {flag.name for flag in all_flags()}:
+            hint = f"; the flag is written {flag_name(key)}"
+        raise self._error(key, f"{key} is not an option{hint}")
+
+    def _convert(self, table: dict[str, Any], ctx: click.Context) -> dict[str, Any]:
+        options = _options(ctx.command)
+        values: dict[str, Any] = {}
+        for key, value in table.items():
+            if (option := options.get(_spelling(key))) is None or option.name is None:
+                hint = suggestion(_spelling(key), options)
+                raise self._error(key, f"{key} is not an option of arc {ctx.command.name}{hint}")
+            if option.name in values:
+                raise self._error(key, f"{key} is set twice")
+            try:
+                words = [_as_typed(item, option) for item in (value if isinstance(value, list) else [value])]
+                values[option.name] = words if option.multiple else ",".join(words)
+                option.type_cast_value(ctx, values[option.name])
+            except click.BadParameter as error:
+                raise self._error(key, f"{key}: {error.message}") from None
+        return values
+
+    def _error(self, key: str, message: str) -> UsageError:
+        found = re.search(rf"""^[ \t]*\[?["']?{re.escape(key)}["']?[ \t]*[=\].]""", self.text, re.MULTILINE)
+        line = self.text.count("\n", 0, found.start()) + 1 if found else None
+        return UsageError(f"{self.path}{f', line {line}' if line else ''}: {message}")
+
+
+def _is_flag(key: str) -> bool:
+    return _spelling(key).startswith("arc-")
+
+
+def _spelling(key: str) -> str:
+    return key.strip().lower().replace("_", "-").lstrip("-")
+
+
+def _options(command: click.Command) -> dict[str, click.Option]:
+    options = [param for param in command.params if isinstance(param, click.Option) and param.expose_value]
+    return {name[2:]: option for option in options for name in option.opts if name.startswith("--")}
+
+
+def _as_typed(value: object, option: click.Option) -> str:
+    """A TOML value as it would be typed on the command line."""
+    if isinstance(value, dict | list):
+        raise click.BadParameter("it takes a plain value")
+    if not isinstance(value, bool):
+        return str(value)
+    if option.is_flag or "off" in getattr(option.type, "choices", ()):
+        return "on" if value else "off"
+    raise click.BadParameter("it takes a value, not true or false")
+
+
+def _load(ctx: click.Context, param: click.Parameter, path: Path | None) -> None:
+    if path is not None and not ctx.resilient_parsing:
+        file = ConfigFile(path)
+        ctx.meta[FILE_FLAGS] = file.flags()
+        ctx.default_map = file.defaults(ctx)
+
+
+config_option = click.option(
+    "--config",
+    type=click.Path(dir_okay=False, path_type=Path),
+    is_eager=True,
+    expose_value=False,
+    callback=_load,
+    help="A TOML file of options and flags. The command line and the environment beat it.",
+)

@@ -1,0 +1,170 @@
+"""`arc doctor`."""
+
+import os
+import platform
+import shutil
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import click
+
+from arc.cli.options import engine_options
+from arc.cli.output import print_json, print_table
+from arc.cli.plugins import describe_plugins
+from arc.engine.config import EngineConfig, resolve_model
+from arc.engine.fit import gigabytes, host_memory_bytes
+from arc.engine.gpu import Gpu, NoGpu, torch_build, usable_gpu, visible_gpu
+from arc.engine.options import EngineOptions
+from arc.engine.revision import revision
+from arc.engine.setup import packing_obstacle, resolve_setup
+from arc.plugins.discovery import failures
+from arc.types.errors import ArcError
+from arc.types.stream import CACHE_TYPES
+from arc.weights import hub
+from arc.weights.checkpoint import Checkpoint
+
+FORMAT = "arc-doctor/1"
+OLDEST_CAPABILITY = (8, 0)
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print the report as one object.")
+@engine_options
+def command(as_json: bool, options: EngineOptions) -> None:
+    """Check this machine, and whether a model fits. Only the model's config is downloaded.
+
+    Exits with status 1 if it finds a problem. Having no GPU is not one, unless you pass --device cuda.
+    """
+    from arc.engine.logs import configure_logging
+
+    configure_logging()
+    options.check()
+    problems = failures()
+    report = _machine(options, problems)
+    report["model"] = None
+    try:
+        setup = resolve_setup(options)
+        report["warnings"] = [warning for warning in setup.warnings if warning not in problems]
+        report["model"] = _model(resolve_model(setup, Checkpoint.open(options.model_id)), problems)
+    except ArcError as error:
+        problems.append(str(error))
+    report["problems"] = problems
+    if as_json:
+        print_json(report)
+    else:
+        _show(report)
+    if problems:
+        raise SystemExit(1)
+
+
+def _machine(options: EngineOptions, problems: list[str]) -> dict[str, Any]:
+    gpu, why_no_gpu = None, None
+    try:
+        gpu = visible_gpu()
+        usable_gpu()
+    except NoGpu as why:
+        why_no_gpu = str(why)
+        if gpu and options.device == "auto":
+            problems.append(why_no_gpu)
+    if gpu and options.device != "cpu":
+        problems += _gpu_problems(gpu)
+    versions = {"arc": revision(), "python": platform.python_version()}
+    for package in ("torch", "triton", "huggingface_hub"):
+        try:
+            versions[package] = version(package)
+        except PackageNotFoundError:
+            problems.append(f"{package} is not installed")
+    folder, free_bytes = hub.cache_space()
+    return {
+        "format": FORMAT,
+        "versions": versions,
+        "torch_cuda": build.cuda if (build := torch_build()) else None,
+        "gpu": gpu,
+        "why_no_gpu": why_no_gpu,
+        "host_memory_bytes": host_memory_bytes(),
+        "hub_cache": {"path": str(folder), "free_bytes": free_bytes},
+        "plugins": describe_plugins(),
+        "warnings": [],
+    }
+
+
+def _gpu_problems(gpu: Gpu) -> list[str]:
+    problems = []
+    if gpu.capability < OLDEST_CAPABILITY:
+        problems.append(f"the kernels need compute capability 8.0 or newer, which the {gpu.name} lacks")
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        problems.append("Triton needs a C compiler to launch kernels: install gcc")
+    return problems
+
+
+def _model(config: EngineConfig, problems: list[str]) -> dict[str, Any]:
+    obstacles = list(filter(None, [config.obstacle(), config.fit.crowding()]))
+    problems += obstacles
+    caches = []
+    for cache_type in CACHE_TYPES.values():
+        fit = replace(config.fit, cache_type=cache_type)
+        obstacle = (cache_type.packed and packing_obstacle(config, config.spec.streams)) or fit.obstacle()
+        caches.append(
+            {
+                "type": cache_type.name,
+                "tokens": None if obstacle else fit.tokens,
+                "page_bytes_per_token": None if obstacle else fit.page_bytes / config.page_size,
+                "max_seqs": fit.max_seqs,
+                "obstacle": obstacle or None,
+            }
+        )
+    return {
+        "id": config.options.model_id,
+        "family": config.family.name,
+        "device": config.device,
+        "dtype": config.dtype,
+        "parameters": config.spec.parameters,
+        "weight_bytes": config.fit.weight_bytes,
+        "max_seq_len": config.max_seq_len,
+        "fits": not obstacles,
+        "cache_type": config.cache_type.name,
+        "caches": caches,
+    }
+
+
+def _show(report: dict[str, Any]) -> None:
+    rows = [("versions", ", ".join(f"{name} {number}" for name, number in report["versions"].items()))]
+    if gpu := report["gpu"]:
+        rows.append(("GPU", f"{gpu.name}, {gigabytes(gpu.memory_bytes)}, {gigabytes(gpu.free_bytes)} free"))
+        cuda = ".".join(map(str, gpu.driver_cuda))
+        rows.append(
+            (
+                "driver",
+                f"{gpu.driver}, up to CUDA {cuda}; torch is built for {report['torch_cuda'] or 'the CPU'}",
+            )
+        )
+    else:
+        rows.append(("GPU", f"none: {report['why_no_gpu']}"))
+    rows.append(("memory", gigabytes(report["host_memory_bytes"])))
+    rows.append(
+        ("hub cache", f"{report['hub_cache']['path']}, {gigabytes(report['hub_cache']['free_bytes'])} free")
+    )
+    rows.append(("plugins", ", ".join(plugin["name"] for plugin in report["plugins"] if not plugin["error"])))
+    if model := report["model"]:
+        verdict = "fits" if model["fits"] else "does not fit"
+        weights = f"{gigabytes(model['weight_bytes'])} in {model['dtype']}"
+        rows.append(
+            ("model", f"{model['id']} ({model['family']}), {weights}: {verdict} on {model['device']}")
+        )
+    print_table(rows)
+
+    if model and any(cache["tokens"] for cache in model["caches"]):
+        click.echo("\nBy arithmetic; start-up reports what is really allocated:")
+        print_table(
+            [("CACHE TYPE", "TOKENS", "MAX SEQS", ""), *(_cache_row(c, model) for c in model["caches"])]
+        )
+    click.echo()
+    for warning in report["warnings"]:
+        click.echo(f"Warning: {warning}")
+    click.echo("\n".join(f"Problem: {problem}" for problem in report["problems"]) or "No problems found.")
+
+
+def _cache_row(cache: dict[str, Any], model: dict[str, Any]) -> tuple[object, ...]:
+    note = cache["obstacle"] or ("in use" if cache["type"] == model["cache_type"] else "")
+    return cache["type"], "-" if cache["tokens"] is None else f"{cache['tokens']:,}", cache["max_seqs"], note

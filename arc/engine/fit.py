@@ -1,0 +1,127 @@
+"""Whether a model fits, by arithmetic on its config. The engine's own figures come from what it allocates."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from arc.engine.setup import Setup
+from arc.types.footprint import Footprint
+from arc.types.model import ModelSpec
+from arc.types.stream import CacheType
+
+DEFAULT_MAX_SEQS = {"cuda": 256, "cpu": 16}
+DEFAULT_GPU_MEMORY_FRACTION = 0.9
+DEFAULT_CPU_CACHE_MB = 2048
+MEGABYTE = 2**20
+# An allowance for CUDA's context, activations and graphs. It lowers the estimate, and never causes a refusal.
+GPU_WORKSPACE_BYTES = 3 * 2**30
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One model, with one cache type, on this machine."""
+
+    setup: Setup
+    spec: ModelSpec
+    cache_type: CacheType
+    itemsize: int
+
+    @property
+    def memory_bytes(self) -> int:
+        """The total, not what is free, so that resolving again with the model loaded gives the same."""
+        return self.setup.gpu.memory_bytes if self.setup.gpu else host_memory_bytes()
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.spec.parameters * self.itemsize
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(map(self._footprint.page_bytes, self.spec.streams))
+
+    @property
+    def ring_bytes(self) -> int:
+        """Of one sequence."""
+        return sum(map(self._footprint.ring_bytes, self.spec.streams))
+
+    @property
+    def max_seqs(self) -> int:
+        """As requested, or else the default, halved until exact windows leave most of the room to pages."""
+        options = self.setup.options
+        if options.max_seqs:
+            return options.max_seqs
+        count = DEFAULT_MAX_SEQS[self.setup.device]
+        if self.setup.gpu:
+            room = (options.pa_memory_mb or 0) * MEGABYTE or self.memory_bytes - self.weight_bytes
+            while count > 1 and count * self.ring_bytes > room / 4:
+                count //= 2
+        return count
+
+    @property
+    def tokens(self) -> int:
+        """About how many the cache will hold."""
+        options, page_size = self.setup.options, self.setup.page_size
+        if options.pa_context_len:
+            return options.pa_context_len
+        budget = self._cache_budget(GPU_WORKSPACE_BYTES)
+        tokens = max(0, budget - self.max_seqs * self.ring_bytes) // self.page_bytes * page_size
+        if self.setup.gpu or options.pa_memory_mb:
+            return tokens
+        return min(tokens, self.max_seqs * (options.max_seq_len or self.spec.max_positions))
+
+    def obstacle(self) -> str | None:
+        """Why this is certain not to fit, or None."""
+        options = self.setup.options
+        where = f"the {self.setup.gpu.name}" if self.setup.gpu else "this machine"
+        memory = f"{where} has {gigabytes(self.memory_bytes)} of memory"
+        weights = f"the weights take {gigabytes(self.weight_bytes)}"
+        if self.weight_bytes >= self.memory_bytes:
+            hint = "; --dtype bfloat16 would halve them" if self.itemsize == 4 else ""
+            return f"{weights}, and {memory}{hint}"
+
+        rings = self.max_seqs * self.ring_bytes
+        if options.pa_context_len:
+            cache = rings + options.pa_context_len // self.setup.page_size * self.page_bytes
+        elif (cache := self._cache_budget(0)) < rings + self.page_bytes:
+            if cache <= 0:
+                return f"{weights} and {memory}, which leaves no cache within --pa-memory-fraction"
+            windows = f" beside {gigabytes(rings)} of exact windows; lower --max-seqs" if rings else ""
+            return f"a cache of {gigabytes(cache)} has no room for a page{windows}"
+        if (options.pa_context_len or options.pa_memory_mb) and self.weight_bytes + cache > self.memory_bytes:
+            return f"{weights} and the cache asked for takes {gigabytes(cache)}, but {memory}"
+        return None
+
+    def crowding(self) -> str | None:
+        """Says so if the weights would fit but for what the GPU holds already."""
+        gpu = self.setup.gpu
+        if gpu is None or not gpu.free_bytes <= self.weight_bytes < gpu.memory_bytes:
+            return None
+        return (
+            f"the weights take {gigabytes(self.weight_bytes)}, and only {gigabytes(gpu.free_bytes)} "
+            "of the GPU is free: nvidia-smi shows what is using it"
+        )
+
+    @property
+    def _footprint(self) -> Footprint:
+        return Footprint(self.cache_type, self.setup.page_size, self.itemsize)
+
+    def _cache_budget(self, workspace_bytes: int) -> int:
+        options = self.setup.options
+        if options.pa_memory_mb or self.setup.gpu is None:
+            return (options.pa_memory_mb or DEFAULT_CPU_CACHE_MB) * MEGABYTE
+        fraction = options.pa_memory_fraction or DEFAULT_GPU_MEMORY_FRACTION
+        return int(fraction * self.memory_bytes) - self.weight_bytes - workspace_bytes
+
+
+def host_memory_bytes() -> int:
+    """The machine's memory, or a container's share of it."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # the file says "max" where there is no limit
+            sizes.append(int(Path("/sys/fs/cgroup", limit).read_text()))
+    return min(sizes)
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"

@@ -1,0 +1,49 @@
+"""Users' files: read however their editor saved them, and rewritten without risk to what they hold."""
+
+import codecs
+from pathlib import Path
+
+from arc.types.errors import ArcError, UsageError
+
+
+def read_text(path: Path, keep_bad_bytes: bool = False) -> str:
+    try:
+        return decode_text(path.read_bytes(), str(path), keep_bad_bytes)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def decode_text(data: bytes, name: str, keep_bad_bytes: bool = False) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark, as PowerShell writes. Every line ends in a newline alone.
+
+    With `keep_bad_bytes`, bytes that are not UTF-8 become lone surrogates, to be refused line by line.
+    """
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode(
+            "utf-16" if utf16 else "utf-8-sig", "surrogateescape" if keep_bad_bytes else "strict"
+        )
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that are not blank. `str.splitlines` would also split at U+2028 inside a JSON string."""
+    # Files that were joined with `cat` have byte-order marks in the middle.
+    lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
+    return [(number, line) for number, line in enumerate(lines, 1) if line]
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """All or nothing, so that an interruption or a full disk leaves what the file held."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe, or /dev/null
+            path.write_bytes(content)
+            return
+        draft = path.resolve().with_name(f".{path.name}.partial")
+        draft.write_bytes(content)
+        draft.replace(path.resolve())
+    except OSError as error:
+        raise ArcError(f"cannot write {path}: {error.strerror}") from None
