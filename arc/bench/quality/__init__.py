@@ -1,0 +1,1 @@
+"""What a cache type costs in quality, measured on the real engine against the unquantised cache."""

@@ -1,0 +1,74 @@
+"""One task on one engine per cache type, with the weights loaded once."""
+
+from collections.abc import Iterator, Sequence
+
+import structlog
+from msgspec.structs import replace
+
+from arc.bench.quality.record import Result
+from arc.bench.quality.tasks import Gsm8kTask, TextTask
+from arc.engine.config import EngineConfig, announce, resolve_model
+from arc.engine.engine import Engine
+from arc.engine.options import CACHE_SIZES, EngineOptions
+from arc.engine.setup import resolve_setup
+from arc.progress import progress_bar
+from arc.types.errors import ArcError, UsageError
+from arc.types.stream import CACHE_TYPES
+
+REFERENCE = "auto"
+# Enough to keep a GPU busy with scoring, and small enough to fit beside a model that nearly fills it.
+SCORING_CACHE_TOKENS = 16384
+
+
+def plan(
+    base: EngineConfig, task: TextTask | Gsm8kTask, cache_types: Sequence[str] | None
+) -> list[EngineConfig]:
+    """The reference, then each type. With none named, every type that can hold this model."""
+    options = _sized(base, task)
+    configs = []
+    for name in dict.fromkeys([REFERENCE, *(cache_types or CACHE_TYPES)]):
+        try:
+            configs.append(
+                resolve_model(resolve_setup(replace(options, pa_cache_type=name)), base.checkpoint)
+            )
+        except UsageError as error:
+            if cache_types or name == REFERENCE:
+                raise
+            structlog.get_logger().warning(f"leaving out {name}", reason=str(error))
+    return configs
+
+
+def _sized(base: EngineConfig, task: TextTask | Gsm8kTask) -> EngineOptions:
+    """The user's options, with a cache no larger than the task needs unless they gave its size."""
+    options = replace(base.options, max_seq_len=task.longest, max_seqs=min(base.max_seqs, task.requests))
+    if task.generates or any(getattr(options, size) is not None for size in CACHE_SIZES):
+        return options
+    sequences = base.options.max_seqs or min(max(1, SCORING_CACHE_TOKENS // task.longest), base.max_seqs)
+    sequences = min(sequences, task.requests)
+    return replace(
+        options, max_seqs=sequences, pa_context_len=sequences * (task.longest + 2 * base.page_size)
+    )
+
+
+def evaluate(configs: Sequence[EngineConfig], task: TextTask | Gsm8kTask) -> Iterator[Result]:
+    announce(configs[0])
+    model = None
+    for config in configs:
+        result = Result(cache_type=config.cache_type.name)
+        structlog.get_logger().info(
+            "evaluating", cache_type=result.cache_type, reference=config is configs[0]
+        )
+        engine = Engine(config, model=model)
+        model = engine.model
+        try:
+            if engine.limits.max_seq_len < task.longest:
+                raise ArcError(
+                    f"the {result.cache_type} cache holds sequences of {engine.limits.max_seq_len} tokens, "
+                    f"and this evaluation needs {task.longest}"
+                )
+            with progress_bar(result.cache_type, task.requests) as advance:
+                task.measure(engine, result, advance)
+            result.turboquant_steps = engine.status().counters.turboquant_steps
+        finally:
+            engine.close()
+        yield result

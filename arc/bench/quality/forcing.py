@@ -1,0 +1,53 @@
+"""Teacher forcing: the engine reads given tokens, and its scored queries read the cache as decoding does."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from arc.types.errors import ArcError
+from arc.types.request import Logprob, Output, Request
+
+if TYPE_CHECKING:
+    from arc.engine.engine import Engine
+
+Advance = Callable[[int], None]
+
+
+def no_progress(amount: int) -> None:
+    pass
+
+
+def run(engine: "Engine", requests: Sequence[Request], advance: Advance = no_progress) -> list[Output]:
+    """One merged output per request. `advance(1)` is called as each finishes."""
+    merged = {request.id: Output(id=request.id) for request in requests}
+    for request in requests:
+        engine.submit(request)
+    while not engine.idle:
+        for output in engine.step():
+            if output.error:
+                raise ArcError(output.error)
+            whole = merged[output.id]
+            whole.tokens += output.tokens
+            whole.prompt_logprobs += output.prompt_logprobs
+            if output.finish_reason:
+                whole.finish_reason = output.finish_reason
+                advance(1)
+    return list(merged.values())
+
+
+def force(
+    engine: "Engine", prompts: Sequence[list[int]], scored: Sequence[int], advance: Advance = no_progress
+) -> list[list[Logprob]]:
+    """The logprobs of each prompt's last `scored` tokens. A request's id is its prompt's index."""
+    requests = [
+        Request(
+            id=str(index),
+            prompt=prompt,
+            max_tokens=1,
+            logprobs=1,
+            score_from=len(prompt) - count,
+            score_as_decoding=True,
+        )
+        for index, (prompt, count) in enumerate(zip(prompts, scored, strict=True))
+    ]
+    outputs = run(engine, requests, advance)
+    return [output.prompt_logprobs[-count:] for output, count in zip(outputs, scored, strict=True)]

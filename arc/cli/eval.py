@@ -1,0 +1,146 @@
+"""`arc eval`."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from arc.cli.options import engine_options
+from arc.cli.output import print_json, print_table, write_json
+from arc.engine.options import EngineOptions, option_name
+from arc.types.errors import UsageError
+from arc.types.stream import CACHE_TYPES
+from flags import suggestion
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+TASK_OPTIONS = {
+    "text": ("text", "window_tokens", "windows", "repeat_trials", "pass_key_trials"),
+    "gsm8k": ("data", "limit", "max_tokens"),
+}
+
+
+def _cache_types(ctx: click.Context, param: click.Parameter, text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    names = [name.strip() for name in text.split(",")]
+    for name in names:
+        if name not in CACHE_TYPES:
+            raise click.BadParameter(
+                f"{name!r} is not one of {', '.join(CACHE_TYPES)}{suggestion(name, CACHE_TYPES)}"
+            )
+    return names
+
+
+def _count(name: str, least: int, default: int | None, help: str) -> Any:
+    return click.option(
+        name, type=click.IntRange(min=least), default=default, show_default=True, metavar="N", help=help
+    )
+
+
+@click.command()
+@click.option(
+    "--cache-types",
+    callback=_cache_types,
+    metavar="A,B",
+    help="The types to compare with auto. Default: --pa-cache-type if it is set, or else all.",
+)
+@click.option(
+    "--task",
+    type=click.Choice(list(TASK_OPTIONS)),
+    default="text",
+    show_default=True,
+    help="What to measure.",
+)
+@click.option("--text", type=FILE, help="The text to read. Default: a short one that ships with Arc.")
+@_count("--window-tokens", 64, 1024, "Tokens in a window, whose second half is scored.")
+@_count("--windows", 1, None, "How many windows. Default: 8, or as many as the text holds.")
+@_count("--repeat-trials", 0, 4, "Passages of each kind in the repeat test; 0 skips it.")
+@_count("--pass-key-trials", 0, 8, "Keys in the pass-key test; 0 skips it.")
+@click.option("--data", type=FILE, help="For gsm8k: JSON Lines, each with a question and an answer.")
+@_count("--limit", 1, None, "For gsm8k: only the first N problems.")
+@_count("--max-tokens", 1, 512, "For gsm8k: most tokens in an answer.")
+@click.option(
+    "--json",
+    "json_path",
+    is_flag=False,
+    flag_value="-",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    metavar="[FILE]",
+    help="Write the record to FILE; with no FILE, print it in place of the table.",
+)
+@engine_options
+def command(
+    options: EngineOptions, cache_types: list[str] | None, task: str, json_path: str | None, **given: Any
+) -> None:
+    """Measure the quality of each cache type against the unquantised one, on the real engine.
+
+    The text task gives KL, perplexity and top-1 agreement on a text, the loss on a passage that is repeated,
+    and how often a pass key is recalled. The gsm8k task scores generated answers. Each figure comes with its
+    standard error.
+    """
+    _check(options, cache_types, task, given["data"])
+    file = Path(json_path) if json_path not in (None, "-") else None
+    if file and not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise UsageError(f"cannot write {file}")
+
+    from msgspec.structs import replace
+
+    from arc.engine.config import resolve
+    from arc.engine.logs import configure_logging
+
+    configure_logging()
+    cache_types = cache_types or ([options.pa_cache_type] if options.pa_cache_type else None)
+    base = resolve(replace(options, pa_cache_type=None))
+
+    from arc.bench.quality.evaluate import evaluate, plan
+    from arc.bench.quality.record import Record, table
+    from arc.bench.quality.tasks import Gsm8kTask, TextTask
+
+    chosen: TextTask | Gsm8kTask
+    if task == "gsm8k":
+        chosen = Gsm8kTask(base, data=given["data"], limit=given["limit"], max_tokens=given["max_tokens"])
+    else:
+        chosen = TextTask(
+            base,
+            text=given["text"],
+            window=given["window_tokens"],
+            windows=given["windows"],
+            repeats=given["repeat_trials"],
+            pass_keys=given["pass_key_trials"],
+        )
+    configs = plan(base, chosen, cache_types)
+    record = Record.begin(base, shlex.join(["arc", *sys.argv[1:]]), task, chosen.method)
+    for result in evaluate(configs, chosen):
+        record.results.append(result)
+        record.complete = len(record.results) == len(configs)
+        if file:
+            write_json(file, record)
+
+    if json_path == "-":
+        print_json(record)
+        return
+    weights = ", dummy weights" if record.dummy_weights else ""
+    click.echo(f"{record.model} ({record.dtype}{weights}) on {record.hardware}, revision {record.revision}")
+    click.echo(", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in record.method.items()) + "\n")
+    print_table(table(record.results))
+
+
+def _check(options: EngineOptions, cache_types: list[str] | None, task: str, data: Path | None) -> None:
+    ctx = click.get_current_context()
+
+    def typed(name: str) -> bool:
+        return ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+    for other, names in TASK_OPTIONS.items():
+        if other != task and (name := next(filter(typed, names), None)):
+            raise UsageError(f"{option_name(name)} is for --task {other}")
+    if task == "gsm8k" and data is None:
+        raise UsageError("--task gsm8k needs --data FILE")
+    if cache_types and typed("pa_cache_type"):
+        raise UsageError("give --cache-types or --pa-cache-type, not both")
+    if options.paged_attn == "off":
+        raise UsageError("arc eval compares the types of the paged cache, which --paged-attn off turns off")
