@@ -1,0 +1,93 @@
+"""The conversation behind `arc run`."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import click
+
+from arc.api import LLM
+from arc.types.errors import RequestError
+
+
+class Chat:
+    def __init__(self, llm: LLM, system: str | None, settings: dict[str, Any]) -> None:
+        self._llm = llm
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._settings = settings
+        self._history = list(self._opening)
+
+    def converse(self) -> None:
+        if sys.stdin.isatty():
+            with suppress(ImportError):
+                import readline  # noqa: F401  (gives input() line editing and recall)
+            _note("/clear forgets the conversation, /exit or Ctrl-D ends it, and Ctrl-C stops an answer.")
+        while (line := _read_turn()) not in (None, "/exit"):
+            if line == "/clear":
+                self._history = list(self._opening)
+            elif line:
+                try:
+                    self.answer(line)
+                except RequestError as error:
+                    click.echo(f"Error: {error}. The conversation is as it was; /clear empties it.", err=True)
+
+    def answer(self, prompt: str) -> bool:
+        """Streams the answer and adds the turn to the history. False if Ctrl-C cut it short."""
+        messages = [*self._history, {"role": "user", "content": prompt}]
+        job = self._llm.chat_job(messages, **self._settings)
+        (choice,) = job.choices.values()
+        text, started, first = "", time.perf_counter(), None
+        with _interruptible() as interrupted, closing(self._llm.deltas(job)) as deltas:
+            for delta in deltas:
+                first = first or time.perf_counter()
+                _note(delta.get("reasoning_content", ""), nl=False)
+                click.echo(content := delta.get("content", ""), nl=False)
+                text += content
+                if interrupted.is_set():
+                    break
+        click.echo()
+        self._history = [*messages, {"role": "assistant", "content": text}]
+
+        facts = [f"{choice.generated} tokens"]
+        if first is not None:
+            facts.append(f"first after {first - started:.2f} s")
+            if choice.generated > 1:
+                facts.append(f"then {(choice.generated - 1) / (time.perf_counter() - first):.1f} tok/s")
+        if choice.finish_reason in (None, "length"):
+            facts.append("cut short by the token limit" if choice.finish_reason else "interrupted")
+        _note(f"[{', '.join(facts)}]")
+        return choice.finish_reason is not None
+
+
+def _read_turn() -> str | None:
+    while True:
+        try:
+            if sys.stdin.isatty() and not sys.stdout.isatty():
+                _note("> ", nl=False)
+            return input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "").strip()
+        except EOFError:
+            return None
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            _note("\n/exit or Ctrl-D ends the conversation.")
+
+
+def _note(text: str, nl: bool = True) -> None:
+    if text:
+        click.secho(text, err=True, dim=True, nl=nl)
+
+
+@contextmanager
+def _interruptible() -> Iterator[threading.Event]:
+    """Ctrl-C sets the event: as an exception in the middle of a step, it would leave the engine unusable."""
+    event = threading.Event()
+    previous = signal.signal(signal.SIGINT, lambda *_: event.set())
+    try:
+        yield event
+    finally:
+        signal.signal(signal.SIGINT, previous)
