@@ -1,0 +1,1 @@
+"""Load, verdicts, records and quality evaluation."""

@@ -1,0 +1,153 @@
+"""What a cell is, how it is spelled, and the requests that it sends."""
+
+import itertools
+import re
+import zlib
+from typing import Literal, cast
+
+import numpy as np
+from msgspec import Struct, structs
+
+from arc.types.errors import UsageError
+from arc.types.request import Request, Sampling
+
+Mode = Literal["decode", "closed", "job", "trace"]
+
+MODES = ("decode", "closed", "job")
+REGIMES = ("uniform", "spread")
+DEFAULT_BATCHES = (1, 8, 32, 128)
+DEFAULT_PROMPT_TOKENS = 144
+DEFAULT_MAX_TOKENS = 256
+SPREAD = (144, 24, 320, 64, 260, 40, 200, 96)  # scaled by prompt_tokens / DEFAULT_PROMPT_TOKENS
+# One token comes from the prefill, one ends the warm-up, and the last ends the timed window.
+FEWEST_DECODE_TOKENS = 4
+CLOSED_LOOP_ROUNDS = 2  # each client is replaced this often within the timed window
+
+
+class Cell(Struct, frozen=True, kw_only=True):
+    """One load. In a job or a trace, `batch` is the number of requests; a trace's lengths are its means."""
+
+    mode: Mode = "decode"
+    regime: str
+    batch: int
+    prompt_tokens: int
+    max_tokens: int
+    speed: float | None = None  # of a trace's replay
+
+    @property
+    def label(self) -> str:
+        """For all but traces, this is also how `--cell` spells it."""
+        if self.mode == "trace":
+            return f"trace of {self.batch} at {self.speed:g}x"
+        mode = "" if self.mode == "decode" else f"{self.mode} "
+        return f"{mode}{self.regime} B={self.batch} prompt={self.prompt_tokens} new={self.max_tokens}"
+
+
+class Grid(Struct, frozen=True, kw_only=True):
+    """Lists of values, whose cross product is a list of cells."""
+
+    modes: tuple[str, ...] = ("decode",)
+    regimes: tuple[str, ...] = REGIMES
+    batches: tuple[int, ...] = DEFAULT_BATCHES
+    prompts: tuple[int, ...] = (DEFAULT_PROMPT_TOKENS,)
+    news: tuple[int, ...] = (DEFAULT_MAX_TOKENS,)
+
+    def cells(self) -> list[Cell]:
+        if min(self.news) < FEWEST_DECODE_TOKENS and set(self.modes) != {"job"}:
+            raise UsageError(
+                f"a cell needs at least {FEWEST_DECODE_TOKENS} new tokens, to have a step to time"
+            )
+        product = itertools.product(self.modes, self.prompts, self.news, self.regimes, self.batches)
+        return [
+            Cell(mode=cast(Mode, mode), regime=regime, batch=batch, prompt_tokens=prompt, max_tokens=new)
+            for mode, prompt, new, regime, batch in product
+        ]
+
+    def spelled(self, text: str) -> list[Cell]:
+        """The cells of a `--cell` value. Its mode and lengths default to this grid's."""
+        counts = {"b": "batches", "prompt": "prompts", "new": "news"}
+        given: dict[str, tuple[str | int, ...]] = {}
+        for word in text.lower().split():
+            key, _, value = word.partition("=")
+            names = tuple(word.split(","))
+            if key in counts:
+                field, values = counts[key], cast(tuple[str | int, ...], parse_counts(value, f"{key}="))
+            elif set(names) <= set(REGIMES) or set(names) <= set(MODES):
+                field, values = "regimes" if names[0] in REGIMES else "modes", names
+            else:
+                raise UsageError(
+                    f"the cell {text!r} has {word!r}; a cell is spelled like "
+                    f"'spread B=32 prompt=8192 new=64', and may name a mode ({', '.join(MODES)})"
+                )
+            given[field] = given.get(field, ()) + values
+        if "batches" not in given:
+            raise UsageError(f"the cell {text!r} names no batch size, such as B=32")
+        return structs.replace(self, **{"regimes": ("uniform",), **given}).cells()
+
+
+def parse_counts(text: str, option: str) -> tuple[int, ...]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise UsageError(f"{option} takes whole numbers above 0, separated by commas, not {text!r}")
+    return tuple(map(int, words))
+
+
+class Arrival(Struct, frozen=True):
+    seconds: float  # after the cell starts
+    prompt_tokens: int
+    max_tokens: int
+
+
+def trace_cells(trace: list[Arrival], speeds: str) -> list[Cell]:
+    words = [word.strip().removesuffix("x") for word in speeds.split(",")]
+    if not all(re.fullmatch(r"\d*\.?\d+", word) and float(word) for word in words):
+        raise UsageError(f"--speed takes numbers above 0, separated by commas, not {speeds!r}")
+    cell = Cell(
+        mode="trace",
+        regime="trace",
+        batch=len(trace),
+        prompt_tokens=round(sum(row.prompt_tokens for row in trace) / len(trace)),
+        max_tokens=round(sum(row.max_tokens for row in trace) / len(trace)),
+    )
+    return [structs.replace(cell, speed=float(word)) for word in words]
+
+
+def arrivals(cell: Cell, trace: list[Arrival]) -> list[Arrival]:
+    """Every request of a cell. A closed loop sends the later ones as the earlier ones finish."""
+    if cell.speed is not None:
+        return [structs.replace(row, seconds=row.seconds / cell.speed) for row in trace]
+    # A closed loop keeps spares, to hold its load up while the last timed replacements start.
+    count = cell.batch * (CLOSED_LOOP_ROUNDS + 2 if cell.mode == "closed" else 1)
+    shape = SPREAD if cell.regime == "spread" else (DEFAULT_PROMPT_TOKENS,)
+    lengths = [max(1, round(length * cell.prompt_tokens / DEFAULT_PROMPT_TOKENS)) for length in shape]
+    return [Arrival(0.0, lengths[i % cell.batch % len(lengths)], cell.max_tokens) for i in range(count)]
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    """One measurement of one cell."""
+
+    arm: str
+    cell: Cell
+    repeat: int = 0
+    trace: list[Arrival] = []
+    sampling: Sampling = Sampling()
+    warmup: float
+    patience: float
+    to_the_end: bool = False  # let a decode cell's requests finish, so that their tokens can be compared
+
+    def requests(self, vocab_size: int, salt: str) -> list[Request]:
+        """Random prompts that depend on the cell and the repeat alone, so every arm gets the same."""
+        random = np.random.default_rng([zlib.crc32(self.cell.label.encode()), self.repeat])
+        return [
+            Request(
+                id=f"{salt}-{index}",
+                prompt=random.integers(vocab_size, size=arrival.prompt_tokens).tolist(),
+                max_tokens=arrival.max_tokens,
+                sampling=structs.replace(self.sampling, seed=index if self.sampling.temperature else None),
+                ignore_eos=True,
+                # A server that outlives a run would otherwise remember these prompts in the next.
+                cache_salt=salt,
+                cohort=salt if self.cell.mode == "decode" else None,
+            )
+            for index, arrival in enumerate(arrivals(self.cell, self.trace))
+        ]

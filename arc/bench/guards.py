@@ -1,0 +1,132 @@
+"""The reasons to distrust a cell. docs/benchmarking.md explains each."""
+
+from msgspec import structs
+
+from arc.bench.cells import Cell
+from arc.bench.record import ArmRecord, Result, Verdict
+from arc.engine.telemetry import summarise
+from arc.plugins.discovery import all_flags
+from arc.types.status import Counters, Status
+from arc.types.stream import CACHE_TYPES
+from flags import show
+
+# `fail`: the cell did not measure what it names. `cannot-answer`: the evidence to tell is missing.
+VERDICTS: dict[str, Verdict] = {
+    "engine": "fail",
+    "request": "fail",
+    "stall": "fail",
+    "drain": "fail",
+    "warm-up": "fail",
+    "offered-load": "fail",
+    "prefill-in-window": "fail",
+    "shared-prefix": "fail",
+    "foreign-traffic": "fail",
+    "foreign-process": "fail",
+    "engagement": "fail",
+    "same-path": "fail",
+    "revision": "fail",
+    "counters": "cannot-answer",
+    "short-window": "cannot-answer",
+}
+LOAD_TOLERANCE = 0.1
+# What a VOID cell keeps: it explains the verdict, and cannot be mistaken for a speed.
+EVIDENCE = (
+    "offered_per_step",
+    "running_bucket_size",
+    "buckets_per_step",
+    "peak_pages",
+    "engaged",
+    "counters",
+)
+
+
+class Void(Exception):
+    """Ends a measurement. The guard is a key of `VERDICTS`."""
+
+    def __init__(self, guard: str, detail: str) -> None:
+        super().__init__(guard, detail)
+        self.verdict = VERDICTS[guard]
+        self.reason = f"{guard}: {detail}"
+
+    def applied_to(self, result: Result) -> Result:
+        kept = {field: getattr(result, field) for field in ("arm", *Cell.__struct_fields__, *EVIDENCE)}
+        return Result(**kept, verdict=self.verdict, reason=self.reason)
+
+
+def check_accounts(whole: Counters, prompt_tokens_sent: int, tokens_received: int) -> None:
+    """`whole` spans the cell from idle to idle, so nothing can be in flight at either end."""
+    if whole.generated_tokens < tokens_received or not whole.steps:
+        raise Void(
+            "counters",
+            f"{tokens_received} tokens arrived, but the engine counted {whole.generated_tokens} "
+            f"in {whole.steps} steps",
+        )
+    if whole.prompt_tokens > prompt_tokens_sent:
+        raise Void(
+            "foreign-traffic",
+            f"the engine took in {whole.prompt_tokens} prompt tokens; this cell sent {prompt_tokens_sent}",
+        )
+    # A preempted request finds its own pages again, which is the engine's business.
+    if whole.prefix_hit_tokens and not whole.preemptions:
+        raise Void("shared-prefix", f"{whole.prefix_hit_tokens} prompt tokens came from the prefix cache")
+
+
+def check_load(cell: Cell, window: Counters) -> None:
+    if cell.mode not in ("decode", "closed"):
+        return
+    offered = summarise(window).offered_per_step
+    if offered is None:
+        raise Void("counters", "tokens arrived, but the engine counted no decode step in the timed window")
+    if abs(offered - cell.batch) > LOAD_TOLERANCE * cell.batch:
+        raise Void("offered-load", f"{offered:.1f} sequences were offered per step, not {cell.batch}")
+    if cell.mode == "decode" and (window.prefill_tokens or window.preemptions):
+        raise Void(
+            "prefill-in-window",
+            f"the timed window holds {window.prefill_tokens} prefill tokens and {window.preemptions} "
+            "preemptions; the cache may be too small for this cell",
+        )
+
+
+def _mechanisms(status: Status) -> dict[str, tuple[str, bool]]:
+    """For each, the counter that shows it and whether it should have run."""
+    counters = {flag.name: flag.counter for flag in all_flags()}
+    packed = status.cache.type in CACHE_TYPES and CACHE_TYPES[status.cache.type].packed
+    return {"turboquant": ("turboquant_steps", packed)} | {
+        state.name: (counters.get(state.name, ""), state.effective)
+        for state in status.flags
+        if isinstance(state.effective, bool)
+    }
+
+
+def engaged(status: Status, window: Counters) -> tuple[str, ...]:
+    return tuple(name for name, (counter, _) in _mechanisms(status).items() if getattr(window, counter, 0))
+
+
+def check_engagement(status: Status, window: Counters) -> None:
+    if not window.decode_steps:  # a job of one token per request; these mechanisms belong to decoding
+        return
+    counts = structs.asdict(window)
+    for name, (counter, expected) in _mechanisms(status).items():
+        if counter not in counts:
+            raise Void("counters", f"no counter known here shows whether {name} engaged")
+        if bool(counts[counter]) != expected:
+            raise Void(
+                "engagement",
+                f"{name} is {show(expected)}, but {counter} moved by {counts[counter]} "
+                f"in {window.decode_steps} decode steps",
+            )
+
+
+def check_against_control(arm: ArmRecord, result: Result, control: ArmRecord, base: Result | None) -> None:
+    """`base` is the control's result for the same cell, if it has one that passed."""
+    if arm.revision != control.revision:
+        raise Void("revision", f"this arm ran {arm.revision}, and {control.name} ran {control.revision}")
+    if (
+        base
+        and not arm.same_as_control
+        and (arm.settings, result.engaged) == (control.settings, base.engaged)
+    ):
+        raise Void(
+            "same-path",
+            f"declared different from {control.name}, but its settings and counters show the same path",
+        )

@@ -1,0 +1,154 @@
+"""Driving a server through its public API."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from arc.bench.guards import Void
+from arc.bench.target import Flight, clock
+from arc.types.status import Status
+
+T = TypeVar("T")
+
+TURN_SECONDS = 0.002  # between two looks at the flights; tokens are stamped as they arrive, not then
+
+
+class _Choice(Struct, gc=False):
+    index: int = 0
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(Struct, gc=False):
+    choices: list[_Choice] = []
+    error: Any = None
+
+
+class HttpTarget:
+    """Every method runs the event loop, so streams are read for as long as a measurement goes on."""
+
+    in_process = False
+
+    def __init__(
+        self, url: str, *, vocab_size: int, separate_clients: bool, api_key: str | None, patience: float
+    ) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.vocab_size, self.separate_clients, self.patience = vocab_size, separate_clients, patience
+        self.loop = asyncio.new_event_loop()
+        self.streams: set[asyncio.Task[None]] = set()
+        self.finished: list[Flight] = []
+        self.decoder = msgspec.json.Decoder(_Chunk)
+        self.session = self._wait(self._connect({"Authorization": f"Bearer {api_key}"} if api_key else {}))
+
+    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return self.loop.run_until_complete(coroutine)
+
+    async def _connect(self, headers: dict[str, str]) -> aiohttp.ClientSession:
+        # A connection is never reused: the server may close an idle one just as a request sets out.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        return aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout())
+
+    async def _get(self, path: str) -> tuple[int, bytes]:
+        timeout = aiohttp.ClientTimeout(self.patience)
+        try:
+            async with self.session.get(self.url + path, timeout=timeout, allow_redirects=False) as response:
+                return response.status, await response.read()
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            raise Void("engine", f"no answer from {self.url}{path}: {error or 'timed out'}") from None
+
+    def healthy(self) -> bool:
+        try:
+            return self._wait(self._get("/health"))[0] == 200
+        except Void:
+            return False
+
+    def status(self) -> Status:
+        code, body = self._wait(self._get("/v1/arc/status"))
+        if code != 200:
+            hint = "; give --api-key" if code == 401 else ""
+            raise Void("counters" if code == 404 else "engine", f"/v1/arc/status answered {code}{hint}")
+        try:
+            return msgspec.json.decode(body, type=Status)
+        except msgspec.DecodeError as error:
+            raise Void("counters", f"/v1/arc/status is not an Arc's: {error}") from None
+
+    def submit(self, flights: list[Flight]) -> None:
+        together = flights[0].request.cohort is not None and not self.separate_clients
+        for group in [flights] if together else [[flight] for flight in flights]:
+            stream = self.loop.create_task(self._stream(group, together))
+            self.streams.add(stream)
+            stream.add_done_callback(self.streams.discard)
+
+    def advance(self) -> list[Flight]:
+        self._wait(asyncio.sleep(TURN_SECONDS))
+        finished, self.finished = self.finished, []
+        return finished
+
+    def cancel_all(self) -> None:
+        for stream in self.streams:
+            stream.cancel()
+        if self.streams:
+            self._wait(asyncio.wait(self.streams))
+        self.finished = []
+
+    def close(self) -> None:
+        self.cancel_all()
+        self._wait(self.session.close())
+        self.loop.close()
+
+    async def _stream(self, flights: list[Flight], together: bool) -> None:
+        request, sampling = flights[0].request, flights[0].request.sampling
+        body = {
+            "model": "default",
+            "prompt": [flight.request.prompt for flight in flights] if together else request.prompt,
+            "max_tokens": request.max_tokens,
+            "stream": True,
+            "ignore_eos": True,
+            "return_token_ids": True,
+            "start_together": together,
+            "cache_salt": request.cache_salt,
+            # Each is spelled out, since the server would fill a gap from the model's own defaults.
+            **{
+                name: getattr(sampling, name)
+                for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
+            },
+        }
+        try:
+            async with self.session.post(
+                f"{self.url}/v1/completions",
+                data=msgspec.json.encode(body),
+                headers={"Content-Type": "application/json"},
+                allow_redirects=False,
+            ) as response:
+                if response.status != 200:
+                    raise ValueError(f"HTTP {response.status}: {(await response.text())[:300]}")
+                await self._read(response, flights)
+            problem = "its stream ended early"
+        except (aiohttp.ClientError, ValueError, IndexError) as error:
+            problem = str(error) or type(error).__name__
+        for flight in flights:
+            if not flight.finished:
+                flight.finished, flight.error = True, problem
+                self.finished.append(flight)
+
+    async def _read(self, response: aiohttp.ClientResponse, flights: list[Flight]) -> None:
+        rest = b""
+        while data := await response.content.readany():
+            now = clock()
+            *events, rest = (rest + data).split(b"\n\n")
+            for event in events:
+                if not event.startswith(b"data: {"):  # a keep-alive, or the end
+                    continue
+                chunk = self.decoder.decode(event[6:])
+                if chunk.error:
+                    raise ValueError(chunk.error)
+                for choice in chunk.choices:
+                    flight = flights[choice.index]
+                    flight.receive(choice.token_ids or [], now)
+                    if choice.finish_reason:
+                        flight.finished = True
+                        self.finished.append(flight)

@@ -1,0 +1,170 @@
+"""Sending one cell's requests, and marking the window in which they are timed."""
+
+import time
+import uuid
+from collections.abc import Callable
+
+from arc.bench.cells import CLOSED_LOOP_ROUNDS, Task, arrivals
+from arc.bench.guards import Void
+from arc.bench.target import Flight, Target, clock
+from arc.types.status import Counters, Status
+
+HEARTBEAT_SECONDS = 1.0
+HTTP_STATUS_SECONDS = 0.25
+FIRST_DECODED = 1  # the index of a request's first token that does not come from its prefill
+
+
+class Load:
+    """After `run`, the window is (`start`, `end`], and `opening` and `closing` are its counters."""
+
+    def __init__(self, target: Target, task: Task, heartbeat: Callable[[], None]) -> None:
+        self.target, self.task, self.heartbeat = target, task, heartbeat
+        self.flights = [Flight(request) for request in task.requests(target.vocab_size, uuid.uuid4().hex)]
+        self.sent = self.finished = self.peak_pages = 0
+        self.start = self.end = self.client_cpu_share = 0.0
+        self.opening = self.closing = Counters()
+        self.step_ends: list[float] = []  # in process only
+        self.step_seconds: list[float] = []
+        self._advanced = self._beaten = self._polled = self._progressed = clock()
+        self._steps_seen = 0
+
+    def drain(self) -> Status:
+        """Only the engine can say that it is idle: a client that has hung up knows nothing of it."""
+        self.target.cancel_all()
+        deadline = clock() + self.task.patience
+        while not (status := self.target.status()).idle or status.cache.pages_used:
+            if clock() > deadline:
+                raise Void(
+                    "drain",
+                    f"after {self.task.patience:g} s the engine still has {status.running} requests running, "
+                    f"{status.waiting} waiting and {status.cache.pages_used} pages in use",
+                )
+            self.target.advance()
+            self._beat()
+        return status
+
+    def run(self) -> None:
+        self.opening = self.closing = self.target.status().counters
+        began, cpu_began = clock(), time.process_time()
+        self._advanced = self._progressed = began
+        {"decode": self._decode, "closed": self._closed_loop}.get(self.task.cell.mode, self._replay)()
+        self.client_cpu_share = (time.process_time() - cpu_began) / (clock() - began)
+
+    def _decode(self) -> None:
+        self._send(len(self.flights))
+        while not self.finished and not self._warm():
+            self._advance()
+        timed = not self.finished
+        if timed:
+            self.opening = self._status().counters
+        while not self.finished:
+            self._advance()
+        self.closing = self._status().counters
+
+        first_finish = min(flight.times[-1] for flight in self.flights if flight.finished)
+        decoding = [time for flight in self.flights for time in flight.times[1:2] if time <= first_finish]
+        if len(decoding) < len(self.flights):
+            raise Void(
+                "offered-load",
+                f"only {len(decoding)} of {len(self.flights)} sequences were decoding when the first "
+                "finished; the cache or --max-seqs may be too small for this cell",
+            )
+        self.start = max(decoding)
+        self.end = max(
+            next((time for time in reversed(flight.times) if time < first_finish), 0.0)
+            for flight in self.flights
+        )
+        if not timed or self.end <= self.start:
+            raise Void("short-window", "a request finished before a step could be timed; raise --max-tokens")
+        while self.task.to_the_end and self.finished < self.sent:
+            self._advance()
+
+    def _closed_loop(self) -> None:
+        """The window opens and closes at the same point of a round, so it holds whole rounds."""
+        batch = self.task.cell.batch
+        timed = self.flights[: batch * (CLOSED_LOOP_ROUNDS + 1)]
+
+        def replace_finished() -> None:
+            self._send(min(batch + self.finished, len(self.flights)))
+            self._advance()
+
+        replace_finished()
+        while not self._warm():
+            replace_finished()
+        self.opening = self._status().counters
+        while not _all_decoding(timed):
+            replace_finished()
+        self.closing = self._status().counters
+        self.start, self.end = (max(f.times[FIRST_DECODED] for f in part) for part in (timed[:batch], timed))
+        if self.end <= self.start:
+            raise Void("offered-load", "one of the first requests waited while all the others were served")
+
+    def _replay(self) -> None:
+        """A trace, or a job, which is a trace whose requests all arrive at once."""
+        due = [arrival.seconds for arrival in arrivals(self.task.cell, self.task.trace)]
+        self.start = clock()
+        while self.finished < len(self.flights):
+            first, elapsed = self.sent, clock() - self.start
+            self._send(next((i for i in range(first, len(due)) if due[i] > elapsed), len(due)))
+            for index in range(first, self.sent):
+                # Waiting for a step to end is part of a request's latency.
+                self.flights[index].sent = self.start + due[index]
+            self._advance()
+        self.closing = self._status().counters
+        self.end = max(flight.times[-1] for flight in self.flights)
+
+    def _warm(self) -> bool:
+        first = self.flights[: self.task.cell.batch]
+        if clock() - first[0].sent > self.task.warmup:
+            count = sum(len(flight.tokens) > FIRST_DECODED for flight in first)
+            raise Void(
+                "warm-up",
+                f"it reached the --warmup cap of {self.task.warmup:g} s, "
+                f"with {count} of {len(first)} sequences decoding",
+            )
+        return _all_decoding(first)
+
+    def _send(self, up_to: int) -> None:
+        if flights := self.flights[self.sent : up_to]:
+            now = clock()
+            for flight in flights:
+                flight.sent = now
+            self.sent = up_to
+            self.target.submit(flights)
+
+    def _advance(self) -> None:
+        busy = self.finished < self.sent
+        finished = self.target.advance()
+        now = clock()
+        if busy and self.target.in_process:
+            self.step_ends.append(now)
+            self.step_seconds.append(now - self._advanced)
+        self._advanced = now
+        self.finished += len(finished)
+        for flight in finished:
+            if flight.error or len(flight.tokens) != flight.request.max_tokens:
+                short = f"it ended after {len(flight.tokens)} of {flight.request.max_tokens} tokens"
+                raise Void("request", f"a request failed: {flight.error or short}")
+        if self.target.in_process or now - self._polled > HTTP_STATUS_SECONDS:
+            steps = self._status().counters.steps
+            if finished or not busy or steps != self._steps_seen:
+                self._steps_seen, self._progressed = steps, now
+            elif now - self._progressed > self.task.patience:
+                raise Void("stall", f"requests are open, and no step has run for {self.task.patience:g} s")
+        self._beat()
+
+    def _status(self) -> Status:
+        status = self.target.status()
+        self._polled = clock()
+        self.peak_pages = max(self.peak_pages, status.cache.pages_used)
+        return status
+
+    def _beat(self) -> None:
+        if clock() - self._beaten > HEARTBEAT_SECONDS:
+            self.heartbeat()
+            self._beaten = clock()
+
+
+def _all_decoding(flights: list[Flight]) -> bool:
+    # From the end, since the last to be sent is nearly always the last to start.
+    return all(len(flight.tokens) > FIRST_DECODED for flight in reversed(flights))

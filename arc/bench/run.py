@@ -1,0 +1,230 @@
+"""Carrying out a plan: which engine runs when, and the record so far."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+
+import structlog
+from msgspec import structs
+
+from arc.bench import flip, hardware
+from arc.bench.arms import Arm
+from arc.bench.cells import Cell
+from arc.bench.guards import Void
+from arc.bench.measure import blank
+from arc.bench.plan import Plan
+from arc.bench.ratios import against_control, merge_repeats
+from arc.bench.record import ArmRecord, Bandwidth, Record, Result
+from arc.bench.sessions import Session, open_session
+from arc.engine.config import EngineConfig
+from arc.engine.revision import revision
+from arc.progress import progress_bar
+from arc.types.status import Status
+
+log = structlog.get_logger()
+
+
+class Run:
+    """`record()` is valid at any moment, and `on_change` receives it whenever a cell has finished."""
+
+    def __init__(self, plan: Plan, on_change: Callable[[Record], None] = lambda record: None) -> None:
+        self.plan, self.on_change = plan, on_change
+        self.results: dict[tuple[str, Cell], Result] = {}
+        self.arms: dict[str, ArmRecord] = {}
+        self.sessions: dict[str, Session] = {}
+        self.proven: set[str] = set()  # arms whose present engine has passed a cell
+        self.broken: dict[str, Void] = {}  # arms that are not worth another start
+        self.watch = hardware.GpuWatch(None)
+        self.bandwidth: Bandwidth | None = None
+        self.complete = False
+
+    def execute(self) -> None:
+        plan = self.plan
+        with self._watching() as self.watch:
+            try:
+                self._ladder()
+                for cell, arms in self._to_isolate().items():
+                    self._isolate(cell, arms)
+                self.complete = True
+            finally:
+                for name in list(self.sessions):
+                    self._close(name)
+        if plan.flip and (outcome := self.record().flip):
+            log.info("flip condition", flag=outcome.flag, passed=outcome.passed, reason=outcome.reason)
+
+    @contextmanager
+    def _watching(self) -> Iterator[hardware.GpuWatch]:
+        if any(arm.client.url for arm in self.plan.arms):
+            yield hardware.GpuWatch(None, "the server at --url is not the benchmark's own")
+        elif self.plan.gpu is None:
+            yield hardware.GpuWatch(None, "other work on the CPU is not watched")
+        elif not self.plan.gpu_check:
+            yield hardware.GpuWatch(None, "--no-gpu-check was given")
+        else:
+            with hardware.watch_gpu(self.plan.gpu) as watch:
+                yield watch
+
+    def _ladder(self) -> None:
+        total = sum(map(len, self.plan.ladder.values()))
+        with progress_bar("ladder", total) as advance:
+            for arm in self.plan.arms:
+                for cell in self.plan.ladder.get(arm.name, []):
+                    self.results[arm.name, cell] = self._measure(arm, cell, repeat=0)
+                    self.on_change(self.record())
+                    advance(1)
+                self._close(arm.name)
+
+    def _to_isolate(self) -> dict[Cell, list[Arm]]:
+        cells = dict.fromkeys(self.plan.isolate, self.plan.arms)
+        if self.plan.isolate_unresolved:
+            results = self.record().cells
+            for cell in (result.cell for result in results if result.unresolved):
+                # Every arm that has a ratio, since the control's figure is about to be replaced.
+                names = {result.arm for result in results if result.cell == cell and result.passed}
+                cells.setdefault(cell, [arm for arm in self.plan.arms if arm.name in names])
+        return cells
+
+    def _isolate(self, cell: Cell, arms: list[Arm]) -> None:
+        """The order ABBA cancels a steady drift, and lets an engine stay up across each turn."""
+        repeats: dict[str, list[Result]] = {arm.name: [] for arm in arms}
+        with progress_bar(f"isolating {cell.label}", self.plan.repeats * len(arms)) as advance:
+            for repeat in range(1, self.plan.repeats + 1):
+                for arm in arms if repeat % 2 else reversed(arms):
+                    if all(result.passed for result in repeats[arm.name]):
+                        for name in self.sessions.keys() - {arm.name}:
+                            if not self.plan.side_by_side:
+                                self._close(name)
+                        repeats[arm.name].append(self._measure(arm, cell, repeat))
+                    advance(1)
+                self.results |= {(name, cell): merge_repeats(each) for name, each in repeats.items()}
+                self.on_change(self.record())
+        for arm in arms:
+            self._close(arm.name)
+
+    def _measure(self, arm: Arm, cell: Cell, repeat: int) -> Result:
+        task = self.plan.task(arm, cell, repeat)
+        if arm.name in self.broken:
+            return self.broken[arm.name].applied_to(blank(task))
+        try:
+            session = self.sessions.get(arm.name) or self._start(arm)
+            result = session.measure(task, heartbeat=lambda: self.watch.check(self._engines_on_gpu()))
+            self.watch.check(self._engines_on_gpu())
+        except Void as void:
+            # An engine that worked until this cell gets a successor. One that never did would fail again.
+            if arm.name not in self.proven:
+                self.broken[arm.name] = void
+            self._close(arm.name)
+            result = void.applied_to(blank(task))
+        if result.passed:
+            self.proven.add(arm.name)
+            rates = {"tok_s": result.tok_s, "ms_per_step": result.ms_per_step}
+            log.info(
+                "measured", arm=arm.name, cell=cell.label, **{k: round(v or 0, 2) for k, v in rates.items()}
+            )
+        else:
+            log.warning("VOID", arm=arm.name, cell=cell.label, reason=result.reason)
+        return result
+
+    def _start(self, arm: Arm) -> Session:
+        self.watch.before_start(self._engines_on_gpu())
+        log.info("starting", arm=arm.name, declared=arm.declared, transport=arm.transport)
+        began = time.monotonic()
+        session = self.sessions[arm.name] = open_session(arm, self.plan)
+        status = session.start()
+        seconds = None if arm.client.url else time.monotonic() - began
+        self.watch.after_start(self._engines_on_gpu())
+        config = self.plan.configs.get(arm.name)
+        if config:
+            _check_request_arrived(config, status)
+        first = self.arms.setdefault(arm.name, self._describe(arm, status, config, seconds))
+        if status.revision != first.revision:
+            raise Void("revision", f"this arm ran {first.revision}, and then {status.revision}")
+        self.bandwidth = self.bandwidth or hardware.bandwidth_limit(status.device, self.plan.gpu)
+        return session
+
+    def _close(self, name: str) -> None:
+        self.proven.discard(name)
+        if session := self.sessions.pop(name, None):
+            session.close()
+
+    def _engines_on_gpu(self) -> int:
+        return sum(bool(config.gpu) for name, config in self.plan.configs.items() if name in self.sessions)
+
+    def _describe(
+        self, arm: Arm, status: Status, config: EngineConfig | None, seconds: float | None
+    ) -> ArmRecord:
+        # What the engine reports beats what was asked of it: `--dtype auto` may be no change at all.
+        shown = {"model_id": status.model, "pa_cache_type": status.cache.type}
+        shown |= {name: getattr(status, name) for name in ("dummy_weights", "device", "dtype", "max_seqs")}
+        settings = {
+            **structs.asdict(arm.options),
+            **(
+                {name: getattr(config, name) for name in ("max_seq_len", "max_step_tokens")} if config else {}
+            ),
+            **shown,
+            "prefix_cache_n": config and config.prefix_cache,
+            "paged_attn": status.cache.paged,
+            "pa_block_size": status.cache.page_size,
+            "file_flags": None,
+            "transport": arm.transport,
+            "url": arm.client.url,
+            **{name: getattr(arm.sampling, name) for name in ("temperature", "top_k", "top_p", "min_p")},
+            **{state.name: state.effective for state in status.flags if state.type != "bool"},
+        }
+        return ArmRecord(
+            name=arm.name,
+            declared=arm.declared,
+            same_as_control=arm is not self.plan.arms[0] and arm.declares_the_same_as(self.plan.arms[0]),
+            revision=status.revision,
+            model=status.model,
+            device=status.device,
+            dummy_weights=status.dummy_weights,
+            startup_seconds=seconds,
+            cache=status.cache,
+            flags={state.name: state.effective for state in status.flags},
+            settings={name: str(value) for name, value in settings.items() if value is not None},
+        )
+
+    def record(self) -> Record:
+        control = self.plan.arms[0]
+        order = [arm.name for arm in self.plan.arms]
+        results = sorted(self.results.values(), key=lambda result: order.index(result.arm))
+        if self.watch.foreign:
+            results = [Void("foreign-process", self.watch.foreign).applied_to(each) for each in results]
+        results = [self._with_share(each) for each in against_control(results, self.arms, control.name)]
+        first = next(iter(self.arms.values()), None)
+        gpus = [arm.device for arm in self.arms.values() if arm.device != "cpu"]
+        return Record(
+            model=first.model if first else control.options.model_id,
+            gpu=gpus[0] if gpus else self.plan.gpu.name if self.plan.gpu else None,
+            revision=first.revision if first else revision(),
+            command=self.plan.command,
+            date=datetime.now(timezone.utc).date().isoformat(),
+            cpu=hardware.cpu_name(),
+            dummy_weights=any(arm.dummy_weights for arm in self.arms.values()),
+            complete=self.complete,
+            foreign_processes=self.watch.finding,
+            bandwidth=self.bandwidth,
+            control=control.name,
+            flip=flip.outcome(self.plan.flip, results) if self.plan.flip and self.complete else None,
+            arms=list(self.arms.values()),
+            cells=results,
+        )
+
+    def _with_share(self, result: Result) -> Result:
+        if not (self.bandwidth and result.bytes_per_step and result.ms_per_step):
+            return result
+        if self.arms[result.arm].device == "cpu":
+            return result
+        rate = result.bytes_per_step / (result.ms_per_step / 1000)
+        return structs.replace(result, bandwidth_share=rate / self.bandwidth.bytes_per_second)
+
+
+def _check_request_arrived(config: EngineConfig, status: Status) -> None:
+    """Counters are judged against what the engine says it runs, so that must be what the arm asked for."""
+    asked = {state.name: state.requested for state in config.flags.states} | {"cache": config.cache_type.name}
+    got = {state.name: state.requested for state in status.flags} | {"cache": status.cache.type}
+    for name, value in asked.items():
+        if got.get(name) != value:
+            raise Void("engagement", f"the arm asked for {name}={value}, and its engine has {got.get(name)}")

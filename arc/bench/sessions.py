@@ -1,0 +1,128 @@
+"""Starting, using and ending the engine of one arm."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import Any, Protocol
+
+from arc.bench.arms import Arm, as_arguments
+from arc.bench.cells import Task
+from arc.bench.guards import Void
+from arc.bench.http import HttpTarget
+from arc.bench.measure import measure
+from arc.bench.plan import Plan
+from arc.bench.record import Result
+from arc.types.status import Status
+
+STDERR = 2  # a child's stdout goes there too, since ours is for results
+SMALLEST_VOCABULARY = 256  # a running server does not say how large its own is
+SERVER_EXIT_SECONDS = 20
+
+
+class Session(Protocol):
+    """Any method may raise `Void`, after which only `close` is called."""
+
+    def start(self) -> Status: ...
+
+    def measure(self, task: Task, heartbeat: Callable[[], None]) -> Result: ...
+
+    def close(self) -> None: ...
+
+
+def open_session(arm: Arm, plan: Plan) -> Session:
+    return WorkerSession(arm) if arm.transport == "in-process" else HttpSession(arm, plan)
+
+
+class WorkerSession:
+    def __init__(self, arm: Arm) -> None:
+        self.arm = arm
+        self.pipe, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "arc.bench.worker", str(theirs.fileno())],
+                env=arm.environ,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=STDERR,
+            )
+
+    def start(self) -> Status:
+        # No time limit: starting may include a download.
+        return self._ask(self.arm.options, None, lambda: None)
+
+    def measure(self, task: Task, heartbeat: Callable[[], None]) -> Result:
+        return self._ask(task, task.patience, heartbeat)
+
+    def _ask(self, question: object, patience: float | None, heartbeat: Callable[[], None]) -> Any:
+        try:
+            self.pipe.send(question)
+            while self.pipe.poll(patience):
+                answer = self.pipe.recv()
+                if isinstance(answer, str):
+                    raise Void("engine", answer)
+                if answer is not None:
+                    return answer
+                heartbeat()
+        except (EOFError, ConnectionError):
+            raise Void("engine", f"its process ended with status {self.process.wait()}") from None
+        raise Void("stall", f"a step has not returned after {patience:g} s")
+
+    def close(self) -> None:
+        self.process.kill()  # it holds nothing worth an orderly exit, which takes seconds on a GPU
+        self.process.wait()
+        self.pipe.close()
+
+
+class HttpSession:
+    """The server at the arm's --url, or else an `arc serve` of its own on a free loopback port."""
+
+    def __init__(self, arm: Arm, plan: Plan) -> None:
+        self.process: subprocess.Popen[bytes] | None = None
+        url, vocab_size = arm.client.url, SMALLEST_VOCABULARY
+        if url is None:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            url, vocab_size = f"http://127.0.0.1:{port}", plan.configs[arm.name].spec.vocab_size
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "arc", "serve", f"--port={port}", *as_arguments(arm.options)],
+                env=arm.environ,
+                stdin=subprocess.DEVNULL,
+                stdout=STDERR,
+            )
+        self.target = HttpTarget(
+            url,
+            vocab_size=vocab_size,
+            separate_clients=arm.transport == "http-clients",
+            api_key=plan.api_key,
+            patience=plan.patience,
+        )
+
+    def start(self) -> Status:
+        while self.process and not self.target.healthy():
+            self._check_alive()
+            time.sleep(0.05)
+        return self.target.status()
+
+    def measure(self, task: Task, heartbeat: Callable[[], None]) -> Result:
+        result = measure(self.target, task, heartbeat)
+        self._check_alive()
+        return result
+
+    def _check_alive(self) -> None:
+        if self.process and self.process.poll() is not None:
+            raise Void("engine", f"arc serve ended with status {self.process.returncode}")
+
+    def close(self) -> None:
+        try:
+            self.target.close()
+        finally:
+            if self.process:
+                self.process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(SERVER_EXIT_SECONDS)
+                self.process.kill()
+                self.process.wait()

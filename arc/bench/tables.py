@@ -1,0 +1,120 @@
+"""The docs' performance tables, which are generated from the records in docs/measurements/.
+
+A page holds `<!-- bench: RECORD.json view=NAME -->`, then the table, then `<!-- /bench -->`.
+"""
+
+import re
+import shlex
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from arc.bench import report
+from arc.bench.cells import Cell
+from arc.bench.plot import plot
+from arc.bench.record import FORMAT, Record, Result, format_of, load, read_json
+from arc.types.errors import ArcError
+
+MEASUREMENTS = Path("docs/measurements")
+PEER_FILE = "peer.json"
+# A marker starts its line, so that a page can show one by indenting it. The end is added if it is missing.
+BLOCK = re.compile(
+    r"^(?P<marker><!-- bench: (?P<words>[^\n]*?) -->)[ \t]*$(?:(?:(?!^<!-- bench: ).)*?^<!-- /bench -->)?",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+class PeerCell(Cell, frozen=True, kw_only=True):
+    gpu: str
+    model: str
+    ms_per_step: float | None = None
+    tok_s: float | None = None  # of a whole job
+
+
+class Peer(Struct, frozen=True, kw_only=True):
+    """Another engine's figures. They did not come from `arc bench`, and `credit` says where they did."""
+
+    format: str
+    credit: str
+    cells: list[PeerCell]
+
+
+def beside_peer(record: Record, peer: Peer, model: str | None = None) -> report.Table:
+    """A figure is shown only for the same kind of GPU, the same model and the very same cell."""
+    model = (model or Path(record.model).name).lower()
+    theirs = {
+        cell.label: cell for cell in peer.cells if (cell.gpu, cell.model.lower()) == (record.gpu, model)
+    }
+
+    def peer_figure(field: str) -> report.Column:
+        title, show = ("peer tok/s", report.rate) if field == "tok_s" else ("peer ms/step", report.number)
+        return title, lambda result: show(getattr(theirs.get(result.label), field, None))
+
+    def advantage(result: Result) -> str:
+        cell = theirs.get(result.label)
+        if cell and cell.tok_s and result.tok_s:
+            return f"{result.tok_s / cell.tok_s:.2f}x"
+        if not (cell and cell.ms_per_step and result.ms_per_step):
+            return "-"
+        # Each of the peer's steps gives every sequence one token. Ours may give more, or take turns.
+        per_step = (result.tok_per_step or 1) * (result.running_bucket_size or 0) / result.batch
+        return f"{cell.ms_per_step / result.ms_per_step * per_step:.2f}x"
+
+    columns = [peer_figure("ms_per_step"), peer_figure("tok_s"), ("against the peer", advantage)]
+    table = report.by_result(record, [*report.RATES, *columns, ("of limit", report.share)])
+    table.notes.append(peer.credit)
+    return table
+
+
+def select(record: Record, arms: str | None, cells: str | None) -> Record:
+    """Keeps the arms of a comma-separated list, and the cells whose label matches a regular expression."""
+    names = arms.split(",") if arms else [result.arm for result in record.cells]
+    if unknown := set(names) - {result.arm for result in record.cells}:
+        raise ArcError(f"the record has no arm named {', '.join(sorted(unknown))}")
+    kept = [result for result in record.cells if result.arm in names and re.search(cells or "", result.label)]
+    if not kept:
+        raise ArcError(f"no cell of the record matches {cells!r}")
+    return structs.replace(record, cells=kept, arms=[arm for arm in record.arms if arm.name in names])
+
+
+def view(record: Record, name: str, measurements: Path, model: str | None = None) -> report.Table:
+    if name == "peer":
+        return beside_peer(record, read_json(measurements / PEER_FILE, Peer), model)
+    if name not in report.VIEWS:
+        raise ArcError(f"there is no view named {name}; there are {', '.join(report.VIEWS)} and peer")
+    return report.VIEWS[name](record)
+
+
+def records(root: Path) -> list[Record]:
+    """The folder also holds records of other kinds, such as those of `arc eval`."""
+    return [load(path) for path in sorted((root / MEASUREMENTS).glob("*.json")) if format_of(path) == FORMAT]
+
+
+def outdated(root: Path) -> dict[Path, str]:
+    """The pages and plots that disagree with the records, each with what it should hold."""
+    wanted: dict[Path, str] = {}
+    for page in [*root.glob("README.md"), *sorted((root / "docs").rglob("*.md"))]:
+
+        def fill(match: re.Match[str], page: Path = page) -> str:
+            try:
+                return f"{match['marker']}\n\n{_block(match['words'], page, root, wanted)}\n<!-- /bench -->"
+            except (ArcError, ValueError, re.error) as error:
+                raise ArcError(f"{page}: {match['marker']}: {error}") from None
+
+        wanted[page] = BLOCK.sub(fill, page.read_text("utf-8"))
+    return {
+        path: text for path, text in wanted.items() if not path.exists() or path.read_text("utf-8") != text
+    }
+
+
+def _block(words: str, page: Path, root: Path, files: dict[Path, str]) -> str:
+    name, *rest = shlex.split(words)
+    options = dict(word.partition("=")[::2] for word in rest)
+    if unknown := options.keys() - {"view", "arms", "cells", "model", "svg"}:
+        raise ArcError(f"a marker takes view=, arms=, cells=, model= and svg=, not {', '.join(unknown)}")
+    record = select(load(root / MEASUREMENTS / name), options.get("arms"), options.get("cells"))
+    table = view(record, options.get("view", "rates"), root / MEASUREMENTS, options.get("model")).markdown()
+    if "svg" not in options:
+        return table
+    files[page.parent / options["svg"]] = plot(record)
+    return f"![A plot of the table below]({options['svg']})\n\n{table}"
