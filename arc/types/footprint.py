@@ -36,7 +36,7 @@ class PageLayout:
 
     @property
     def size(self) -> int:
-        return self.mean_scale + 32  # padded, so that every head starts on a memory sector
+        return self.mean_scale + 32  # eight copies, so that every head starts on a memory sector
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,14 @@ class Output(Struct, kw_only=True, omit_defaults=True):
     cached_tokens: int = 0
     queued_seconds: float = 0.0
 
+    def extend(self, later: "Output") -> None:
+        if not self.tokens:
+            self.prompt_logprobs, self.cached_tokens = later.prompt_logprobs, later.cached_tokens
+            self.queued_seconds = later.queued_seconds
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.finish_reason, self.error = later.finish_reason, later.error
+
 
 class Limits(Struct, frozen=True, kw_only=True):
     """What an engine can take. The server checks with the same code before it sends anything."""

@@ -1,0 +1,90 @@
+"""A group: the streams that live equally long, and so share one page table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from arc.scheduler.pages import PagePool
+
+
+@dataclass
+class Holding:
+    """One sequence's pages in one group, by their column in its row of the page table."""
+
+    pages: dict[int, int] = field(default_factory=dict)
+    end: int = 0  # the first column that never had a page
+    kept: int = 0  # the first of its tokens' pages that the window has not left behind
+    published: int = 0  # how many of its tokens' pages were offered to the prefix index
+
+
+@dataclass(frozen=True)
+class Group:
+    """A row's first `head_pages` columns belong with its first page, and outlive the window.
+
+    Everything here counts positions, so a stream that keeps one row per several tokens needs nothing new.
+    """
+
+    pool: PagePool
+    page_size: int
+    window: int | None = None
+    head_pages: int = 0
+
+    def first_visible(self, position: int) -> int:
+        """The oldest page that a query at this position reads."""
+        return max(0, position - self.window + 1) // self.page_size if self.window else 0
+
+    def columns(self, tokens: int) -> int:
+        return self.head_pages + -(-tokens // self.page_size)
+
+    def peak(self, tokens: int, chunk: int) -> int:
+        """The most pages that a sequence holds at once, growing to `tokens` by at most `chunk` a step."""
+        most = self.columns(self.window + chunk) + 1 if self.window else self.columns(tokens)
+        return min(self.columns(tokens), most)
+
+    def resumable(self, keys: Sequence[bytes]) -> set[int]:
+        """Each number of leading pages after which all that the next query reads is in the index."""
+        counts, run = {0}, 0
+        if keys and all(self._key(keys, column) in self.pool.index for column in range(self.head_pages)):
+            for count, key in enumerate(keys, 1):
+                run = run + 1 if key in self.pool.index else 0
+                if run >= count - self.first_visible(count * self.page_size):
+                    counts.add(count)
+        return counts
+
+    def cached(self, keys: Sequence[bytes]) -> Holding:
+        """What a sequence that resumes after these pages would share."""
+        if not keys:
+            return Holding()
+        kept, end = self.first_visible(len(keys) * self.page_size), self.head_pages + len(keys)
+        columns = [*range(self.head_pages), *range(self.head_pages + kept, end)]
+        return Holding(
+            {column: self.pool.index[self._key(keys, column)] for column in columns}, end, kept, len(keys)
+        )
+
+    def grow(self, holding: Holding, tokens: int) -> dict[int, int]:
+        columns = range(holding.end, self.columns(tokens))
+        added = dict(zip(columns, self.pool.take(len(columns)), strict=True))
+        holding.pages |= added
+        holding.end += len(added)
+        return added
+
+    def slide(self, holding: Holding, position: int) -> None:
+        while holding.kept < self.first_visible(position):
+            self.pool.release(holding.pages.pop(self.head_pages + holding.kept))
+            holding.kept += 1
+
+    def publish(self, holding: Holding, keys: Sequence[bytes], full: int) -> None:
+        """Indexes the sequence's first `full` pages."""
+        for column in range(
+            holding.published and self.head_pages + holding.published, self.head_pages + full
+        ):
+            if column in holding.pages:
+                self.pool.publish(holding.pages[column], self._key(keys, column))
+        holding.published = full
+
+    def release(self, holding: Holding) -> None:
+        # Last page first, so that a prefix is evicted from its end and what remains can still be hit.
+        for page in reversed(holding.pages.values()):
+            self.pool.release(page)
+
+    def _key(self, keys: Sequence[bytes], column: int) -> bytes:
+        return keys[column - self.head_pages] if column >= self.head_pages else keys[0] + bytes([column])

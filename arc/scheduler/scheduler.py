@@ -1,0 +1,255 @@
+"""Decides how many tokens each request gets in the next step, and owns the pages and rows."""
+
+import time
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from arc.scheduler.group import Group
+from arc.scheduler.sequence import Sequence
+from arc.types.errors import RequestError
+from arc.types.request import Limits, Output, Request
+from arc.types.step import Admission, PageWrite, Segment, Step, StepResult
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    max_seqs: int
+    step_tokens: int
+    scratch_tokens: int  # the most that the contexts of one step's prefill chunks may add up to
+    prefix_cache: bool = True
+    replayed_pages: int = 0  # full pages that a prefix hit computes again, to refill an exact ring
+    score_span: int | None = None  # a chunk within one aligned span of this size reads as decoding does
+    ragged: bool = True  # off: only sequences of one length decode together
+    eager: bool = False  # reserve every page at admission, so nothing is preempted
+
+
+class Scheduler:
+    """Requests are served oldest first and preempted newest first, so the oldest always advances.
+
+    Steps run on the device in the order in which they were planned. That is why a row or a page can be
+    handed on, and a page indexed, while the last step to touch it is still in flight.
+    """
+
+    def __init__(self, policy: Policy, limits: Limits, groups: list[Group]) -> None:
+        self.policy, self.limits, self.groups = policy, limits, groups
+        self.page_size = groups[0].page_size
+        self.sequences: dict[str, Sequence] = {}
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.paused: set[str] = set()  # requests that get no tokens for now, such as for want of a mask
+        self._free_rows = list(reversed(range(policy.max_seqs)))
+        self._unprefilled: dict[str | None, set[str]] = {}  # by cohort
+        self._planned = 0
+        self._step, self._tokens_left, self._scratch_left = Step(), 0, 0
+
+    def add(self, request: Request) -> None:
+        self.limits.check(request)
+        if request.id in self.sequences:
+            raise RequestError(f"the request id {request.id!r} is in use", "id")
+        self.sequences[request.id] = sequence = Sequence(request, self.limits)
+        self.waiting.append(sequence)
+        if request.cohort is not None:
+            self._unprefilled.setdefault(request.cohort, set()).add(request.id)
+
+    def remove(self, request_id: str) -> bool:
+        if (sequence := self.sequences.pop(request_id, None)) is None:
+            return False
+        if sequence.row >= 0:
+            self._evict(sequence)
+        else:
+            self.waiting.remove(sequence)
+        self._leave_cohort(sequence)
+        self.paused.discard(request_id)
+        return True
+
+    def schedule(self) -> Step | None:
+        step = self._step = Step()
+        self._tokens_left, self._scratch_left = self.policy.step_tokens, self.policy.scratch_tokens
+        self._planned += 1
+        ready = [sequence for sequence in self.running if self._is_ready(sequence)]
+        offered = [sequence for sequence in ready if sequence.decoding]
+        buckets = 1
+        if offered and not self.policy.ragged:
+            turn = min(offered, key=lambda sequence: sequence.last_decoded).scheduled
+            buckets = len({sequence.scheduled for sequence in offered})
+            ready = [sequence for sequence in ready if not sequence.decoding or sequence.scheduled == turn]
+        for sequence in ready:
+            if sequence.row >= 0:  # an older one may have just taken its pages
+                self._advance(sequence)
+        while self.waiting and self._has_room() and self._admit(self.waiting[0]):
+            self._advance(self.running[-1])
+        # Only now: a page that this step writes cannot be read by another row of the same step.
+        for segment in step.segments:
+            if segment.start % self.page_size + segment.size >= self.page_size:
+                self._publish(self.sequences[segment.request.id])
+
+        if decoded := step.counts["decoded_sequences"]:
+            step.counts.update(decode_steps=1, offered_sequences=len(offered), length_buckets=buckets)
+            step.counts.update(
+                ragged_steps=int(self.policy.ragged), mixed_steps=int(decoded < len(step.segments))
+            )
+        if step.segments or step.counts:
+            return step
+        if (
+            self._unprefilled
+            and not self.paused
+            and not any(sequence.unread for sequence in self.sequences.values())
+        ):
+            self._unprefilled.clear()  # the rest of a cohort does not fit until its first members finish
+        return None
+
+    def record(self, step: Step, result: StepResult) -> list[Output]:
+        outputs = []
+        for segment in step.segments:
+            sequence = self.sequences.get(segment.request.id)
+            if sequence is None or sequence.request is not segment.request:
+                continue  # it ended, or was cancelled, while this step was in flight
+            if segment.scored:
+                sequence.prompt_logprobs += result.prompt_logprobs[segment.request.id]
+            if segment.samples:
+                outputs.append(
+                    sequence.accept(
+                        result.tokens[segment.request.id], result.logprobs.get(segment.request.id)
+                    )
+                )
+                if sequence.row >= 0 and len(sequence.tokens) % self.page_size == 0:
+                    self._publish(sequence)
+                if outputs[-1].finish_reason:
+                    self.remove(segment.request.id)
+        return outputs
+
+    def _has_room(self) -> bool:
+        spare = self._tokens_left and self._scratch_left and self._free_rows
+        return bool(spare) and not self._step.counts["preemptions"]
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        held = sequence.request.cohort in self._unprefilled and sequence.decoding
+        return sequence.length < sequence.limit and not held and sequence.request.id not in self.paused
+
+    def _advance(self, sequence: Sequence) -> None:
+        start, counts = sequence.scheduled, self._step.counts
+        decoding = sequence.decoding
+        size = min(1, self._tokens_left) if decoding else self._chunk_size(sequence)
+        if size <= 0 or not self._find_pages(sequence, start + size):
+            return
+        self._tokens_left -= size
+        sequence.scheduled = end = start + size
+        samples, scored = end == sequence.length, range(0)
+        sequence.unread += samples
+        if decoding:
+            sequence.last_decoded = self._planned
+            counts["decoded_sequences"] += 1
+            counts["context_tokens"] += end
+        else:
+            scored = sequence.unscored[: max(0, end - sequence.unscored.start)]
+            sequence.unscored = sequence.unscored[len(scored) :]
+            counts.update(prefill_tokens=size, partial_chunks=int(not samples))
+            if samples:
+                self._leave_cohort(sequence)
+        self._step.segments.append(Segment(sequence.request, sequence.row, start, size, samples, scored))
+
+    def _chunk_size(self, sequence: Sequence) -> int:
+        start, span = sequence.scheduled, self.policy.score_span
+        end = min(sequence.length, start + self._tokens_left)
+        if span and sequence.request.score_as_decoding and sequence.unscored:
+            end = min(
+                end,
+                sequence.unscored.start if start < sequence.unscored.start else (start // span + 1) * span,
+            )
+        if end - start > 1:  # a single token is decoded in place
+            end = min(end, self._scratch_left)
+            self._scratch_left -= end
+        return end - start
+
+    def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
+        """Preempts the newest until the pages are there. False if that was this sequence."""
+        for number, (group, holding) in enumerate(zip(self.groups, sequence.holdings, strict=True)):
+            if group.window and not self.policy.eager:
+                group.slide(holding, sequence.scheduled)
+            if (missing := group.columns(tokens) - holding.end) <= 0:
+                continue
+            while not group.pool.can_take(missing):
+                self.waiting.appendleft(self.running[-1])
+                self._evict(self.running[-1])
+                self._step.counts["preemptions"] += 1
+                if sequence.row < 0:
+                    return False
+            self._map(number, sequence, group.grow(holding, tokens))
+        return True
+
+    def _admit(self, sequence: Sequence) -> bool:
+        # A preempted sequence may still have a token in flight, without which it cannot be resumed.
+        if sequence.unread or sequence.request.id in self.paused:
+            return False
+        if (keys := self._cached_prefix(sequence)) is None:
+            return False
+        holdings = [group.cached(keys) for group in self.groups]
+        for group, holding in zip(self.groups, holdings, strict=True):
+            if self.policy.eager:
+                wanted = group.columns(sequence.limit)
+            else:
+                # A spare page for each running sequence keeps this one from being preempted at once.
+                shared = sum(group.pool.references[page] > 0 for page in holding.pages.values())
+                wanted = group.peak(sequence.length, self.policy.step_tokens) - shared + len(self.running)
+            if not group.pool.can_take(wanted):
+                return False
+
+        self.running.append(self.waiting.popleft())
+        sequence.row, sequence.holdings = self._free_rows.pop(), holdings
+        sequence.scheduled = cached = len(keys) * self.page_size
+        for number, (group, holding) in enumerate(zip(self.groups, holdings, strict=True)):
+            for page in holding.pages.values():
+                group.pool.share(page)
+            self._map(number, sequence, holding.pages)
+        if self.policy.eager:
+            self._find_pages(sequence, sequence.limit)
+        self._step.admissions.append(Admission(sequence.request, sequence.row, list(sequence.tokens), cached))
+        counts = Counter(
+            prefix_query_tokens=sequence.length * self.policy.prefix_cache, prefix_hit_tokens=cached
+        )
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens, sequence.queued_seconds = cached, time.monotonic() - sequence.arrived
+            counts["prompt_tokens"] = sequence.length
+        self._step.counts.update(counts)
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> list[bytes] | None:
+        """The keys of the pages to share; None if the next step will offer more, as it does to a fork."""
+        if not self.policy.prefix_cache:
+            return []
+        first_logits = sequence.unscored.start if sequence.unscored else sequence.length - 1
+        most = max(0, first_logits // self.page_size - self.policy.replayed_pages)
+        keys = sequence.page_keys(most, self.page_size)[:most]
+        hit = max(set.intersection(*(group.resumable(keys) for group in self.groups)))
+        position = hit * self.page_size
+        for segment in self._step.segments if hit < most else ():
+            if segment.start < position + self.page_size <= segment.start + segment.size:
+                writer = self.sequences[segment.request.id]
+                if segment.size > 1 and writer.page_keys(hit + 1, self.page_size)[hit] == keys[hit]:
+                    return None
+        return keys[:hit]
+
+    def _publish(self, sequence: Sequence) -> None:
+        full = min(sequence.scheduled, len(sequence.tokens)) // self.page_size
+        if self.policy.prefix_cache and full > sequence.holdings[0].published:
+            keys = sequence.page_keys(full, self.page_size)
+            for group, holding in zip(self.groups, sequence.holdings, strict=True):
+                group.publish(holding, keys, full)
+
+    def _map(self, group: int, sequence: Sequence, pages: dict[int, int]) -> None:
+        self._step.page_writes += [
+            PageWrite(group, sequence.row, column, page) for column, page in pages.items()
+        ]
+
+    def _evict(self, sequence: Sequence) -> None:
+        for group, holding in zip(self.groups, sequence.holdings, strict=True):
+            group.release(holding)
+        self.running.remove(sequence)
+        self._free_rows.append(sequence.row)
+        sequence.row, sequence.holdings, sequence.scheduled = -1, [], 0
+
+    def _leave_cohort(self, sequence: Sequence) -> None:
+        if (members := self._unprefilled.get(sequence.request.cohort)) is not None:
+            members.discard(sequence.request.id)
+            if not members:
+                del self._unprefilled[sequence.request.cohort]
