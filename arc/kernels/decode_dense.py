@@ -1,0 +1,93 @@
+"""Decode attention over pages of exact or e4m3 slots."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels import slots
+from arc.kernels.decode_merge import merge
+from arc.kernels.decode_plan import Partials, Reads, Splits, claim_split, columns_of
+from arc.kernels.dispatch import LOG2_E, dependent_launch, kernel_for
+from arc.kernels.softmax import attend_tile, attention_reference, decode_step, no_tiles
+
+TILE = 64
+PROGRAMS = 1056  # how many splits, over all KV heads, fill the GPU
+WARPS, STAGES = 4, 3
+
+
+def dense_attention_reference(
+    queries: Tensor,
+    storage: Tensor,
+    table: Tensor,
+    page_size: int,
+    reads: Reads,
+    splits: Splits,
+    scale: float,
+) -> Tensor:
+    out = torch.zeros_like(queries).unflatten(0, reads.positions.shape)
+    for i, (row, begins, ends) in enumerate(zip(reads.rows, reads.begins, reads.ends, strict=True)):
+        if ends[-1] > 0:
+            seen = torch.arange(int(begins[0]), int(ends[-1]), device=queries.device)
+            rows = storage[table[row, seen // page_size].long() * page_size + seen % page_size]
+            visible = (seen >= begins[:, None]) & (seen < ends[:, None])
+            out[i] = attention_reference(
+                queries.view_as(out)[i], slots.widen(rows, queries.dtype), visible, scale
+            )
+    return out.flatten(0, 1)
+
+
+@triton.jit(do_not_specialize_on_alignment=["Begins", "Ends"])
+def _dense_splits(
+    Queries: tl.tensor, Storage: tl.tensor, Table: tl.tensor, Begins: tl.tensor, Ends: tl.tensor, Work: tl.tensor,
+    Outs: tl.tensor, LogMasses: tl.tensor, scale: float, table_width: tl.int64,
+    QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(0)
+    sequence, row, first, end = claim_split(Work)
+    if first == end:
+        return
+    PADDED: tl.constexpr = max(COLUMNS, 16)
+    token, query, _ = columns_of(sequence, head, PADDED, QUERIES, KV_HEADS, GROUP)
+    channel = slots.channels(DIM)
+    queries = slots.without_repeats(tl.load(Queries + query[:, None] * DIM + channel), DIM)
+    begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
+    lowest, highest = tl.min(begins), tl.max(ends)
+    out, top, mass = no_tiles(PADDED, DIM)
+    for start in range(first * TILE, tl.minimum(end * TILE, highest), STEP):
+        position = start + tl.arange(0, STEP)
+        live = (position >= lowest) & (position < highest)
+        if PAGE >= STEP:
+            page = tl.load(Table + row * table_width + start // PAGE)
+        else:
+            page = tl.load(Table + row * table_width + position // PAGE, live, 0)
+        Keys = slots.keys_at(Storage, page.to(tl.int64) * PAGE + position % PAGE, head, KV_HEADS, DIM)
+        keys = slots.load(Keys, live[:, None], queries.dtype)
+        values = slots.load(Keys + DIM, live[:, None], queries.dtype)
+        visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
+        out, top, mass = attend_tile(queries, keys, values, visible, scale * LOG2_E, out, top, mass)
+    column, mass = tl.arange(0, PADDED), tl.maximum(mass, 1e-30)
+    at = (tl.program_id(1) * KV_HEADS + head) * COLUMNS + column
+    tl.store(LogMasses + at, top + tl.log2(mass), column < COLUMNS)
+    tl.store(Outs + at[:, None] * DIM + channel, out / mass[:, None], column[:, None] < COLUMNS)
+
+
+@kernel_for(dense_attention_reference)
+def dense_attention(
+    queries: Tensor,
+    storage: Tensor,
+    table: Tensor,
+    page_size: int,
+    reads: Reads,
+    splits: Splits,
+    scale: float,
+) -> Tensor:
+    (_, heads, dim), kv_heads = queries.shape, storage.shape[1]
+    partials = Partials.empty(queries, kv_heads, reads, splits)
+    _dense_splits[kv_heads, len(splits.work)](
+        queries, storage, table, reads.begins, reads.ends, splits.work, *partials, scale, table.stride(0),
+        reads.positions.shape[1], kv_heads, heads // kv_heads, partials.outs.shape[2], dim, page_size, TILE,
+        decode_step(queries), num_warps=WARPS, num_stages=STAGES, launch_pdl=dependent_launch(),
+    )  # fmt: skip
+    return merge(queries, partials, reads, splits, scale)

@@ -1,0 +1,139 @@
+"""How one decode step's reading is shared out. It is planned once, on the device, for all layers.
+
+Each sequence's pages are cut into splits in proportion to its true length, so one long row among short
+ones still fills the GPU. A split leaves a partial result, and `decode_merge` joins them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels.dispatch import await_inputs, kernel_for, release_next
+
+# More would make one program's merge slower than the splits that it saves.
+MAX_SPLITS = 64
+
+
+class Reads(NamedTuple):
+    """What each query sees. A sequence's queries are neighbours, at rising positions."""
+
+    rows: Tensor  # [sequences]
+    positions: Tensor  # [sequences, queries]; -1 in a padding row, which sees nothing
+    begins: Tensor  # the first position in the query's window
+    ends: Tensor  # pages hold the positions below this one, and the row's exact ring the rest
+
+
+class Splits(NamedTuple):
+    work: Tensor  # [splits, 4]: (sequence, its row, first tile, end tile); unused splits are empty
+    ranges: Tensor  # [sequences, 2]: (first split, number of splits)
+
+
+class Partials(NamedTuple):
+    """Per split, KV head and column. A column is one query head of one of the sequence's queries."""
+
+    outs: Tensor  # [splits, kv_heads, columns, dim], normalised
+    log_masses: Tensor  # [splits, kv_heads, columns], in base 2
+
+    @classmethod
+    def empty(cls, queries: Tensor, kv_heads: int, reads: Reads, splits: Splits) -> "Partials":
+        _, heads, dim = queries.shape
+        shape = (
+            len(splits.work),
+            kv_heads,
+            triton.next_power_of_2(reads.positions.shape[1] * heads // kv_heads),
+        )
+        return cls(
+            queries.new_empty(*shape, dim, dtype=torch.float32), queries.new_empty(shape, dtype=torch.float32)
+        )
+
+
+def plan_splits_reference(reads: Reads, tile: int, target: int) -> Splits:
+    """About `target` splits of whole tiles; a sequence with anything to read gets at least one."""
+    firsts = (reads.begins[:, 0] // tile).tolist()
+    sizes = [
+        max(0, triton.cdiv(end, tile) - first)
+        for first, end in zip(firsts, reads.ends[:, -1].tolist(), strict=True)
+    ]
+    work: list[tuple[int, ...]] = []
+    ranges = []
+    for sequence, (row, first, size) in enumerate(zip(reads.rows.tolist(), firsts, sizes, strict=True)):
+        count = min(max(size * target // max(sum(sizes), 1), 1), size, MAX_SPLITS)
+        ranges.append((len(work), count))
+        work += [
+            (sequence, row, first + i * size // count, first + (i + 1) * size // count) for i in range(count)
+        ]
+    work += [(0, 0, 0, 0)] * (_capacity(len(sizes), target) - len(work))
+    return Splits(*(torch.tensor(x, dtype=torch.int32, device=reads.rows.device) for x in (work, ranges)))
+
+
+def _capacity(sequences: int, target: int) -> int:
+    return min(target + sequences, sequences * MAX_SPLITS)
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "target"], do_not_specialize_on_alignment=["Rows", "Begins", "Ends"]
+)
+def _plan_splits(
+    Rows: tl.tensor, Begins: tl.tensor, Ends: tl.tensor, Work: tl.tensor, Ranges: tl.tensor,
+    sequences: int, target: int, QUERIES: tl.constexpr, TILE: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    split, sequence = tl.program_id(0), tl.arange(0, BLOCK)
+    live = sequence < sequences
+    firsts = tl.load(Begins + sequence * QUERIES, live, 0) // TILE
+    sizes = tl.maximum(tl.cdiv(tl.load(Ends + sequence * QUERIES + QUERIES - 1, live, 0), TILE) - firsts, 0)
+    counts = tl.maximum(sizes * target // tl.maximum(tl.sum(sizes), 1), 1)
+    counts = tl.minimum(tl.minimum(counts, sizes), MOST)
+    starts = tl.cumsum(counts, 0) - counts
+    tl.store(Ranges + 2 * sequence, starts, live & (split == 0))
+    tl.store(Ranges + 2 * sequence + 1, counts, live & (split == 0))
+    i, parts = split - starts, tl.maximum(counts, 1)
+    fields = (
+        sequence,
+        tl.load(Rows + sequence, live, 0),
+        firsts + i * sizes // parts,
+        firsts + (i + 1) * sizes // parts,
+    )
+    for field in tl.static_range(4):
+        tl.store(Work + 4 * split + field, tl.sum(tl.where((i >= 0) & (i < counts), fields[field], 0)))
+
+
+@kernel_for(plan_splits_reference)
+def plan_splits(reads: Reads, tile: int, target: int) -> Splits:
+    sequences, queries = reads.positions.shape
+    splits = Splits(
+        *(
+            reads.rows.new_empty(shape, dtype=torch.int32)
+            for shape in ((_capacity(sequences, target), 4), (sequences, 2))
+        )
+    )
+    _plan_splits[(len(splits.work),)](
+        reads.rows, reads.begins, reads.ends, *splits, sequences, target, queries, tile, MAX_SPLITS,
+        max(256, triton.next_power_of_2(sequences)),
+    )  # fmt: skip
+    return splits
+
+
+@triton.jit
+def claim_split(Work: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's split. The plan is older than the kernel ahead, so it is read before waiting."""
+    Split = Work + 4 * tl.program_id(1)
+    split = tl.load(Split), tl.load(Split + 1), tl.load(Split + 2), tl.load(Split + 3)
+    await_inputs()
+    release_next()
+    return split
+
+
+@triton.jit
+def columns_of(
+    sequence: tl.tensor, head: tl.tensor, COLUMNS: tl.constexpr,
+    QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each column's token, its index in [tokens * heads], and whether it is real. Padding repeats column 0."""
+    column = tl.arange(0, COLUMNS)
+    live = column < QUERIES * GROUP
+    column = tl.where(live, column, 0)
+    token = sequence * QUERIES + column // GROUP
+    return token, (token * KV_HEADS + head) * GROUP + column % GROUP, live

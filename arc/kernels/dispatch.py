@@ -1,0 +1,59 @@
+"""How an operation picks between its Triton launcher and its torch reference."""
+
+import functools
+from collections.abc import Callable
+from typing import Generic, ParamSpec, TypeVar
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# A running maximum starts here, not at -inf, so that a fully masked tile gives no inf - inf.
+NO_SCORE = tl.constexpr(-1e30)
+
+
+class Op(Generic[P, R]):
+    """Runs `launch` where Triton can, and `reference` elsewhere. The first tensor decides."""
+
+    def __init__(self, reference: Callable[P, R], launch: Callable[P, R]) -> None:
+        self.reference, self.launch = reference, launch
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        first = args[0][0] if isinstance(args[0], tuple) else args[0]
+        return (self.launch if runs_triton(first) else self.reference)(*args, **kwargs)
+
+
+def kernel_for(reference: Callable[P, R]) -> Callable[[Callable[P, R]], Op[P, R]]:
+    return functools.partial(Op, reference)
+
+
+def runs_triton(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and (tensor.is_cuda or triton.knobs.runtime.interpret)
+
+
+@functools.cache
+def dependent_launch() -> bool:
+    """Whether a kernel can start while the one before it still runs, which hides its launch.
+
+    A kernel launched this way must call `await_inputs` in every program, before it writes anything or
+    reads what its predecessor wrote. It may call `release_next` only after that, so that all that is
+    older than a kernel's predecessor is complete when the kernel starts.
+    """
+    return bool(cuda_capability_geq(9, 0))
+
+
+@triton.jit
+def await_inputs() -> None:
+    if cuda_capability_geq(9, 0):
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def release_next() -> None:
+    if cuda_capability_geq(9, 0):
+        tl.extra.cuda.gdc_launch_dependents()

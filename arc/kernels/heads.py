@@ -1,0 +1,151 @@
+"""One pass over a layer's projected heads: norms, RoPE, the cache write and TurboQuant's query."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels import packed_codes, slots
+from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.norm import rms_norm
+from arc.kernels.packed_format import hadamard
+
+
+class Heads(NamedTuple):
+    """A layer's queries, keys and values as projected, and what is still to be done to them."""
+
+    qkv: Tensor  # [tokens, query heads + 2 * kv heads, dim]
+    turns: Tensor  # [tokens, dim / 2, 2]: the cosine and sine that turn channel i with i + dim / 2
+    query_norm: Tensor | None = None  # [dim], given together with key_norm
+    key_norm: Tensor | None = None
+    eps: float = 0.0
+
+    def part(self, tokens: slice) -> "Heads":
+        return self._replace(qkv=self.qkv[tokens], turns=self.turns[tokens])
+
+
+class Writes(NamedTuple):
+    storage: Tensor  # [slots, kv_heads, 2, dim]
+    slots: Tensor  # one per token; a negative one writes nowhere
+
+
+class Queries(NamedTuple):
+    exact: Tensor  # [tokens, heads, dim]
+    # In the packed keys' basis, as int8 and the size of its step; None without gains.
+    rotated: Tensor | None = None
+    steps: Tensor | None = None
+
+
+def finish_heads_reference(
+    heads: Heads, cache: Writes, scratch: Writes | None = None, gains: Tensor | None = None
+) -> Queries:
+    qkv, kv_heads = heads.qkv, cache.storage.shape[1]
+    queries, keys, values = qkv.float().tensor_split((-2 * kv_heads, -kv_heads), 1)
+    if heads.query_norm is not None and heads.key_norm is not None:
+        queries, keys = (
+            rms_norm(queries, heads.query_norm, heads.eps),
+            rms_norm(keys, heads.key_norm, heads.eps),
+        )
+    cos, sin = heads.turns[:, None].unbind(-1)
+    queries, keys = (
+        torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+        for a, b in (queries.chunk(2, -1), keys.chunk(2, -1))
+    )
+    rows = torch.stack([keys, values], 2).to(qkv.dtype)
+    for storage, where in filter(None, (cache, scratch)):
+        storage[where[where >= 0]] = slots.narrow(rows[where >= 0], storage.dtype)
+    if gains is None:
+        return Queries(queries.to(qkv.dtype))
+    rotated = queries / gains[:, 0].repeat_interleave(queries.shape[1] // kv_heads, 0)
+    rotated = rotated @ hadamard(qkv.shape[-1], qkv.device)
+    steps = rotated.abs().amax(-1).clamp_min(1e-20) / 127
+    return Queries(queries.to(qkv.dtype), (rotated / steps[..., None] + 0.5).floor().to(torch.int8), steps)
+
+
+@triton.jit
+def _norm_and_turn(
+    Rows: tl.tensor,
+    live: tl.tensor,
+    Weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    eps: float,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    channel = slots.channels(DIM)
+    partner = (channel + DIM // 2) % DIM
+    x = tl.load(Rows + channel, live, 0.0).to(tl.float32)
+    other = tl.load(Rows + partner, live, 0.0).to(tl.float32)
+    if Weight is not None:
+        scale = tl.rsqrt(tl.sum(slots.without_repeats(x * x, DIM), 1, keep_dims=True) / DIM + eps)
+        x *= scale * tl.load(Weight + channel).to(tl.float32)
+        other *= scale * tl.load(Weight + partner).to(tl.float32)
+    return x * cos + other * tl.where(channel < DIM // 2, -sin, sin)
+
+
+@triton.jit
+def _write(
+    Storage: tl.tensor,
+    slot: tl.tensor,
+    head: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    Keys = slots.keys_at(Storage, slot, head, KV_HEADS, DIM)
+    slots.store(Keys, key, slot[:, None] >= 0)
+    slots.store(Keys + DIM, value, slot[:, None] >= 0)
+
+
+@triton.jit(do_not_specialize_on_alignment=["CacheSlots", "ScratchSlots"])
+def _finish_heads(
+    QKV: tl.tensor, Turns: tl.tensor, QueryNorm: tl.tensor, KeyNorm: tl.tensor, eps: float,
+    Cache: tl.tensor, CacheSlots: tl.tensor, Scratch: tl.tensor, ScratchSlots: tl.tensor,
+    Gains: tl.tensor, Exact: tl.tensor, Rotated: tl.tensor, Steps: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    member, channel = tl.arange(0, triton.next_power_of_2(GROUP)), slots.channels(DIM)
+    live, one = (member < GROUP)[:, None], tl.arange(0, 1)
+    await_inputs()
+    release_next()
+    Turn = Turns + token * DIM + channel % (DIM // 2) * 2
+    cos, sin, slot = tl.load(Turn), tl.load(Turn + 1), tl.load(CacheSlots + token + one)
+    Row = QKV + token * (GROUP + 2) * KV_HEADS * DIM
+    Key = Row + (GROUP * KV_HEADS + head + one[:, None]) * DIM
+    value = tl.load(Key + KV_HEADS * DIM + channel)
+    key = _norm_and_turn(Key, one[:, None] == 0, KeyNorm, cos, sin, eps, DIM).to(value.dtype)
+    queries = _norm_and_turn(
+        Row + (head * GROUP + member[:, None]) * DIM, live, QueryNorm, cos, sin, eps, DIM
+    )
+    out = (token * KV_HEADS + head) * GROUP + member
+    if Gains is not None:
+        rotated, steps = packed_codes.to_int8(
+            packed_codes.rotate(queries / tl.load(Gains + head * 2 * DIM + channel))
+        )
+        tl.store(Rotated + out[:, None] * DIM + channel, rotated, live)
+        tl.store(Steps + out, steps, member < GROUP)
+    tl.store(Exact + out[:, None] * DIM + channel, queries, live)
+    _write(Cache, slot, head, key, value, KV_HEADS, DIM)
+    if Scratch is not None:
+        _write(Scratch, tl.load(ScratchSlots + token + one), head, key, value, KV_HEADS, DIM)
+
+
+@kernel_for(finish_heads_reference)
+def finish_heads(
+    heads: Heads, cache: Writes, scratch: Writes | None = None, gains: Tensor | None = None
+) -> Queries:
+    qkv, kv_heads = heads.qkv, cache.storage.shape[1]
+    tokens, total_heads, dim = qkv.shape
+    exact = qkv.new_empty(tokens, total_heads - 2 * kv_heads, dim)
+    queries = Queries(exact)
+    if gains is not None:
+        queries = Queries(exact, torch.empty_like(exact, dtype=torch.int8), gains.new_empty(exact.shape[:2]))
+    _finish_heads[tokens, kv_heads](
+        qkv, heads.turns, heads.query_norm, heads.key_norm, heads.eps, *cache, *(scratch or (None, None)),
+        gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, num_warps=1, launch_pdl=dependent_launch(),
+    )  # fmt: skip
+    return queries

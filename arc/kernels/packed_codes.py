@@ -1,0 +1,179 @@
+"""TurboQuant's rotation and codes inside a kernel. `packed_format` defines the same things in torch.
+
+The reshapes and joins here only rename registers, so a tile goes from shared memory to the tensor
+cores without passing through it again.
+"""
+
+import triton
+import triton.language as tl
+
+from arc.kernels.packed_format import CODEBOOKS, FP16_MAX, fragment_shape
+
+_FP16_MAX = tl.constexpr(FP16_MAX)
+
+
+@triton.constexpr_function
+def codebook(bits: int) -> object:
+    return CODEBOOKS[bits]
+
+
+@triton.constexpr_function
+def _table_word(bits: int, index: int) -> int:
+    """Four int8 entries of the table that `prmt` reads: all the levels, or at 4 bits their magnitudes."""
+    return sum((level & 255) << 8 * i for i, level in enumerate(CODEBOOKS[bits].levels[4 * index :][:4]))
+
+
+@triton.constexpr_function
+def _fragment(rows: int, columns: int, axis: int) -> int:
+    return fragment_shape(rows, columns)[axis]
+
+
+@triton.jit
+def rotate(x: tl.tensor) -> tl.tensor:
+    """The orthonormal Hadamard transform of each row of [rows, dim], as butterflies."""
+    rows: tl.constexpr = x.shape[0]
+    dim: tl.constexpr = x.shape[1]
+    second = tl.arange(0, 2)[None, :, None] == 1
+    for stage in tl.static_range(dim.bit_length() - 1):
+        pairs = tl.reshape(x, (rows * dim >> stage + 1, 2, 1 << stage))
+        total = tl.sum(pairs, 1, keep_dims=True)
+        x = tl.reshape(tl.where(second, total - 2 * pairs, total), (rows, dim))
+    return x * dim**-0.5
+
+
+@triton.jit
+def _permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+    """Four lookups in an 8-byte table. A selector's top bit asks for the entry's sign instead."""
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.uint32, True, 1
+    )
+
+
+@triton.jit
+def _look_up(nibbles: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """The four codes in the low half of each word, as four int8 levels."""
+    low = tl.full(nibbles.shape, _table_word(BITS, 0), tl.uint32)
+    high = tl.full(nibbles.shape, _table_word(BITS, 1), tl.uint32)
+    levels = _permute_bytes(low, high, nibbles)
+    if BITS == 4:
+        # The magnitudes' sign is 0, so a code gives its magnitude in one of the two lookups and 0 in the
+        # other. Adding 128 keeps the subtraction from borrowing across bytes.
+        levels = (levels + 0x80808080 - _permute_bytes(low, high, nibbles ^ 0x88888888)) ^ 0x80808080
+    return levels
+
+
+@triton.jit
+def _stack(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(top, bottom), (2, 0, 1)), (2 * top.shape[0], top.shape[1]))
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.permute(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1])), (1, 2, 0)))
+
+
+@triton.jit
+def _quarter(nibbles: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    codes = nibbles & 0x11111111 * ((1 << BITS) - 1)
+    return _stack(_look_up(codes, BITS), _look_up(codes >> 16, BITS))
+
+
+@triton.jit
+def _plane_words(Planes: tl.tensor, plane: tl.constexpr, WORDS: tl.constexpr) -> tl.tensor:
+    return Planes.to(tl.pointer_type(tl.uint32)) + plane * WORDS + tl.arange(0, WORDS)
+
+
+@triton.jit
+def _load_plane(Planes: tl.tensor, plane: tl.constexpr, R: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    words = tl.load(_plane_words(Planes, plane, R * C // 32))
+    words = tl.reshape(
+        words, (_fragment(R, C, 0), _fragment(R, C, 2), _fragment(R, C, 1), 4, _fragment(R, C, 3))
+    )
+    return tl.reshape(tl.permute(words, (0, 2, 1, 4, 3)), (R // 8, C // 4))
+
+
+@triton.jit
+def _store_plane(
+    Planes: tl.tensor, plane: tl.constexpr, words: tl.tensor, R: tl.constexpr, C: tl.constexpr
+) -> None:
+    words = tl.reshape(
+        words, (_fragment(R, C, 0), _fragment(R, C, 1), _fragment(R, C, 2), _fragment(R, C, 3), 4)
+    )
+    words = tl.reshape(tl.permute(words, (0, 2, 1, 4, 3)), (R * C // 32,))
+    tl.store(_plane_words(Planes, plane, R * C // 32), words)
+
+
+@triton.jit
+def load_levels(Planes: tl.tensor, R: tl.constexpr, C: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """A tile of int8 levels with R rows and C columns."""
+    a, b = _load_plane(Planes, 0, R, C), _load_plane(Planes, 1, R, C)
+    if BITS == 2:
+        c, d = a >> 2, b >> 2
+    elif BITS == 3:
+        c = _load_plane(Planes, 2, R, C)
+        d = a >> 3 & 0x11111111 | b >> 2 & 0x22222222 | c >> 1 & 0x44444444
+    else:
+        c, d = _load_plane(Planes, 2, R, C), _load_plane(Planes, 3, R, C)
+    words = _stack(_stack(_quarter(a, BITS), _quarter(b, BITS)), _stack(_quarter(c, BITS), _quarter(d, BITS)))
+    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+    odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
+    return tl.reshape(tl.join(even, odd), (R, C))
+
+
+@triton.jit
+def _nibbles(quarter: tl.tensor) -> tl.tensor:
+    low, high = _halves(quarter)
+    return low | high << 16
+
+
+@triton.jit
+def store_codes(Planes: tl.tensor, codes: tl.tensor, BITS: tl.constexpr) -> None:
+    R: tl.constexpr = codes.shape[0]
+    C: tl.constexpr = codes.shape[1]
+    shifts = 4 * tl.arange(0, 4).to(tl.uint32)
+    top, bottom = _halves(tl.sum(tl.reshape(codes, (R, C // 4, 4)) << shifts[None, None, :], 2))
+    a, b = _halves(top)
+    c, d = _halves(bottom)
+    a, b, c, d = _nibbles(a), _nibbles(b), _nibbles(c), _nibbles(d)
+    if BITS == 2:
+        a, b = a | c << 2, b | d << 2
+    elif BITS == 3:
+        a, b, c = a | (d & 0x11111111) << 3, b | (d & 0x22222222) << 2, c | (d & 0x44444444) << 1
+    planes = (a, b, c, d)
+    for plane in tl.static_range(BITS):
+        _store_plane(Planes, plane, planes[plane], R, C)
+
+
+@triton.jit
+def quantise(x: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The codes of [rows, dim], and each row's unbiased scale."""
+    book: tl.constexpr = codebook(BITS)
+    energy = tl.sum(x * x, 1)
+    rms = tl.sqrt(energy / x.shape[1])[:, None]
+    size = tl.abs(x)
+    codes = tl.where(x < 0, 1 << BITS - 1, 0).to(tl.uint32)
+    levels = tl.full(x.shape, book.magnitudes[0], tl.float32)
+    for i in tl.static_range((1 << BITS - 1) - 1):
+        above = size > book.edges[i] * rms
+        codes += above.to(tl.uint32)
+        levels = tl.where(above, book.magnitudes[i + 1], levels)
+    scales = energy / tl.maximum(tl.sum(size * levels, 1) * book.unit, 1e-30)
+    return codes, tl.minimum(scales, _FP16_MAX).to(tl.float16)
+
+
+@triton.jit
+def to_int8(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row of [rows, dim] in whole steps of 1/127 of its largest entry, and the step."""
+    step = tl.maximum(tl.max(tl.abs(x), 1), 1e-20) / 127
+    return tl.floor(x / step[:, None] + 0.5).to(tl.int8), step
+
+
+@triton.jit
+def section(Page: tl.tensor, offset: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return (Page + offset).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def sinks(Page: tl.tensor, exact: tl.constexpr) -> tl.tensor:
+    """One head's [SINKS, 2, dim] in a head page, for a model whose type is `exact`."""
+    return section(Page, 0, tl.float16 if exact == tl.float32 else exact)

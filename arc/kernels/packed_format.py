@@ -1,0 +1,145 @@
+"""The bytes of a TurboQuant page, with the torch code that defines them. docs/kv-cache.md draws it."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from arc.types.footprint import PageLayout
+
+SINKS = 4
+FP16_MAX = 65504.0
+# The positive half of the Lloyd-Max codebook for a unit Gaussian, by bit width.
+_MAGNITUDES = {
+    2: (0.4528, 1.5104),
+    3: (0.2451, 0.7560, 1.3440, 2.1520),
+    4: (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326),
+}
+
+
+class Codebook:
+    """Levels are int8, so that they feed the integer tensor cores. A code is a sign bit over a magnitude."""
+
+    def __init__(self, bits: int) -> None:
+        self.bits = bits
+        self.unit = _MAGNITUDES[bits][-1] / 127  # what one int8 step is worth
+        self.magnitudes = tuple(round(level / self.unit) for level in _MAGNITUDES[bits])
+        self.levels = self.magnitudes + tuple(-level for level in self.magnitudes)
+        pairs = zip(self.magnitudes, self.magnitudes[1:], strict=False)
+        self.edges = tuple((low + high) / 2 * self.unit for low, high in pairs)
+
+
+CODEBOOKS = {bits: Codebook(bits) for bits in _MAGNITUDES}
+
+
+def sink_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Sinks have 16 bits even in a float32 model, so that they fit the smallest page."""
+    return torch.float16 if dtype == torch.float32 else dtype
+
+
+def sinks_of(head_page: Tensor, layout: PageLayout, dtype: torch.dtype) -> Tensor:
+    """The exact first tokens, as a view [SINKS, heads, 2, dim] of a head page [heads, bytes]."""
+    values = head_page.view(sink_dtype(dtype))[:, : SINKS * 2 * layout.dim]
+    return values.unflatten(1, (SINKS, 2, layout.dim)).transpose(0, 1)
+
+
+@functools.cache
+def hadamard(dim: int, device: torch.device) -> Tensor:
+    """Orthonormal and symmetric, so it is its own inverse."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < dim:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (matrix * dim**-0.5).to(device)
+
+
+def encode(exact: Tensor, skip: int, gains: Tensor, layout: PageLayout) -> Tensor:
+    """One page [tokens, heads, 2, dim] as bytes [heads, size]. The mean leaves out `skip` sinks."""
+    rotated = (exact.float() * gains) @ hadamard(layout.dim, exact.device)
+    keys, values = rotated.permute(2, 1, 0, 3)
+    mean = keys[:, skip:].mean(1)
+    mean_scale = mean.abs().amax(-1, keepdim=True).clamp_min(1e-20) / 127
+    mean = (mean / mean_scale + 0.5).floor()
+    key_codes, key_scales = _quantise(keys - (mean * mean_scale)[:, None], CODEBOOKS[layout.key_bits])
+    value_codes, value_scales = _quantise(values, CODEBOOKS[layout.value_bits])
+    sections = (
+        _to_planes(key_codes, layout.key_bits),
+        _to_planes(value_codes.mT, layout.value_bits),
+        mean.to(torch.int8),
+        key_scales,
+        value_scales,
+        mean_scale.expand(-1, 8),
+    )
+    return torch.cat([section.contiguous().view(torch.uint8) for section in sections], -1)
+
+
+def decode(pages: Tensor, gains: Tensor, layout: PageLayout) -> Tensor:
+    """Bytes [pages, heads, size] as float32 [pages * tokens, heads, 2, dim], in the model's own basis."""
+    cuts = (layout.values, layout.mean, layout.key_scales, layout.value_scales, layout.mean_scale)
+    keys, values, mean, key_scales, value_scales, mean_scale = pages.tensor_split(cuts, -1)
+    keys = _from_planes(keys, layout.key_bits, layout.tokens, layout.dim)
+    values = _from_planes(values, layout.value_bits, layout.dim, layout.tokens).mT
+    mean = mean.view(torch.int8) * mean_scale.view(torch.float32)[..., :1]
+    keys = keys * key_scales.view(torch.float16)[..., None] + mean[..., None, :]
+    values = values * value_scales.view(torch.float16)[..., None]
+    rotated = torch.stack([keys.transpose(1, 2), values.transpose(1, 2)], -2).flatten(0, 1)
+    return rotated @ hadamard(layout.dim, pages.device) / gains
+
+
+def _quantise(x: Tensor, book: Codebook) -> tuple[Tensor, Tensor]:
+    """Codes, and the scale |x|²/⟨x, levels⟩ under which inner products are unbiased."""
+    energy = x.square().sum(-1, keepdim=True)
+    rms = (energy / x.shape[-1]).sqrt()
+    index = sum(((x.abs() > edge * rms).long() for edge in book.edges), torch.zeros_like(x, dtype=torch.long))
+    overlap = (x.abs() * x.new_tensor(book.magnitudes)[index]).sum(-1) * book.unit
+    scales = (energy[..., 0] / overlap.clamp_min(1e-30)).clamp_max(FP16_MAX).half()
+    return (index + (x < 0) * len(book.magnitudes)).to(torch.uint8), scales
+
+
+def fragment_shape(rows: int, columns: int) -> tuple[int, int, int, int, int]:
+    """Cuts an eighth of a tile into (row block, row, column block, word, lane); a word is 4 columns.
+
+    Words are stored in the order (row block, column block, row, lane, word), which is how a warp holds
+    a tensor core's left operand: each thread reads 16 neighbouring bytes, with no bank conflict.
+    """
+    row, word = min(8, rows // 8), min(4, columns // 16)
+    return rows // 8 // row, row, columns // 16 // word, word, 4
+
+
+@functools.cache
+def _storage_order(rows: int, columns: int, device: torch.device) -> Tensor:
+    """Where in the flattened tile each stored code belongs, quarter by quarter."""
+    cells = torch.arange(rows * columns, device=device).view(4, 2, *fragment_shape(rows, columns), 4)
+    # A 32-bit word holds four columns from each half of its quarter.
+    return cells.permute(0, 2, 4, 3, 6, 5, 1, 7).flatten()
+
+
+def _to_planes(codes: Tensor, bits: int) -> Tensor:
+    """A tile of codes [..., rows, columns] as `bits` planes of nibbles.
+
+    The tile's rows fall into four quarters. Quarter q fills the low bits of plane q's nibbles, and the
+    quarters that have no plane of their own share the bits that are left.
+    """
+    quarters = codes.flatten(-2)[..., _storage_order(*codes.shape[-2:], codes.device)].chunk(4, -1)
+    if bits == 4:
+        planes = list(quarters)
+    elif bits == 3:
+        planes = [quarters[q] | (quarters[3] >> q & 1) << 3 for q in range(3)]
+    else:
+        planes = [quarters[q] | quarters[q + 2] << 2 for q in range(2)]
+    nibbles = torch.cat(planes, -1)
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
+def _from_planes(packed: Tensor, bits: int, rows: int, columns: int) -> Tensor:
+    """The inverse of `_to_planes`, as unit-variance levels [..., rows, columns]."""
+    planes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).chunk(bits, -1)
+    quarters = [plane & (1 << bits) - 1 for plane in planes]
+    if bits == 3:
+        quarters.append(planes[0] >> 3 | planes[1] >> 3 << 1 | planes[2] >> 3 << 2)
+    elif bits == 2:
+        quarters += [plane >> 2 for plane in planes]
+    stored = torch.cat(quarters, -1)
+    codes = torch.empty_like(stored).index_copy_(-1, _storage_order(rows, columns, packed.device), stored)
+    book = CODEBOOKS[bits]
+    levels = torch.tensor(book.levels, device=packed.device) * book.unit
+    return levels.index_select(0, codes.flatten().int()).view(*packed.shape[:-1], rows, columns)

@@ -1,0 +1,171 @@
+"""Packing full pages from exact slots, and unpacking them into scratch for a prefill chunk.
+
+`pages` is [pages, kv_heads, bytes]. `gains` [kv_heads, 2, dim] multiplies keys and values before the
+rotation: random signs, and for keys their balance against the queries. Column 0 of a row of the page
+table is the head page, which holds the sinks; the page of position p is in column 1 + p // page size.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels import packed_codes as codes
+from arc.kernels import packed_format
+from arc.kernels.dispatch import kernel_for
+from arc.kernels.packed_format import decode, encode, sinks_of
+from arc.kernels.slots import keys_at
+from arc.types.footprint import PageLayout
+
+SINKS = tl.constexpr(packed_format.SINKS)
+
+
+class PageJobs(NamedTuple):
+    """Pages of sequences, whose exact tokens lie in the slots `base + position % period`."""
+
+    rows: Tensor
+    firsts: Tensor  # the page's first position; negative where there is nothing to do
+    bases: Tensor
+    period: int
+
+
+def pack_pages_reference(
+    pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
+) -> None:
+    """`pages`, `exact` and `gains` lead with a layer axis, so that one launch can serve every layer."""
+    for row, first, base in zip(jobs.rows.tolist(), jobs.firsts.tolist(), jobs.bases.tolist(), strict=True):
+        if first < 0:
+            continue
+        slots = [base + position % jobs.period for position in range(first, first + layout.tokens)]
+        for layer, tokens in enumerate(exact[:, slots]):
+            skip = 0 if first else packed_format.SINKS
+            pages[layer, table[row, 1 + first // layout.tokens]] = encode(tokens, skip, gains[layer], layout)
+            if skip:
+                sinks_of(pages[layer, int(table[row, 0])], layout, exact.dtype).copy_(tokens[:skip])
+
+
+@triton.jit
+def _pack_page(
+    Page: tl.tensor, Keys: tl.tensor, Gains: tl.tensor, first: tl.tensor, LAYOUT: tl.constexpr
+) -> None:
+    token, channel = tl.arange(0, LAYOUT.tokens), tl.arange(0, LAYOUT.dim)[None, :]
+    keys = codes.rotate(tl.load(Keys).to(tl.float32) * tl.load(Gains + channel))
+    counted = (first + token >= SINKS)[:, None].to(tl.float32)
+    mean, mean_scale = codes.to_int8(tl.sum(keys * counted, 0, keep_dims=True) / tl.sum(counted))
+    tl.store(codes.section(Page, LAYOUT.mean, tl.int8) + channel, mean)
+    tl.store(codes.section(Page, LAYOUT.mean_scale, tl.float32) + tl.arange(0, 8), mean_scale)
+    key_codes, scales = codes.quantise(keys - mean.to(tl.float32) * mean_scale[:, None], LAYOUT.key_bits)
+    codes.store_codes(Page, key_codes, LAYOUT.key_bits)
+    tl.store(codes.section(Page, LAYOUT.key_scales, tl.float16) + token, scales)
+
+    values = codes.rotate(tl.load(Keys + LAYOUT.dim).to(tl.float32) * tl.load(Gains + LAYOUT.dim + channel))
+    value_codes, scales = codes.quantise(values, LAYOUT.value_bits)
+    codes.store_codes(Page + LAYOUT.values, tl.trans(value_codes), LAYOUT.value_bits)
+    tl.store(codes.section(Page, LAYOUT.value_scales, tl.float16) + token, scales)
+
+
+@triton.jit(do_not_specialize=["count", "period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
+def _pack_pages(
+    Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor,
+    Rows: tl.tensor, Firsts: tl.tensor, Bases: tl.tensor, count: int, period: int,
+    layer_pages: tl.int64, layer_exact: tl.int64, table_width: tl.int64,
+    HEADS: tl.constexpr, LAYOUT: tl.constexpr, JOBS: tl.constexpr,
+) -> None:  # fmt: skip
+    start, head, layer = tl.program_id(0) * JOBS, tl.program_id(1), tl.program_id(2)
+    mine = start + tl.arange(0, JOBS)
+    # While decoding, a row fills a page on one step in many: most programs stop here.
+    if tl.max(tl.load(Firsts + mine, mine < count, -1)) < 0:
+        return
+    Pages += layer * layer_pages + head * LAYOUT.size
+    Exact += layer * layer_exact
+    Gains += (layer * HEADS + head) * 2 * LAYOUT.dim
+    for job in range(start, tl.minimum(start + JOBS, count)):
+        first = tl.load(Firsts + job)
+        if first >= 0:
+            Row, base = Table + tl.load(Rows + job) * table_width, tl.load(Bases + job)
+            page = tl.load(Row + 1 + first // LAYOUT.tokens).to(tl.int64)
+            slots = base + (first + tl.arange(0, LAYOUT.tokens)) % period
+            Keys = keys_at(Exact, slots, head, HEADS, LAYOUT.dim)
+            _pack_page(Pages + page * HEADS * LAYOUT.size, Keys, Gains, first, LAYOUT)
+            if first == 0:
+                Sinks = codes.sinks(
+                    Pages + tl.load(Row).to(tl.int64) * HEADS * LAYOUT.size, Exact.dtype.element_ty
+                )
+                sink = tl.arange(0, SINKS)
+                Source = keys_at(Exact, base + sink, head, HEADS, LAYOUT.dim)
+                Target = keys_at(Sinks, sink, 0, 1, LAYOUT.dim)
+                tl.store(Target, tl.load(Source))
+                tl.store(Target + LAYOUT.dim, tl.load(Source + LAYOUT.dim))
+
+
+@kernel_for(pack_pages_reference)
+def pack_pages(
+    pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
+) -> None:
+    layers, _, heads, _ = pages.shape
+    count, share = len(jobs.rows), 8 if layers > 1 else 1
+    _pack_pages[triton.cdiv(count, share), heads, layers](
+        pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, count, jobs.period,
+        pages.stride(0), exact.stride(0), table.stride(0), heads, layout, share, num_warps=8,
+    )  # fmt: skip
+
+
+def unpack_pages_reference(
+    pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
+) -> None:
+    tokens = decode(pages[table[jobs.rows, 1 + jobs.firsts // layout.tokens]], gains, layout)
+    slots = (
+        jobs.bases[:, None]
+        + (jobs.firsts[:, None] + jobs.firsts.new_tensor(range(layout.tokens))) % jobs.period
+    )
+    exact[slots.flatten()] = tokens.to(exact.dtype)
+    leading = jobs.firsts == 0
+    for row, base in zip(jobs.rows[leading].tolist(), jobs.bases[leading].tolist(), strict=True):
+        exact[base : base + packed_format.SINKS] = sinks_of(pages[int(table[row, 0])], layout, exact.dtype)
+
+
+@triton.jit(do_not_specialize=["period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
+def _unpack_pages(
+    Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor,
+    Rows: tl.tensor, Firsts: tl.tensor, Bases: tl.tensor, period: int, table_width: tl.int64,
+    HEADS: tl.constexpr, LAYOUT: tl.constexpr,
+) -> None:  # fmt: skip
+    job, head = tl.program_id(0), tl.program_id(1)
+    first, Row = tl.load(Firsts + job), Table + tl.load(Rows + job) * table_width
+    Page = Pages + (tl.load(Row + 1 + first // LAYOUT.tokens).to(tl.int64) * HEADS + head) * LAYOUT.size
+    token, channel = tl.arange(0, LAYOUT.tokens), tl.arange(0, LAYOUT.dim)[None, :]
+    Gains += head * 2 * LAYOUT.dim + channel
+    Target = keys_at(Exact, tl.load(Bases + job) + (first + token) % period, head, HEADS, LAYOUT.dim)
+    Sinks = codes.sinks(
+        Pages + (tl.load(Row).to(tl.int64) * HEADS + head) * LAYOUT.size, Exact.dtype.element_ty
+    )
+    Sinks, is_sink = keys_at(Sinks, token, 0, 1, LAYOUT.dim), (first + token < SINKS)[:, None]
+
+    scales = tl.load(codes.section(Page, LAYOUT.key_scales, tl.float16) + token).to(tl.float32)
+    keys = codes.load_levels(Page, LAYOUT.tokens, LAYOUT.dim, LAYOUT.key_bits).to(tl.float32)
+    mean = tl.load(codes.section(Page, LAYOUT.mean, tl.int8) + channel).to(tl.float32)
+    mean *= tl.load(codes.section(Page, LAYOUT.mean_scale, tl.float32))
+    keys = codes.rotate(keys * (scales * codes.codebook(LAYOUT.key_bits).unit)[:, None] + mean) / tl.load(
+        Gains
+    )
+    tl.store(Target, tl.where(is_sink, tl.load(Sinks, is_sink).to(tl.float32), keys))
+
+    scales = tl.load(codes.section(Page, LAYOUT.value_scales, tl.float16) + token).to(tl.float32)
+    values = tl.trans(codes.load_levels(Page + LAYOUT.values, LAYOUT.dim, LAYOUT.tokens, LAYOUT.value_bits))
+    values = values.to(tl.float32) * (scales * codes.codebook(LAYOUT.value_bits).unit)[:, None]
+    values = codes.rotate(values) / tl.load(Gains + LAYOUT.dim)
+    tl.store(
+        Target + LAYOUT.dim, tl.where(is_sink, tl.load(Sinks + LAYOUT.dim, is_sink).to(tl.float32), values)
+    )
+
+
+@kernel_for(unpack_pages_reference)
+def unpack_pages(
+    pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
+) -> None:
+    heads = pages.shape[1]
+    _unpack_pages[len(jobs.rows), heads](
+        pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, jobs.period, table.stride(0),
+        heads, layout, num_warps=8,
+    )  # fmt: skip

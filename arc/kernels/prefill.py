@@ -1,0 +1,97 @@
+"""Causal attention for ragged prefill chunks, over contexts that lie side by side in scratch."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels.dispatch import LOG2_E, kernel_for
+from arc.kernels.slots import channels, without_repeats
+from arc.kernels.softmax import attend_tile, attention_reference, no_tiles
+
+
+class Contexts(NamedTuple):
+    """Each row of `spans` is one chunk: (first query, queries, first slot, slots before the chunk's own)."""
+
+    spans: Tensor
+    longest: int  # the most queries in one chunk
+    window: int | None
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def _tiling(dim: int, dtype: torch.dtype) -> Tiling:
+    if dtype == torch.float32:
+        return Tiling(32, 16, 4, 1)
+    return Tiling(128, 64, 8, 3) if dim <= 128 else Tiling(64, 32, 4, 2)
+
+
+def prefill_attention_reference(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:
+    out = torch.empty_like(queries)
+    for first, count, base, history in contexts.spans.tolist():
+        index = torch.arange(history + count, device=queries.device)
+        age = index[history:, None] - index
+        visible = (age >= 0) & (age < (contexts.window or len(index)))
+        chunk = slice(first, first + count)
+        out[chunk] = attention_reference(queries[chunk], scratch[base : base + len(index)], visible, scale)
+    return out
+
+
+@triton.jit(do_not_specialize_on_alignment=["Spans"])
+def _prefill_attention(
+    Queries: tl.tensor, Scratch: tl.tensor, Spans: tl.tensor, Out: tl.tensor, scale: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    head, Span = tl.program_id(0), Spans + 4 * tl.program_id(2)
+    # The last tiles see the most keys, so they start first.
+    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
+    count, history = tl.load(Span + 1).to(tl.int32), tl.load(Span + 3).to(tl.int32)
+    if start >= count:
+        return
+    query, key, channel = start + tl.arange(0, QUERIES), tl.arange(0, KEYS), channels(DIM)
+    at = ((tl.load(Span).to(tl.int64) + query[:, None]) * HEADS + head) * DIM + channel
+    queries = without_repeats(tl.load(Queries + at, query[:, None] < count, 0.0), DIM)
+    SLOT: tl.constexpr = KV_HEADS * 2 * DIM
+    Context = Scratch + tl.load(Span + 2).to(tl.int64) * SLOT + head // (HEADS // KV_HEADS) * 2 * DIM
+    tile = key[:, None] * SLOT + channel
+    out, top, mass = no_tiles(QUERIES, DIM)
+    scale *= LOG2_E
+
+    if WINDOW is None:  # all queries see the tiles below the diagonal, which need no mask
+        edge = (history + start) // KEYS * KEYS
+        for first in range(0, edge, KEYS):
+            Keys = Context + tl.cast(first, tl.int64) * SLOT + tile
+            out, top, mass = attend_tile(
+                queries, tl.load(Keys), tl.load(Keys + DIM), None, scale, out, top, mass
+            )
+    else:
+        edge = tl.maximum(history + start - WINDOW + 1, 0)
+    end = history + tl.minimum(start + QUERIES, count)
+    for first in range(edge, end, KEYS):
+        Keys, live = Context + tl.cast(first, tl.int64) * SLOT + tile, (first + key < end)[:, None]
+        age = history + query[:, None] - (first + key)[None, :]
+        visible = age >= 0
+        if WINDOW is not None:
+            visible &= age < WINDOW
+        keys, values = tl.load(Keys, live, 0.0), tl.load(Keys + DIM, live, 0.0)
+        out, top, mass = attend_tile(queries, keys, values, visible, scale, out, top, mass)
+    tl.store(Out + at, out / tl.maximum(mass, 1e-30)[:, None], query[:, None] < count)
+
+
+@kernel_for(prefill_attention_reference)
+def prefill_attention(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:
+    _, heads, dim = queries.shape
+    out, tiling = torch.empty_like(queries), _tiling(dim, queries.dtype)
+    _prefill_attention[heads, triton.cdiv(contexts.longest, tiling.queries), len(contexts.spans)](
+        queries, scratch, contexts.spans, out, scale, heads, scratch.shape[1], dim, contexts.window,
+        tiling.queries, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return out
