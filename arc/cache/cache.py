@@ -1,0 +1,62 @@
+"""The whole KV cache: one store per kind of stream, and one page table per lifetime."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from arc.cache.dense import DenseStore, Fp8Store
+from arc.cache.store import Store
+from arc.cache.turboquant import TurboQuantStore
+from arc.types.footprint import Footprint
+from arc.types.stream import Stream
+
+
+class Cache:
+    """Starts with one page per group, enough for a measuring warm-up; `allocate` then sizes it for good."""
+
+    def __init__(
+        self,
+        streams: Sequence[Stream],
+        key_balance: Callable[[int], Tensor],
+        footprint: Footprint,
+        rows: int,
+        max_seq_len: int,
+        scratch_tokens: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.windows = list(dict.fromkeys(stream.window for stream in streams))  # one for each group
+        columns = footprint.head_pages + -(-max_seq_len // footprint.page_size)
+        self.tables = torch.zeros(len(self.windows), rows + 1, columns, dtype=torch.int32, device=device)
+        # One layer's worth: each layer gathers its prefill contexts here in turn.
+        scratch = torch.empty(
+            scratch_tokens, max(s.values_per_token for s in streams), dtype=dtype, device=device
+        )
+        self.stores: dict[Stream, Store[Any, Any]] = {}
+        for stream in dict.fromkeys(streams):
+            layers = [layer for layer, other in enumerate(streams) if other == stream]
+            table = self.tables[self.windows.index(stream.window)]
+            if footprint.cache_type.packed:
+                balances = torch.stack([key_balance(layer) for layer in layers])
+                self.stores[stream] = TurboQuantStore(stream, footprint, balances, table, scratch)
+            else:
+                kind = Fp8Store if footprint.cache_type.name == "f8e4m3" else DenseStore
+                self.stores[stream] = kind(stream, len(layers), footprint.page_size, table, scratch)
+        # Each layer's stream, and its place among that store's layers.
+        self.layers = [(stream, streams[:layer].count(stream)) for layer, stream in enumerate(streams)]
+        self.allocate([1] * len(self.windows))
+
+    def allocate(self, pages: Sequence[int]) -> None:
+        """Gives each group its number of pages. Graphs must be captured after this."""
+        for stream, store in self.stores.items():
+            store.allocate(pages[self.windows.index(stream.window)])
+
+    @property
+    def bytes(self) -> int:
+        return sum(store.bytes for store in self.stores.values())
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(store.pages.nbytes for store in self.stores.values())
