@@ -1,0 +1,56 @@
+"""Rotary grouped-query attention over a cached stream."""
+
+import torch
+from torch import Tensor, nn
+
+from arc.cache.batch import Batch
+from arc.kernels.heads import Heads
+from arc.layers.linear import Linear
+from arc.layers.norm import RMSNorm
+from arc.types.stream import Stream
+
+
+class Attention(nn.Module):
+    """`layer` is the stream's place in the model's spec. `head_norm_eps` adds per-head q and k norms."""
+
+    def __init__(
+        self, hidden: int, stream: Stream, layer: int, bias: bool = False, head_norm_eps: float | None = None
+    ) -> None:
+        super().__init__()
+        self.stream, self.layer = stream, layer
+        queries, keys = stream.query_heads * stream.head_dim, stream.kv_heads * stream.head_dim
+        self.qkv_proj = Linear(hidden, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, bias)
+        self.o_proj = Linear(queries, hidden, bias)
+        self.q_norm = None if head_norm_eps is None else RMSNorm(stream.head_dim, head_norm_eps)
+        self.k_norm = None if head_norm_eps is None else RMSNorm(stream.head_dim, head_norm_eps)
+
+    def forward(self, x: Tensor, turns: Tensor, batch: Batch) -> Tensor:
+        qkv = self.qkv_proj(x).unflatten(1, (-1, self.stream.head_dim))
+        heads = Heads(qkv, turns)
+        if self.q_norm and self.k_norm:
+            heads = Heads(qkv, turns, self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
+        return self.o_proj(batch.attend(self.layer, heads, self.stream.head_dim**-0.5).flatten(1))
+
+    def key_balance(self, input_gain: Tensor) -> Tensor:
+        """Factors [kv_heads, dim] that make each key channel as loud as the query channels that it meets.
+
+        A rotation spreads one huge key channel over all the others and drowns them. Multiplying keys and
+        dividing queries by these factors changes no score. They come from the weights alone, taking the
+        input as white noise times `input_gain`.
+        """
+        heads, kv_heads, dim = self.stream.query_heads, self.stream.kv_heads, self.stream.head_dim
+        energy = (self.qkv_proj.weight.float() * input_gain).square().sum(1)
+        if self.qkv_proj.bias is not None:
+            energy += self.qkv_proj.bias.float().square()
+
+        def per_pair(energy: Tensor, norm: RMSNorm | None) -> Tensor:
+            if norm:
+                energy = energy / energy.mean(1, keepdim=True).clamp_min(1e-30) * norm.weight.float().square()
+            energy = energy.view(kv_heads, -1, dim // 2).mean(1)  # RoPE mixes the channels of a pair
+            return (
+                energy + 1e-6 * energy.median(1, keepdim=True).values + 1e-30
+            )  # a dead channel stays finite
+
+        queries, keys, _ = energy.view(-1, dim).split([heads, kv_heads, kv_heads])
+        logs = (per_pair(queries, self.q_norm).log() - per_pair(keys, self.k_norm).log()) / 4
+        return torch.exp(logs - logs.mean(1, keepdim=True)).repeat(1, 2)

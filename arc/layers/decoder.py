@@ -1,0 +1,64 @@
+"""The pre-norm decoder that many families share, under transformers' tensor names."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from arc.cache.batch import Batch
+from arc.kernels.linear import linear
+from arc.layers.attention import Attention
+from arc.layers.linear import Linear
+from arc.layers.model import CausalLM
+from arc.layers.norm import RMSNorm
+from arc.layers.rotary import rotary_turns
+from arc.types.decoder import DecoderConfig
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: DecoderConfig, attention: Attention, mlp: nn.Module) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = mlp
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, turns: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.input_layernorm(x, residual)
+        x = self.self_attn(x, turns, batch)
+        x, residual = self.post_attention_layernorm(x, residual)
+        return self.mlp(x), residual
+
+
+class Decoder(CausalLM):
+    def __init__(self, config: DecoderConfig, layers: Iterable[DecoderLayer]) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
+        self._blocks = list(layers)
+        self.layers = nn.ModuleList(self._blocks)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        x, residual = self.embed_tokens(tokens), None
+        turns = rotary_turns(batch.positions, self.config.rope, self.config.head_dim)
+        for layer in self.layers:
+            x, residual = layer(x, residual, turns, batch)
+        return self.norm(x, residual)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden) if self.lm_head else linear(hidden, self.embed_tokens.weight)
+
+    def key_balance(self, layer: int) -> Tensor:
+        block = self._blocks[layer]
+        return block.self_attn.key_balance(block.input_layernorm.weight)
+
+    def checkpoint_tensors(self) -> dict[str, Tensor]:
+        targets = super().checkpoint_tensors().items()
+        return {name if name.startswith("lm_head.") else f"model.{name}": target for name, target in targets}
+
+    def ignores(self, name: str) -> bool:
+        return name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and self.lm_head is None)

@@ -1,0 +1,28 @@
+"""Rotary position embeddings."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from arc.types.decoder import Rope
+
+
+def rotary_turns(positions: Tensor, rope: Rope, dim: int) -> Tensor:
+    """The cosine and sine [tokens, dim / 2, 2] of each token's angles, once a step for all layers."""
+    frequencies, radius = _constants(rope, dim, positions.device)
+    return torch.view_as_real(torch.polar(radius, positions[:, None] * frequencies))
+
+
+@functools.cache
+def _constants(rope: Rope, dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    if rope.rope_type == "linear":
+        frequencies = frequencies / rope.factor
+    elif rope.rope_type == "llama3":
+        # Waves that turn often within the trained context stay; slow ones are stretched; between, a blend.
+        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / rope.factor, frequencies, kept)
+    return frequencies.to(device), torch.ones((), device=device)

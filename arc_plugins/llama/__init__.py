@@ -1,0 +1,31 @@
+"""Llama 2 and 3, and models of the same shape such as SmolLM2."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from arc.plugins import hookimpl
+from arc.plugins.family import Family
+from arc_plugins.llama.chat import chat_format
+from arc_plugins.llama.config import LlamaConfig
+
+if TYPE_CHECKING:
+    from arc.layers.model import CausalLM
+
+
+def _build(config: Mapping[str, Any]) -> "CausalLM":
+    from arc_plugins.llama.model import Llama
+
+    return Llama(LlamaConfig.read(config))
+
+
+@hookimpl
+def arc_register_families(register: Callable[[Family], None]) -> None:
+    register(
+        Family(
+            name="llama",
+            model_types=("llama",),
+            describe=lambda config: LlamaConfig.read(config).spec(),
+            build=_build,
+            chat=chat_format,
+        )
+    )

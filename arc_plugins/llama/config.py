@@ -1,0 +1,5 @@
+from arc.types.decoder import DecoderConfig
+
+
+class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):
+    mlp_bias: bool = False

@@ -1,0 +1,16 @@
+from arc.layers.attention import Attention
+from arc.layers.decoder import Decoder, DecoderLayer
+from arc.layers.linear import GatedMLP
+from arc_plugins.llama.config import LlamaConfig
+
+
+class Llama(Decoder):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__(config, (_layer(config, index) for index in range(config.num_hidden_layers)))
+
+
+def _layer(config: LlamaConfig, index: int) -> DecoderLayer:
+    attention = Attention(config.hidden_size, config.stream(index), index, config.attention_bias)
+    return DecoderLayer(
+        config, attention, GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+    )

@@ -1,0 +1,31 @@
+"""Qwen3's dense models."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from arc.plugins import hookimpl
+from arc.plugins.family import Family
+from arc_plugins.qwen3.chat import chat_format
+from arc_plugins.qwen3.config import Qwen3Config
+
+if TYPE_CHECKING:
+    from arc.layers.model import CausalLM
+
+
+def _build(config: Mapping[str, Any]) -> "CausalLM":
+    from arc_plugins.qwen3.model import Qwen3
+
+    return Qwen3(Qwen3Config.read(config))
+
+
+@hookimpl
+def arc_register_families(register: Callable[[Family], None]) -> None:
+    register(
+        Family(
+            name="qwen3",
+            model_types=("qwen3",),
+            describe=lambda config: Qwen3Config.read(config).spec(),
+            build=_build,
+            chat=chat_format,
+        )
+    )
