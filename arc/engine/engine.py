@@ -1,0 +1,138 @@
+"""The step loop: schedule, launch, record."""
+
+import gc
+import random
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from msgspec.structs import replace
+
+from arc.engine.config import EngineConfig
+from arc.engine.grammar import Grammars
+from arc.engine.revision import revision
+from arc.engine.startup import start
+from arc.layers.model import CausalLM
+from arc.runner.readback import Readback
+from arc.types.request import Output, Request
+from arc.types.status import Counters, Status
+from arc.types.step import Step
+from flags import OVERLAP
+
+
+class Engine:
+    """Takes and gives token ids. It is not thread-safe: one thread submits, cancels and steps."""
+
+    def __init__(self, config: EngineConfig, model: CausalLM | None = None) -> None:
+        """Loads the model, unless another engine's is given, and is ready when it returns."""
+        self.config = config
+        self.runner, self.scheduler, self._cache_status = start(config, model)
+        self.model, self.limits = self.runner.model, self.scheduler.limits
+        self._grammars = Grammars(config.checkpoint, self.limits)
+        self._overlap = config.flags[OVERLAP]
+        self._in_flight: tuple[Step, Readback] | None = None
+        self._counts: Counter[str] = Counter()
+        self._seeds = random.Random(config.options.seed)
+        self._revision = revision()
+        self._every_step = Counter(
+            steps=1,
+            turboquant_steps=int(config.cache_type.packed),
+            eager_turboquant_steps=int(config.cache_type.packed and not config.paged),
+        )
+
+    @property
+    def idle(self) -> bool:
+        return not self.scheduler.sequences and self._in_flight is None
+
+    def submit(self, request: Request) -> None:
+        if request.sampling.seed is None:
+            request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
+        self.scheduler.add(request)
+        if request.grammar is not None:
+            self.scheduler.paused.add(request.id)
+            self._grammars.start(request.id, request.grammar)
+
+    def cancel(self, request_id: str) -> None:
+        self._counts["cancellations"] += self.scheduler.remove(request_id)
+        self._grammars.forget(request_id)
+
+    def step(self) -> list[Output]:
+        """Launches the next step, then reads the one before it, so the device never waits for the host."""
+        failures = self._collect_masks()
+        step = self.scheduler.schedule()
+        launched = (step, self._launch(step)) if step else None
+        if self._overlap:
+            launched, self._in_flight = self._in_flight, launched
+        return failures + (self._record(*launched) if launched else [])
+
+    def generate(self, requests: Iterable[Request]) -> list[Output]:
+        """Runs an otherwise idle engine until these requests end; one merged output for each."""
+        merged = {}
+        for request in requests:
+            self.submit(request)
+            merged[request.id] = Output(id=request.id)
+        while not self.idle:
+            for output in self.step():
+                merged[output.id].extend(output)
+        return list(merged.values())
+
+    def status(self) -> Status:
+        config, groups = self.config, self.scheduler.groups
+        used = sum(group.pool.total - len(group.pool.free) for group in groups)
+        return Status(
+            revision=self._revision,
+            model=config.options.model_id,
+            dummy_weights=config.options.dummy_weights,
+            device=config.gpu.name if config.gpu else "cpu",
+            dtype=config.dtype,
+            max_seqs=config.max_seqs,
+            weight_bytes_per_step=config.spec.parameters_per_step * getattr(torch, config.dtype).itemsize,
+            flags=list(config.flags.states),
+            cache=replace(self._cache_status, pages_used=used),
+            counters=Counters(**self._counts),
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            idle=self.idle,
+        )
+
+    def close(self) -> None:
+        """Frees the cache and the graphs. The model stays, for another engine."""
+        if self._in_flight:
+            self._in_flight[1].wait()
+        self._grammars.close()
+        del self.runner
+        if self.config.gpu:
+            gc.unfreeze()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _launch(self, step: Step) -> Readback:
+        masks = self._grammars.masks
+        readback = self.runner.launch(step, masks)
+        if step.segments:
+            step.counts.update(self._every_step, overlapped_steps=int(self._in_flight is not None))
+        for segment in step.segments if masks else ():
+            if segment.samples and masks.pop(segment.request.id, None) is not None:
+                self.scheduler.paused.add(segment.request.id)
+        return readback
+
+    def _record(self, step: Step, readback: Readback) -> list[Output]:
+        outputs = self.scheduler.record(step, readback.wait())
+        self._counts.update(step.counts, generated_tokens=len(outputs))
+        for output in outputs:
+            if output.finish_reason:
+                self._grammars.forget(output.id)
+            elif output.id in self.scheduler.paused:
+                self._grammars.advance(output.id, output.tokens[0])
+        return outputs
+
+    def _collect_masks(self) -> list[Output]:
+        failures = []
+        only_paused = self._in_flight is None and len(self.scheduler.paused) == len(self.scheduler.sequences)
+        for request_id, error in self._grammars.finished(only_paused):
+            self.scheduler.paused.discard(request_id)
+            if error is not None:
+                self.scheduler.remove(request_id)
+                self._grammars.forget(request_id)
+                failures.append(Output(id=request_id, finish_reason="error", error=error))
+        return failures

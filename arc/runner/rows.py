@@ -1,0 +1,44 @@
+"""Each request's row of device-resident tables."""
+
+import numpy as np
+import torch
+
+from arc.cache.cache import Cache
+from arc.cache.transfer import upload
+from arc.types.step import Step
+
+
+class Rows:
+    """A step reads its tokens and positions from here, so it can be launched before the last is read."""
+
+    def __init__(self, count: int, max_seq_len: int, device: torch.device) -> None:
+        self.device = device
+        self.padding = count  # the row that fills a graph's unused places; its length stays -1
+        self.tokens = torch.zeros(count + 1, max_seq_len, dtype=torch.int32, device=device)
+        self.lengths = torch.full((count + 1,), -1, device=device)  # tokens whose keys are cached
+        self.resumed = torch.zeros_like(self.lengths)
+        self.resumed_on_host = [0] * count
+        self.seeds = torch.zeros_like(self.lengths)
+        self.settings = torch.zeros(count + 1, 4, device=device)  # as `sample` reads them
+
+    def apply(self, step: Step, cache: Cache) -> None:
+        """Copies only what the step changes: new requests and new pages."""
+        if step.page_writes:
+            groups, rows, columns, pages = upload(np.transpose(step.page_writes), self.device)
+            cache.tables[groups, rows, columns] = pages.int()
+        if not step.admissions:
+            return
+        numbers, settings = [], []
+        for request, row, tokens, cached in step.admissions:
+            sampling = request.sampling
+            self.tokens[row, : len(tokens)] = upload(tokens, self.device, np.int32)
+            self.resumed_on_host[row] = cached
+            numbers.append((row, cached, ((sampling.seed or 0) + 2**63) % 2**64 - 2**63))
+            # Below this, dividing by the temperature would overflow, and the draw is greedy anyway.
+            temperature = sampling.temperature if sampling.temperature > 1e-6 else 0
+            settings.append(
+                (temperature, min(sampling.top_k, 2**30), max(sampling.top_p, 1e-30), sampling.min_p)
+            )
+        rows, lengths, seeds = upload(np.transpose(numbers), self.device)
+        self.lengths[rows], self.resumed[rows], self.seeds[rows] = lengths, lengths, seeds
+        self.settings[rows] = upload(settings, self.device, np.float32)
