@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from arc.chat.format import Conversation
 from arc.types.errors import RequestError
+
+if TYPE_CHECKING:
+    import jinja2
 
 _TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", *_TOKEN_NAMES})
@@ -44,7 +44,7 @@ class Template:
         if reserved := _RESERVED.intersection(conversation.options):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         messages = conversation.messages
-        if not self.mentions("developer"):
+        if not (self.mentions("'developer'") or self.mentions('"developer"')):
             messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
         name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
         try:
@@ -60,7 +60,10 @@ class Template:
             raise RequestError(f"the model's chat template refused this: {error}", "messages") from error
 
 
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str) -> "jinja2.Template":
+    # Every plugin imports this module, and `arc flags` must start quickly.
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -78,4 +81,4 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    raise ValueError(message)

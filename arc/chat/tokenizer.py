@@ -55,7 +55,8 @@ class Tokenizer:
         if self._backend.id_to_token(token) is None:
             return b""
         if self.guidance is not None:
-            return self.guidance.decode_bytes([token])
+            # llguidance marks special tokens with the byte FF and strips it, even from that byte's own token.
+            return self.guidance.decode_bytes([token]) or b"\xff"
         # A second copy shows the token as it reads in mid-text, with any space before it.
         return self.decode([token, token])[len(self.decode([token])) :].encode()
 

@@ -10,8 +10,8 @@ from arc.cli.options import engine_options
 from arc.engine.options import EngineOptions
 from arc.server.settings import ServerSettings
 from arc.types.errors import UsageError
+from flags import API_KEY_VARIABLE
 
-API_KEY_VARIABLE = "ARC_API_KEY"
 SECONDS = click.FloatRange(min=0, min_open=True)
 
 

@@ -46,7 +46,7 @@ def _text(part: wire.Part, where: str) -> str:
 
 
 def _plain_call(call: wire.ToolCall, where: str) -> dict[str, Any]:
-    arguments = call.function.arguments
+    arguments: Any = call.function.arguments
     if isinstance(arguments, str):
         # Arguments that a model botched come back in the history, with the tool's complaint about them.
         try:

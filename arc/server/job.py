@@ -26,7 +26,7 @@ class Job:
         self._fresh: dict[Choice, None] = {}  # an ordered set
         chat = isinstance(body, wire.ChatRequest)
         self._kind = "chat.completion" if chat else "text_completion"
-        self._head = {
+        self._head: dict[str, Any] = {
             "id": job_id,
             "object": "chat.completion.chunk" if chat else "text_completion",
             "created": int(time.time()),

@@ -1,0 +1,76 @@
+"""Too many clients, and clients that leave or stop reading."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.chat.tiny_tokenizer import ids
+from tests.server.harness import eventually, user
+
+ENDLESS = {"prompt": "x", "max_tokens": 30000}
+
+
+def test_past_the_queue_comes_a_429_and_leaving_makes_room(scripted):
+    scripted.wait_idle()
+    held = [scripted.send("/v1/completions", ENDLESS | {"n": 2, "stream": bool(at % 2)}) for at in range(4)]
+    scripted.wait_for(running=4, waiting=4)
+    with pytest.raises(openai.RateLimitError) as refusal:
+        scripted.complete(stream=True)
+    assert refusal.value.response.headers["Retry-After"] == "1"
+    assert scripted.fetch("/health").status == 200
+    for connection in held:
+        connection.close()
+    scripted.wait_idle()
+    assert len(scripted.complete(n=20, max_tokens=1).choices) == 20
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_cancels_a_request_that_is_still_queued(scripted, stream):
+    running = scripted.send("/v1/completions", ENDLESS | {"n": 4})
+    scripted.wait_for(running=4, waiting=0)
+    queued = scripted.send("/v1/completions", ENDLESS | {"stream": stream})
+    scripted.wait_for(running=4, waiting=1)
+    queued.close()
+    scripted.wait_for(running=4, waiting=0)
+    running.close()
+    scripted.wait_idle()
+
+
+def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(launch):
+    server = launch("--client-timeout", 1).ready()
+    script = server.script(*[ids("a" * 10)] * 3000)
+    body = {"messages": user("x"), "stream": True, "logprobs": True, "top_logprobs": 20, **script}
+    stuck = server.send("/v1/chat/completions", body)
+    stuck.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    assert server.complete(max_tokens=3).choices[0].text == "aaa"
+    eventually(lambda: "dropped a client" in server.log and "status=499" in server.log)
+    server.wait_idle()
+    stuck.close()
+
+    half_sent = server.fetch("/v1/completions", b"{", {"Content-Length": "100"})
+    assert half_sent.status == 408
+
+
+def test_a_stream_that_falls_behind_gets_larger_chunks_and_loses_nothing(scripted):
+    script = scripted.script(*[ids("a" * 20)] * 500)
+    body = {"messages": user("x"), "max_tokens": 10000, "stream": True, "logprobs": True, "top_logprobs": 20}
+    before = scripted.wait_idle()["counters"]["generated_tokens"]
+    connection = scripted.send("/v1/chat/completions", body | script)
+    eventually(lambda: scripted.status()["counters"]["generated_tokens"] == before + 10000)
+    events = [line[6:] for line in connection.getresponse() if line.startswith(b"data: {")]
+    sizes = [len(json.loads(event)["choices"][0]["delta"]["content"]) for event in events]
+    assert sum(sizes) == 10000 and len(sizes) < 500
+    connection.close()
+
+
+def test_huge_prompts_are_tokenised_aside(scripted):
+    with ThreadPoolExecutor() as pool:
+        huge = pool.submit(scripted.fetch, "/tokenize", {"prompt": "word " * 400_000})
+        answered = 0
+        while not huge.done():
+            answered += len(list(scripted.complete(max_tokens=2, stream=True))) > 0
+    # On the event loop, or with the interpreter locked, it would let none through while it ran.
+    assert huge.result().json["count"] == 2_000_001 and answered >= 5
