@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from arc.cli import COMMANDS, load_command
+from arc.engine.options import EngineOptions
 from arc.plugins.discovery import all_flags
 from arc.textfile import read_text
 from arc.types.errors import UsageError
@@ -42,7 +43,7 @@ class ConfigFile:
         for key, value in [*table.items(), *(item for item in self.content.items() if _is_flag(item[0]))]:
             name = flag_name(key)
             if name not in known:
-                hint = suggestion(name, known) or "; options go above the first table"
+                hint = suggestion(name, known, cutoff=0.75) or "; options go above the first table"
                 raise self._error(key, f"{key} is not a flag{hint}")
             if name in values:
                 raise self._error(key, f"{name} is set twice")
@@ -64,7 +65,9 @@ class ConfigFile:
         for key in [key for key in top if _spelling(key) not in own]:
             self._leave_to_others(key, ctx)
             del top[key]
-        return self._convert(top, ctx) | self._convert(tables.get(ctx.command.name or "", {}), ctx)
+        # Every table is checked, so that `arc flags --config` finds what would stop another command.
+        specific = {name: self._convert(table, load_command(name), ctx) for name, table in tables.items()}
+        return self._convert(top, ctx.command, ctx) | specific.get(ctx.command.name or "", {})
 
     def _leave_to_others(self, key: str, ctx: click.Context) -> None:
         known: set[str] = set()
@@ -78,21 +81,25 @@ class ConfigFile:
             hint = f"; the flag is written {flag_name(key)}"
         raise self._error(key, f"{key} is not an option{hint}")
 
-    def _convert(self, table: dict[str, Any], ctx: click.Context) -> dict[str, Any]:
-        options = _options(ctx.command)
+    def _convert(self, table: dict[str, Any], command: click.Command, ctx: click.Context) -> dict[str, Any]:
+        options = _options(command)
         values: dict[str, Any] = {}
         for key, value in table.items():
             if (option := options.get(_spelling(key))) is None or option.name is None:
                 hint = suggestion(_spelling(key), options)
-                raise self._error(key, f"{key} is not an option of arc {ctx.command.name}{hint}")
+                raise self._error(key, f"{key} is not an option of arc {command.name}{hint}")
             if option.name in values:
                 raise self._error(key, f"{key} is set twice")
             try:
                 words = [_as_typed(item, option) for item in (value if isinstance(value, list) else [value])]
                 values[option.name] = words if option.multiple else ",".join(words)
-                option.type_cast_value(ctx, values[option.name])
-            except click.BadParameter as error:
-                raise self._error(key, f"{key}: {error.message}") from None
+                # A path is left to the command that uses it, since it may not exist before then.
+                if not isinstance(option.type, click.Path | click.File):
+                    typed = option.type_cast_value(ctx, values[option.name])
+                    if option.name in EngineOptions.__struct_fields__:
+                        EngineOptions(**{option.name: typed}).check()
+            except (click.BadParameter, UsageError) as error:
+                raise self._error(key, f"{key}: {error}") from None
         return values
 
     def _error(self, key: str, message: str) -> UsageError:

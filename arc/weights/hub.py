@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,9 +55,11 @@ def fetch(model_id: str, name: str, commit: str | None = None) -> Path | None:
         utils.disable_progress_bars()
     try:
         # A commit never changes, so what the cache knows of it needs no network: that it lacks a file, too.
-        if commit and (cached := try_to_load_from_cache(model_id, name, revision=commit)) is not None:
+        cached = try_to_load_from_cache(model_id, name, revision=commit)
+        if commit and cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(model_id, name, revision=commit))
+        offline = cached is None and not _answers(model_id, name, commit)
+        return Path(hf_hub_download(model_id, name, revision=commit, local_files_only=offline))
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.HFValidationError:
@@ -89,3 +92,17 @@ def fetch(model_id: str, name: str, commit: str | None = None) -> Path | None:
                 "downloaded: free some space, or set HF_HOME to a folder on a larger disk"
             ) from None
         raise ArcError(f"could not download {name} of {model_id}: {' '.join(str(error).split())}") from error
+
+
+def _answers(model_id: str, name: str, commit: str | None) -> bool:
+    """Whether the hub can be reached. Left to itself, its client retries aloud for half a minute a file."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(model_id, name, revision=commit)
+    for pause in () if constants.HF_HUB_OFFLINE else (0, 1):
+        time.sleep(pause)
+        with suppress(Exception):  # those of whichever HTTP library the client is built on
+            with suppress(errors.HfHubHTTPError):  # a refusal is an answer
+                get_hf_file_metadata(url)
+            return True
+    return False
