@@ -163,6 +163,8 @@ def _resume(output: Path, entries: list[Entry]) -> set[str]:
         try:
             result = json.loads(line)
             result_id, entry, succeeded = result["id"], current.get(result["custom_id"]), result["response"]
+            if not str(result_id).startswith(ID_PREFIX):
+                raise ValueError(result_id)
         except (ValueError, KeyError, TypeError):
             torn = number == len(lines) and RESULT_START.startswith(line[: len(RESULT_START)])
             if torn or not line.strip():

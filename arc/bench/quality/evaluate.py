@@ -12,7 +12,7 @@ from arc.engine.engine import Engine
 from arc.engine.options import CACHE_SIZES, EngineOptions
 from arc.engine.setup import resolve_setup
 from arc.progress import progress_bar
-from arc.types.errors import ArcError, UsageError
+from arc.types.errors import UsageError
 from arc.types.stream import CACHE_TYPES
 
 REFERENCE = "auto"
@@ -61,11 +61,6 @@ def evaluate(configs: Sequence[EngineConfig], task: TextTask | Gsm8kTask) -> Ite
         engine = Engine(config, model=model)
         model = engine.model
         try:
-            if engine.limits.max_seq_len < task.longest:
-                raise ArcError(
-                    f"the {result.cache_type} cache holds sequences of {engine.limits.max_seq_len} tokens, "
-                    f"and this evaluation needs {task.longest}"
-                )
             with progress_bar(result.cache_type, task.requests) as advance:
                 task.measure(engine, result, advance)
             result.turboquant_steps = engine.status().counters.turboquant_steps

@@ -17,7 +17,7 @@ def no_progress(amount: int) -> None:
 
 
 def run(engine: "Engine", requests: Sequence[Request], advance: Advance = no_progress) -> list[Output]:
-    """One merged output per request. `advance(1)` is called as each finishes."""
+    """As `Engine.generate`, but calls `advance(1)` as each request finishes, and raises if one fails."""
     merged = {request.id: Output(id=request.id) for request in requests}
     for request in requests:
         engine.submit(request)
@@ -25,11 +25,8 @@ def run(engine: "Engine", requests: Sequence[Request], advance: Advance = no_pro
         for output in engine.step():
             if output.error:
                 raise ArcError(output.error)
-            whole = merged[output.id]
-            whole.tokens += output.tokens
-            whole.prompt_logprobs += output.prompt_logprobs
+            merged[output.id].extend(output)
             if output.finish_reason:
-                whole.finish_reason = output.finish_reason
                 advance(1)
     return list(merged.values())
 
