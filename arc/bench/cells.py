@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from arc.types.errors import UsageError
 from arc.types.request import Request, Sampling
+from arc.types.status import CacheStatus
 
 Mode = Literal["decode", "closed", "job", "trace"]
 
@@ -21,6 +22,7 @@ DEFAULT_MAX_TOKENS = 256
 SPREAD = (144, 24, 320, 64, 260, 40, 200, 96)  # scaled by prompt_tokens / DEFAULT_PROMPT_TOKENS
 # One token comes from the prefill, one ends the warm-up, and the last ends the timed window.
 FEWEST_DECODE_TOKENS = 4
+FILL = 0  # in place of a prompt length: whatever fills the cache, which only a running engine knows
 CLOSED_LOOP_ROUNDS = 2  # each client is replaced this often within the timed window
 
 
@@ -40,7 +42,16 @@ class Cell(Struct, frozen=True, kw_only=True):
         if self.mode == "trace":
             return f"trace of {self.batch} at {self.speed:g}x"
         mode = "" if self.mode == "decode" else f"{self.mode} "
-        return f"{mode}{self.regime} B={self.batch} prompt={self.prompt_tokens} new={self.max_tokens}"
+        prompt = "fill" if self.prompt_tokens == FILL else self.prompt_tokens
+        return f"{mode}{self.regime} B={self.batch} prompt={prompt} new={self.max_tokens}"
+
+    def sized_for(self, cache: CacheStatus) -> "Cell":
+        if self.prompt_tokens != FILL:
+            return self
+        # Of each sequence's share, one page is left for its sinks, and at least one for it to grow into.
+        share = cache.tokens // cache.page_size // self.batch
+        length = (share - 1) * cache.page_size - max(self.max_tokens, cache.page_size)
+        return structs.replace(self, prompt_tokens=max(1, length))
 
 
 class Grid(Struct, frozen=True, kw_only=True):
@@ -57,6 +68,8 @@ class Grid(Struct, frozen=True, kw_only=True):
             raise UsageError(
                 f"a cell needs at least {FEWEST_DECODE_TOKENS} new tokens, to have a step to time"
             )
+        if FILL in self.prompts and set(self.regimes) != {"uniform"}:
+            raise UsageError("prompt=fill needs the uniform regime")
         product = itertools.product(self.modes, self.prompts, self.news, self.regimes, self.batches)
         return [
             Cell(mode=cast(Mode, mode), regime=regime, batch=batch, prompt_tokens=prompt, max_tokens=new)
@@ -70,8 +83,11 @@ class Grid(Struct, frozen=True, kw_only=True):
         for word in text.lower().split():
             key, _, value = word.partition("=")
             names = tuple(word.split(","))
-            if key in counts:
-                field, values = counts[key], cast(tuple[str | int, ...], parse_counts(value, f"{key}="))
+            values: tuple[str | int, ...]
+            if word == "prompt=fill":
+                field, values = "prompts", (FILL,)
+            elif key in counts:
+                field, values = counts[key], parse_counts(value, f"{key}=")
             elif set(names) <= set(REGIMES) or set(names) <= set(MODES):
                 field, values = "regimes" if names[0] in REGIMES else "modes", names
             else:

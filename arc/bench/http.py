@@ -15,6 +15,7 @@ from arc.types.status import Status
 T = TypeVar("T")
 
 TURN_SECONDS = 0.002  # between two looks at the flights; tokens are stamped as they arrive, not then
+READ_BYTES = 1 << 15
 
 
 class _Choice(Struct, gc=False):
@@ -136,6 +137,9 @@ class HttpTarget:
                 self.finished.append(flight)
 
     async def _read(self, response: aiohttp.ClientResponse, flights: list[Flight]) -> None:
+        if response.connection and response.connection.transport:
+            # asyncio allocates this much for each read. Its default of 256 kB is slow for a single token.
+            response.connection.transport.max_size = READ_BYTES  # type: ignore[attr-defined]
         rest = b""
         while data := await response.content.readany():
             now = clock()

@@ -61,7 +61,7 @@ class Load:
             self._advance()
         self.closing = self._status().counters
 
-        first_finish = min(flight.times[-1] for flight in self.flights if flight.finished)
+        first_finish = min(flight.times[-1] for flight in self.flights if flight.finished and flight.times)
         decoding = [time for flight in self.flights for time in flight.times[1:2] if time <= first_finish]
         if len(decoding) < len(self.flights):
             raise Void(

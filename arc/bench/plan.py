@@ -57,6 +57,8 @@ class Plan:
         names = [arm.name for arm in self.arms]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise UsageError(f"two arms are named {twice}")
+        if self.isolate_unresolved and len(self.arms) == 1:
+            raise UsageError("one arm has no ratio to resolve: give --isolate a cell, or add an --arm")
         for arm in self.arms:
             arm.check()
         self.arms = [arm if arm.client.url else self._resolved(arm) for arm in self.arms]

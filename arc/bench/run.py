@@ -108,6 +108,7 @@ class Run:
             return self.broken[arm.name].applied_to(blank(task))
         try:
             session = self.sessions.get(arm.name) or self._start(arm)
+            task = self.plan.task(arm, cell := cell.sized_for(self.arms[arm.name].cache), repeat)
             result = session.measure(task, heartbeat=lambda: self.watch.check(self._engines_on_gpu()))
             self.watch.check(self._engines_on_gpu())
         except Void as void:

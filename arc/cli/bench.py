@@ -1,11 +1,11 @@
 """`arc bench`."""
 
 import os
-import re
 import shlex
 import signal
 from collections.abc import Iterable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
 
@@ -26,6 +26,7 @@ from flags import API_KEY_VARIABLE, flag_name
 
 VOID_STATUS = 3
 COMMAND_LINE = "arc.bench.command"  # the key in `ctx.meta`
+UNRECORDED = ("--api-key", "--json", "--markdown", "--svg")  # a secret, and paths that change no figure
 UNRESOLVED = "unresolved"
 # Options that would do nothing without one of these others.
 NEEDS = {"trace_rows": {"trace"}, "speed": {"trace"}}
@@ -39,8 +40,12 @@ svg_option = option("--svg", type=FILE, help="Write a plot.")
 
 class Bench(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        line = shlex.join(["arc", "bench", *args])
-        ctx.meta[COMMAND_LINE] = re.sub(r"'?--api-key[ =]('[^']*'|\S)+", "--api-key=KEY", line)
+        kept = [
+            word
+            for before, word in pairwise(["", *args])
+            if before not in UNRECORDED and word.partition("=")[0] not in UNRECORDED
+        ]
+        ctx.meta[COMMAND_LINE] = shlex.join(["arc", "bench", *kept])
         return super().parse_args(ctx, args)
 
 

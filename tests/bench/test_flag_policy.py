@@ -1,0 +1,107 @@
+"""No flag is parked: each is tested in both states, and a default follows its recorded evidence."""
+
+import ast
+from dataclasses import replace
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from arc.bench.flip import parked
+from arc.bench.tables import records
+from arc.cli import main
+from arc.plugins import discovery
+from flags import CORE_FLAGS, OVERLAP
+from tests.bench.fakes import FakeEngine
+from tests.bench.flip_plugin import SHORTCUT
+
+ROOT = Path(__file__).parents[2]
+
+
+def own_flags():
+    """Not those of outside plugins, whose tests and records are in their own repositories."""
+    built_in = [each for each in discovery.plugins() if each.entry_point.value.startswith("arc_plugins.")]
+    return [*CORE_FLAGS, *(flag for plugin in built_in for flag in plugin.flags)]
+
+
+def untested_states(flags, sources):
+    """Reads `pytest.mark.flag(NAME, *STATES)` from source, so that it holds for any selection of tests."""
+    marked = set()
+    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("mark.flag"):
+            name, *states = (ast.literal_eval(argument) for argument in node.args)
+            marked |= {(name, state) for state in states}
+    return sorted({(flag.name, state) for flag in flags for state in ("on", "off")} - marked)
+
+
+def test_every_flag_has_tests_in_both_states():
+    sources = [path.read_text() for path in (ROOT / "tests").rglob("test_*.py")]
+    assert untested_states(own_flags(), sources) == []
+
+
+def test_a_state_without_a_test_is_noticed():
+    source = '@pytest.mark.flag("ARC_SHORTCUT", "on")\ndef test(): pass  # mark.flag("ARC_SHORTCUT", "off")'
+    assert untested_states([SHORTCUT], [source]) == [("ARC_SHORTCUT", "off")]
+
+
+def test_every_default_agrees_with_the_records():
+    assert parked(own_flags(), records(ROOT)) == []
+
+
+@pytest.fixture
+def plugin(monkeypatch):
+    entries = [*entry_points(group="arc"), EntryPoint("shortcut", "tests.bench.flip_plugin", "arc")]
+    monkeypatch.setattr(discovery, "entry_points", lambda group: entries)
+    discovery.plugins.cache_clear()
+    yield
+    discovery.plugins.cache_clear()
+
+
+def test_explain_shows_the_flip_condition(plugin):
+    output = " ".join(CliRunner().invoke(main, ["flags", "--explain", "ARC_SHORTCUT"]).stdout.split())
+    assert "spread B=4 new=12" in output and "arc bench --flip ARC_SHORTCUT" in output
+
+
+class Faster(FakeEngine):
+    step_seconds = 0.0097
+
+
+class FasterButWrong(Faster):
+    def token(self, sequence):
+        return super().token(sequence) + (len(sequence.tokens) == 11)  # the last, past the timed window
+
+
+class Noisy(FakeEngine):
+    """Faster on average, by less than it varies."""
+
+    def submit(self, request):
+        self.step_seconds = 0.008 if len(self.seen) < 4 else 0.011
+        super().submit(request)
+
+
+class NeverEngages(Faster):
+    def mechanisms(self):
+        return {"ragged_steps": 1}
+
+
+@pytest.mark.parametrize(
+    ("engine", "passed", "reason"),
+    [
+        (Faster, True, "faster, at 1.031x"),
+        (FasterButWrong, False, "the two arms' tokens were not shown to be identical"),
+        (Noisy, False, "a tie"),
+        (type("Slower", (FakeEngine,), {"step_seconds": 0.011}), False, "slower"),
+        (NeverEngages, False, "there is no ratio"),
+    ],
+)
+def test_a_flip_passes_only_if_faster_with_identical_tokens(bench, fakes, plugin, engine, passed, reason):
+    fakes.kinds["on"] = engine
+    run = bench("--flip", "ARC_SHORTCUT")
+    assert run.status == (3 if engine is NeverEngages else 0)
+    assert run.record.flip.passed == passed and run.record.flip.reason.startswith(reason)
+    assert {cell.label for cell in run.cells} == {"spread B=4 prompt=144 new=12"}
+    assert not any(engine.config.flags[OVERLAP] for _, engine in fakes.engines)
+
+    problems = parked([SHORTCUT], [run.record]) + parked([replace(SHORTCUT, default=True)], [run.record])
+    assert len(problems) == 1 and ("still off" if passed else "no record shows") in problems[0]

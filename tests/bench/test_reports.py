@@ -1,0 +1,115 @@
+import json
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from msgspec import structs
+
+from arc.bench import record, tables
+from tests.bench.fakes import FakeEngine
+
+ROOT = Path(__file__).parents[2]
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def test_the_docs_tables_agree_with_the_records():
+    assert list(tables.outdated(ROOT)) == [], "run: arc bench docs"
+
+
+@pytest.fixture
+def ladder(bench, fakes):
+    """Two arms, of which the first cannot hold the largest batch."""
+    arms = ["--arm", "off: ARC_RAGGED_ADMISSION=0 --max-seqs 8", "--arm", "on:"]
+    return bench(*arms, "--cell", "spread B=8,9 new=256", "--cell", "B=1 new=64")
+
+
+@pytest.fixture
+def tree(tmp_path, ladder):
+    folder = tmp_path / "tree/docs/measurements"
+    folder.mkdir(parents=True)
+    shutil.copy(ROOT / "docs/measurements/peer.json", folder)
+    (folder / "quality.json").write_text('{"format": "arc-eval/1"}')
+    record.save(structs.replace(ladder.record, gpu=H100, model="configs/Qwen3-8B"), folder / "ladder.json")
+    return tmp_path / "tree"
+
+
+def test_a_marker_is_filled_and_then_checked(arc, tree):
+    page = tree / "README.md"
+    example = "    <!-- bench: example.json -->\n"
+    markers = (
+        "<!-- bench: ladder.json view=peer arms=on svg=plot.svg -->\n<!-- bench: ladder.json view=arms -->\n"
+    )
+    page.write_text(f"Before.\n{example}{markers}After.\n")
+    assert arc("docs", tree, "--check").status == 1
+    assert arc("docs", tree).status == 0
+    text = page.read_text()
+    assert text.startswith(f"Before.\n{example}") and text.endswith("<!-- /bench -->\nAfter.\n")
+    assert "| spread B=8 prompt=144 new=256 | on | 800.0 | 1.00 | 10.00 | 6.85 | 0.68x |" in text
+    assert (
+        "| uniform B=1 prompt=144 new=64 | on | 100.0 | 1.00 | 10.00 | - | - |" in text
+    )  # not the peer's cell
+    assert "| off | 100.0 / 1.00 / 10.00 | VOID |" in text and "800.0 / 1.00 / 10.00, 8.00x" in text
+    assert "mini-sglang 20fcd7f" in text and text.count("Qwen3-8B, dummy weights") == 2
+    assert (tree / "plot.svg").exists() and len(tables.records(tree)) == 1
+    assert arc("docs", tree, "--check").status == 0
+
+    page.write_text(text.replace("800.0", "900.0"))
+    assert arc("docs", tree, "--check").status == 1
+    arc("docs", tree)
+    assert page.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("absent.json", "cannot read"),
+        ("quality.json", "has the format 'arc-eval/1'"),
+        ("ladder.json view=pie", "no view named pie"),
+        ("ladder.json arms=of", "no arm named of"),
+        ("ladder.json cells=B=7", "no cell"),
+        ("ladder.json colour=red", "not colour"),
+    ],
+)
+def test_a_bad_marker_is_named(arc, tree, words, message):
+    (tree / "docs/page.md").write_text(f"<!-- bench: {words} -->\n")
+    run = arc("docs", tree)
+    assert run.status == 1 and "page.md" in run.stderr and message in run.stderr
+
+
+def test_taking_turns_does_not_flatter_an_arm_beside_the_peer(arc, tree):
+    shown = arc("show", tree / "docs/measurements/ladder.json", "--view", "peer", "--markdown", "-")
+    assert "| off | 100.0 | 1.00 | 10.00 | 6.85 | 0.09x |" in shown.stdout
+
+
+def test_the_plot_draws_each_cell_that_passed(arc, ladder, tmp_path):
+    assert arc("show", ladder.path, "--svg", tmp_path / "plot.svg").status == 3
+    svg = ElementTree.parse(tmp_path / "plot.svg")
+    lines = [line.get("points").split() for line in svg.iterfind(".//{*}polyline")]
+    assert sorted(map(len, lines)) == [1, 1, 1, 2]
+    assert "not drawn: 1" in "".join(svg.getroot().itertext())
+
+
+def test_capacity_shows_what_was_really_held(arc, ladder):
+    row = arc("show", ladder.path, "--view", "capacity", "--arms", "on").stdout.splitlines()[1]
+    assert row.split()[2:6] == ["auto", "1,000", "65,536", f"{1148 + 144 + 9 * 255:,}"]
+
+
+def test_the_latency_view_names_the_fastest_replay_within_its_limits(arc, bench, fakes, tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("time,prompt tokens,output tokens\n" + "".join(f"{i},900,5\n" for i in range(30)))
+    run = bench("--trace", trace, "--speed", "4,2,100", "--svg", tmp_path / "plot.svg")
+    assert "100 ms: 4x" in arc("show", run.path, "--view", "latency").stdout
+    assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}polyline")) == 4
+
+
+def test_compare_gives_b_over_a_and_warns_of_other_hardware(arc, bench, fakes):
+    before = bench("--cell", "B=2")
+    fakes.kinds["new"] = type("Engine", (FakeEngine,), {"step_seconds": 0.005})
+    after = bench("--cell", "B=2", "--arm", "new")
+    same = arc("compare", before.path, after.path)
+    assert (same.status, same.stderr) == (0, "") and "2.00x" in same.stdout
+
+    after.path.write_text(json.dumps(json.loads(after.path.read_text()) | {"gpu": H100}))
+    assert "the hardware differs" in arc("compare", before.path, after.path).stderr
+    assert "no arm and cell in common" in arc("compare", before.path, bench("--cell", "B=3").path).stderr
