@@ -5,6 +5,7 @@ that command alone, and `[flags]` sets flags.
 """
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,10 @@ class ConfigFile:
             # Numbers stay text, to be read by the same code as on the command line: 1.5 is no integer.
             self.content = tomli.loads(self.text, parse_float=str)
         except tomli.TOMLDecodeError as error:
-            raise UsageError(
-                f"{path}: {error}; TOML wants key = value, each key once, text in quotes"
-            ) from None
+            hint = "TOML wants key = value, each key once, text in quotes"
+            if pasted := re.search("[\u00a0\u201c\u201d]", self.text):
+                hint = f"the file has a {unicodedata.name(pasted[0]).lower()}, as pasted text often does"
+            raise UsageError(f"{path}: {error}; {hint}") from None
 
     def flags(self) -> dict[str, str]:
         known = {flag.name: flag for flag in all_flags()}

@@ -84,6 +84,7 @@ def test_one_file_serves_every_command(file, monkeypatch):
         ("max-seqs = true", "line 1: max-seqs: it takes a value"),
         ("max-seqs = 1\nmax_seqs = 2", "line 2: max_seqs is set twice"),
         ("\ndevice = cpu", "line 2"),
+        ("max-seqs =\u00a04", "no-break space"),
         (b"\n# caf\xe9\n", "line 2: this is not UTF-8"),
     ],
 )
