@@ -78,7 +78,8 @@ def against(arc, server, tmp_path):
 def test_a_running_server_is_measured(against, server, transport, requests):
     run = against("--transport", transport)
     (cell,) = run.cells
-    assert (run.status, cell.offered_per_step) == (0, 3) and cell.tok_s > 0 and cell.ms_per_step > 0
+    assert run.status == 0 and cell.tok_s > 0 and cell.ms_per_step > 0
+    assert cell.offered_per_step == pytest.approx(3, rel=0.05)  # separate clients may finish a step apart
     assert run.record.foreign_processes.startswith("could not be checked")
     assert [body["start_together"] for body in server.bodies] == [requests == 1] * requests
     assert all(body["ignore_eos"] and body["temperature"] == 0 for body in server.bodies)
