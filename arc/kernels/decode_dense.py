@@ -63,8 +63,7 @@ def _dense_splits(
         else:
             page = tl.load(Table + row * table_width + position // PAGE, live, 0)
         Keys = slots.keys_at(Storage, page.to(tl.int64) * PAGE + position % PAGE, head, KV_HEADS, DIM)
-        keys = slots.load(Keys, live[:, None], queries.dtype)
-        values = slots.load(Keys + DIM, live[:, None], queries.dtype)
+        keys, values = slots.load_pair(Keys, live[:, None], queries.dtype, DIM)
         visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
         out, top, mass = attend_tile(queries, keys, values, visible, scale * LOG2_E, out, top, mass)
     column, mass = tl.arange(0, PADDED), tl.maximum(mass, 1e-30)

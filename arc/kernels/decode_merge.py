@@ -42,20 +42,13 @@ def _attend_exact(
     out, top, mass = no_tiles(COLUMNS, DIM)
     # The head page is read once the first page is: until then the ring has the sinks.
     sink = tl.arange(0, 16)
-    Keys, live = slots.keys_at(Sinks, sink, 0, 1, DIM), (sink < tl.minimum(tl.max(ends), SINKS))[:, None]
-    sink_keys, sink_values = (
-        slots.load(Keys, live, queries.dtype),
-        slots.load(Keys + DIM, live, queries.dtype),
-    )
+    live = (sink < tl.minimum(tl.max(ends), SINKS))[:, None]
+    sink_keys, sink_values = slots.load_pair(slots.keys_at(Sinks, sink, 0, 1, DIM), live, queries.dtype, DIM)
     oldest, newest = tl.maximum(begins, ends), tl.max(positions)
     for start in range(tl.min(oldest), newest + 1, STEP):
         position = start + tl.arange(0, STEP)
         Keys = slots.keys_at(Rings, row * RING + position % RING, head, KV_HEADS, DIM)
-        written = (position <= newest)[:, None]
-        keys, values = (
-            slots.load(Keys, written, queries.dtype),
-            slots.load(Keys + DIM, written, queries.dtype),
-        )
+        keys, values = slots.load_pair(Keys, (position <= newest)[:, None], queries.dtype, DIM)
         visible = (position[None, :] >= oldest[:, None]) & (position[None, :] <= positions[:, None])
         out, top, mass = attend_tile(queries, keys, values, visible, scale, out, top, mass)
     seen = (sink[None, :] >= begins[:, None]) & (sink[None, :] < tl.minimum(ends, SINKS)[:, None])
@@ -89,14 +82,14 @@ def _merge(
 
     out, top, mass = no_tiles(COLUMNS, DIM)
     for start in range(0, count, SPLITS):
-        split = start + tl.arange(0, SPLITS)[:, None]
-        at = ((first + split) * KV_HEADS + head) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        split = start + tl.arange(0, SPLITS)[None, :]
+        at = ((first + split) * KV_HEADS + head) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
         log_masses = tl.load(LogMasses + at, split < count, float("-inf"))
         outs = tl.load(Outs + at[:, :, None] * DIM + channel[None, :, :], (split < count)[:, :, None], 0.0)
-        new_top = tl.maximum(top, tl.max(log_masses, 0))
-        keep, weights = tl.exp2(top - new_top), tl.exp2(log_masses - new_top[None, :])
-        out = out * keep[:, None] + tl.sum(outs * weights[:, :, None], 0)
-        top, mass = new_top, mass * keep + tl.sum(weights, 0)
+        new_top = tl.maximum(top, tl.max(log_masses, 1))
+        keep, weights = tl.exp2(top - new_top), tl.exp2(log_masses - new_top[:, None])
+        out = out * keep[:, None] + tl.sum(outs * weights[:, :, None], 1)
+        top, mass = new_top, mass * keep + tl.sum(weights, 1)
     if Rings is not None:
         new_top = tl.maximum(top, exact_top)
         keep, exact_keep = tl.exp2(top - new_top), tl.exp2(exact_top - new_top)

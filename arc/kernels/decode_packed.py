@@ -68,6 +68,7 @@ def _packed_splits(
     steps = (tl.load(Steps + query) * (scale * LOG2_E))[None, :]
     begins = tl.maximum(tl.load(Begins + token).to(tl.int32), SINKS)[None, :]
     ends = tl.load(Ends + token).to(tl.int32)[None, :]
+    clear_begin, clear_end = tl.max(begins), tl.min(ends)  # every query sees the pages between these
     out, masses = tl.zeros([DIM, PADDED], tl.float32), tl.zeros([PAGE, PADDED], tl.float32)
     top = tl.full([PADDED], NO_SCORE, tl.float32)
     Row = Table + row * table_width + 1
@@ -89,8 +90,10 @@ def _packed_splits(
         )
         scores = tl.dot(keys, queries, out_dtype=tl.int32).to(tl.float32)
         scores = scores * (key_scales * codes.codebook(LAYOUT.key_bits).unit)[:, None] + shared
-        visible = (offset[:, None] >= begins - index * PAGE) & (index * PAGE < ends)
-        scores = tl.where(visible, scores * steps, float("-inf"))
+        scores *= steps
+        if (index * PAGE < clear_begin) | (index * PAGE >= clear_end):
+            visible = (offset[:, None] >= begins - index * PAGE) & (index * PAGE < ends)
+            scores = tl.where(visible, scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 0))
         keep = tl.exp2(top - new_top)[None, :]

@@ -14,6 +14,7 @@ SKINNY_TOKENS = 64
 
 
 class Tiling(NamedTuple):
+    tokens: int
     rows: int  # of the weight, per program
     depth: int
     stages: int
@@ -21,8 +22,11 @@ class Tiling(NamedTuple):
     prefetch: int = 1024  # columns of each row
 
 
-def _tiling(tokens: int, rows: int) -> Tiling:
-    return Tiling(32, 256, 5) if rows <= 8192 else Tiling(64, 128, 3)
+def _tiling(tokens: int, rows: int, width: int) -> Tiling | None:
+    if tokens > SKINNY_TOKENS:
+        return None
+    block = max(16, triton.next_power_of_2(tokens))
+    return Tiling(block, 32, 256, 4) if rows <= 8192 else Tiling(block, 64, 128, 3)
 
 
 def linear_reference(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
@@ -42,8 +46,8 @@ def _skinny_linear(
     OUT: tl.constexpr, IN: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, k = tl.arange(0, TOKENS)[:, None], tl.arange(0, DEPTH)[None, :]
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token, k = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, DEPTH)[None, :]
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     if GATED:  # each gate row beside its up row, so that one thread ends up with both sums
         row = row // 2 + row % 2 * OUT
     Rows = Weight + row[:, None].to(tl.int64) * IN
@@ -62,21 +66,21 @@ def _skinny_linear(
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (TOKENS, ROWS // 2, 2)))
         sums = _silu_gate(gate, up)
-    column = tl.program_id(0) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    column = tl.program_id(1) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     tl.store(Out + token * OUT + column, sums, token < tokens)
 
 
 @kernel_for(linear_reference)
 def linear(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     (tokens, width), rows = x.shape, len(weight)
-    if tokens > SKINNY_TOKENS or x.dtype == torch.float32 or rows % 64 or width % 64:
+    tiling = _tiling(tokens, rows, width)
+    if not tiling or x.dtype == torch.float32 or rows % tiling.rows or width % 64:
         y = F.linear(x, weight)
         return silu_gate(y) if gated else y
     out = x.new_empty(tokens, rows // 2 if gated else rows)
-    tiling = _tiling(tokens, rows)
     depth = min(tiling.depth, width & -width)
-    _skinny_linear[(rows // tiling.rows,)](
-        x, weight, out, tokens, out.shape[1], width, gated, max(16, triton.next_power_of_2(tokens)),
+    _skinny_linear[triton.cdiv(tokens, tiling.tokens), rows // tiling.rows](
+        x, weight, out, tokens, out.shape[1], width, gated, tiling.tokens,
         tiling.rows, depth, tiling.prefetch * dependent_launch(),
         num_stages=tiling.stages, num_warps=tiling.warps, launch_pdl=dependent_launch(),
     )  # fmt: skip

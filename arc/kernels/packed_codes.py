@@ -7,25 +7,20 @@ cores without passing through it again.
 import triton
 import triton.language as tl
 
-from arc.kernels.packed_format import CODEBOOKS, FP16_MAX, fragment_shape
+from arc.kernels.packed_format import FP16_MAX, codebook, fragment_shape
 
 _FP16_MAX = tl.constexpr(FP16_MAX)
 
 
 @triton.constexpr_function
-def codebook(bits: int) -> object:
-    return CODEBOOKS[bits]
-
-
-@triton.constexpr_function
 def _table_word(bits: int, index: int) -> int:
     """Four int8 entries of the table that `prmt` reads: all the levels, or at 4 bits their magnitudes."""
-    return sum((level & 255) << 8 * i for i, level in enumerate(CODEBOOKS[bits].levels[4 * index :][:4]))
+    return sum((level & 255) << 8 * i for i, level in enumerate(codebook(bits).levels[4 * index :][:4]))
 
 
 @triton.constexpr_function
-def _fragment(rows: int, columns: int, axis: int) -> int:
-    return fragment_shape(rows, columns)[axis]
+def _log2(size: int) -> int:
+    return size.bit_length() - 1
 
 
 @triton.jit
@@ -34,7 +29,7 @@ def rotate(x: tl.tensor) -> tl.tensor:
     rows: tl.constexpr = x.shape[0]
     dim: tl.constexpr = x.shape[1]
     second = tl.arange(0, 2)[None, :, None] == 1
-    for stage in tl.static_range(dim.bit_length() - 1):
+    for stage in tl.static_range(_log2(dim)):
         pairs = tl.reshape(x, (rows * dim >> stage + 1, 2, 1 << stage))
         total = tl.sum(pairs, 1, keep_dims=True)
         x = tl.reshape(tl.where(second, total - 2 * pairs, total), (rows, dim))
@@ -86,20 +81,18 @@ def _plane_words(Planes: tl.tensor, plane: tl.constexpr, WORDS: tl.constexpr) ->
 @triton.jit
 def _load_plane(Planes: tl.tensor, plane: tl.constexpr, R: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     words = tl.load(_plane_words(Planes, plane, R * C // 32))
-    words = tl.reshape(
-        words, (_fragment(R, C, 0), _fragment(R, C, 2), _fragment(R, C, 1), 4, _fragment(R, C, 3))
-    )
-    return tl.reshape(tl.permute(words, (0, 2, 1, 4, 3)), (R // 8, C // 4))
+    cut: tl.constexpr = fragment_shape(R, C)
+    words = tl.reshape(words, (cut[0], cut[2], cut[1], 8))
+    return tl.reshape(tl.permute(words, (0, 2, 1, 3)), (R // 8, C // 4))
 
 
 @triton.jit
 def _store_plane(
     Planes: tl.tensor, plane: tl.constexpr, words: tl.tensor, R: tl.constexpr, C: tl.constexpr
 ) -> None:
-    words = tl.reshape(
-        words, (_fragment(R, C, 0), _fragment(R, C, 1), _fragment(R, C, 2), _fragment(R, C, 3), 4)
-    )
-    words = tl.reshape(tl.permute(words, (0, 2, 1, 4, 3)), (R * C // 32,))
+    cut: tl.constexpr = fragment_shape(R, C)
+    words = tl.reshape(words, (cut[0], cut[1], cut[2], 8))
+    words = tl.reshape(tl.permute(words, (0, 2, 1, 3)), (R * C // 32,))
     tl.store(_plane_words(Planes, plane, R * C // 32), words)
 
 

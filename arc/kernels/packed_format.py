@@ -1,35 +1,35 @@
 """The bytes of a TurboQuant page, with the torch code that defines them. docs/kv-cache.md draws it."""
 
 import functools
+from types import SimpleNamespace
 
 import torch
+import triton
 from torch import Tensor
 
 from arc.types.footprint import PageLayout
 
 SINKS = 4
 FP16_MAX = 65504.0
-# The positive half of the Lloyd-Max codebook for a unit Gaussian, by bit width.
-_MAGNITUDES = {
-    2: (0.4528, 1.5104),
-    3: (0.2451, 0.7560, 1.3440, 2.1520),
-    4: (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326),
-}
 
 
-class Codebook:
-    """Levels are int8, so that they feed the integer tensor cores. A code is a sign bit over a magnitude."""
+@triton.constexpr_function
+def codebook(bits: int) -> SimpleNamespace:
+    """Lloyd-Max levels for a unit Gaussian, as int8 so that they feed the integer tensor cores.
 
-    def __init__(self, bits: int) -> None:
-        self.bits = bits
-        self.unit = _MAGNITUDES[bits][-1] / 127  # what one int8 step is worth
-        self.magnitudes = tuple(round(level / self.unit) for level in _MAGNITUDES[bits])
-        self.levels = self.magnitudes + tuple(-level for level in self.magnitudes)
-        pairs = zip(self.magnitudes, self.magnitudes[1:], strict=False)
-        self.edges = tuple((low + high) / 2 * self.unit for low, high in pairs)
-
-
-CODEBOOKS = {bits: Codebook(bits) for bits in _MAGNITUDES}
+    A code is a sign bit over the index of a magnitude. `unit` is what one int8 step is worth, and `edges`
+    part the magnitudes. The numbers stand here because Triton's cache key covers this function's text.
+    """
+    exact = {
+        2: (0.4528, 1.5104),
+        3: (0.2451, 0.7560, 1.3440, 2.1520),
+        4: (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326),
+    }[bits]
+    unit = exact[-1] / 127
+    magnitudes = tuple(round(level / unit) for level in exact)
+    edges = tuple((low + high) / 2 * unit for low, high in zip(magnitudes, magnitudes[1:], strict=False))
+    levels = magnitudes + tuple(-level for level in magnitudes)
+    return SimpleNamespace(unit=unit, magnitudes=magnitudes, levels=levels, edges=edges)
 
 
 def sink_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -59,8 +59,8 @@ def encode(exact: Tensor, skip: int, gains: Tensor, layout: PageLayout) -> Tenso
     mean = keys[:, skip:].mean(1)
     mean_scale = mean.abs().amax(-1, keepdim=True).clamp_min(1e-20) / 127
     mean = (mean / mean_scale + 0.5).floor()
-    key_codes, key_scales = _quantise(keys - (mean * mean_scale)[:, None], CODEBOOKS[layout.key_bits])
-    value_codes, value_scales = _quantise(values, CODEBOOKS[layout.value_bits])
+    key_codes, key_scales = _quantise(keys - (mean * mean_scale)[:, None], layout.key_bits)
+    value_codes, value_scales = _quantise(values, layout.value_bits)
     sections = (
         _to_planes(key_codes, layout.key_bits),
         _to_planes(value_codes.mT, layout.value_bits),
@@ -85,8 +85,9 @@ def decode(pages: Tensor, gains: Tensor, layout: PageLayout) -> Tensor:
     return rotated @ hadamard(layout.dim, pages.device) / gains
 
 
-def _quantise(x: Tensor, book: Codebook) -> tuple[Tensor, Tensor]:
+def _quantise(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """Codes, and the scale |x|²/⟨x, levels⟩ under which inner products are unbiased."""
+    book = codebook(bits)
     energy = x.square().sum(-1, keepdim=True)
     rms = (energy / x.shape[-1]).sqrt()
     index = sum(((x.abs() > edge * rms).long() for edge in book.edges), torch.zeros_like(x, dtype=torch.long))
@@ -95,22 +96,23 @@ def _quantise(x: Tensor, book: Codebook) -> tuple[Tensor, Tensor]:
     return (index + (x < 0) * len(book.magnitudes)).to(torch.uint8), scales
 
 
-def fragment_shape(rows: int, columns: int) -> tuple[int, int, int, int, int]:
-    """Cuts an eighth of a tile into (row block, row, column block, word, lane); a word is 4 columns.
+@triton.constexpr_function
+def fragment_shape(rows: int, columns: int) -> tuple[int, int, int]:
+    """Cuts an eighth of a tile into (row blocks, rows in a block, blocks of 32 columns).
 
-    Words are stored in the order (row block, column block, row, lane, word), which is how a warp holds
-    a tensor core's left operand: each thread reads 16 neighbouring bytes, with no bank conflict.
+    It is stored block by block, which is how a warp holds a tensor core's left operand: its threads read
+    neighbouring bytes, with no bank conflict.
     """
-    row, word = min(8, rows // 8), min(4, columns // 16)
-    return rows // 8 // row, row, columns // 16 // word, word, 4
+    height = min(8, rows // 8)
+    return rows // 8 // height, height, columns // 32
 
 
 @functools.cache
 def _storage_order(rows: int, columns: int, device: torch.device) -> Tensor:
     """Where in the flattened tile each stored code belongs, quarter by quarter."""
-    cells = torch.arange(rows * columns, device=device).view(4, 2, *fragment_shape(rows, columns), 4)
+    cells = torch.arange(rows * columns, device=device).view(4, 2, *fragment_shape(rows, columns), 8, 4)
     # A 32-bit word holds four columns from each half of its quarter.
-    return cells.permute(0, 2, 4, 3, 6, 5, 1, 7).flatten()
+    return cells.permute(0, 2, 4, 3, 5, 1, 6).flatten()
 
 
 def _to_planes(codes: Tensor, bits: int) -> Tensor:
@@ -140,6 +142,6 @@ def _from_planes(packed: Tensor, bits: int, rows: int, columns: int) -> Tensor:
         quarters += [plane >> 2 for plane in planes]
     stored = torch.cat(quarters, -1)
     codes = torch.empty_like(stored).index_copy_(-1, _storage_order(rows, columns, packed.device), stored)
-    book = CODEBOOKS[bits]
+    book = codebook(bits)
     levels = torch.tensor(book.levels, device=packed.device) * book.unit
     return levels.index_select(0, codes.flatten().int()).view(*packed.shape[:-1], rows, columns)

@@ -64,7 +64,7 @@ def store(Target: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def load(Source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def _load(Source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Masked slots read as 0: they may hold stale NaNs, which a zero weight would not hide."""
     x = tl.load(Source, mask, 0, cache_modifier=".cg")
     if x.dtype == tl.uint8:
@@ -74,6 +74,13 @@ def load(Source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
             bits = x.to(tl.uint16)
             x = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256.0
     return x.to(dtype)
+
+
+@triton.jit
+def load_pair(
+    Keys: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    return _load(Keys, mask, dtype), _load(Keys + DIM, mask, dtype)
 
 
 def copy_slots_reference(source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
@@ -89,10 +96,9 @@ def _copy_slots(
     live = index < count
     source = keys_at(Source, tl.load(SourceSlots + index, live), head, HEADS, DIM)
     target = keys_at(Target, tl.load(TargetSlots + index, live), head, HEADS, DIM)
-    for offset in tl.static_range(0, 2 * DIM, DIM):
-        tl.store(
-            target + offset, load(source + offset, live[:, None], Target.dtype.element_ty), live[:, None]
-        )
+    keys, values = load_pair(source, live[:, None], Target.dtype.element_ty, DIM)
+    tl.store(target, keys, live[:, None])
+    tl.store(target + DIM, values, live[:, None])
 
 
 @kernel_for(copy_slots_reference)

@@ -1,42 +1,35 @@
 """How many bytes the cache takes, known before anything is allocated."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from arc.types.stream import CacheType, Stream
 
 
 @dataclass(frozen=True)
 class PageLayout:
-    """Byte offsets within one KV head's share of a TurboQuant page. Keys' codes come first, at 0."""
+    """One KV head's share of a TurboQuant page.
+
+    The offsets are fields so that they are part of the key under which Triton caches a kernel.
+    """
 
     tokens: int
     dim: int
     key_bits: int
     value_bits: int
+    # Where each section starts, in bytes. The keys' codes come first, at 0.
+    values: int
+    mean: int
+    key_scales: int
+    value_scales: int
+    mean_scale: int  # eight copies of it, so that every head starts on a memory sector
+    size: int
 
-    @property
-    def values(self) -> int:
-        return self.key_bits * self.tokens * self.dim // 8
-
-    @property
-    def mean(self) -> int:
-        return self.values + self.value_bits * self.tokens * self.dim // 8
-
-    @property
-    def key_scales(self) -> int:
-        return self.mean + self.dim
-
-    @property
-    def value_scales(self) -> int:
-        return self.key_scales + 2 * self.tokens
-
-    @property
-    def mean_scale(self) -> int:
-        return self.value_scales + 2 * self.tokens
-
-    @property
-    def size(self) -> int:
-        return self.mean_scale + 32  # eight copies, so that every head starts on a memory sector
+    @classmethod
+    def of(cls, tokens: int, dim: int, key_bits: int, value_bits: int) -> "PageLayout":
+        plane = tokens * dim // 8
+        sections = (key_bits * plane, value_bits * plane, dim, 2 * tokens, 2 * tokens, 32)
+        return cls(tokens, dim, key_bits, value_bits, *accumulate(sections))
 
 
 @dataclass(frozen=True)
@@ -58,7 +51,7 @@ class Footprint:
         return 2 * self.page_size if self.cache_type.packed else 0
 
     def layout(self, stream: Stream) -> PageLayout:
-        return PageLayout(
+        return PageLayout.of(
             self.page_size, stream.head_dim, self.cache_type.key_bits, self.cache_type.value_bits
         )
 

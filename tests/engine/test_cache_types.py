@@ -1,0 +1,130 @@
+"""Quantised caches: close to the unquantised one, and the same cache however it was filled."""
+
+import pytest
+import torch
+
+from arc.layers.attention import Attention
+from arc.types.request import Sampling
+from arc.types.stream import CACHE_TYPES
+from tests import checkpoints
+from tests.engine.support import distributions, engine_for, kl, prompts_of, requests_for
+
+PROMPTS = prompts_of((330, 400, 290))
+SCORE_FROM = 250
+
+
+def scored(model, cache_type, **options):
+    return distributions(engine_for(model, pa_cache_type=cache_type, **options), PROMPTS, SCORE_FROM)
+
+
+@pytest.fixture(scope="module")
+def exact(tiny_qwen3):
+    return scored(tiny_qwen3, "auto")
+
+
+def test_fewer_bits_lose_more(tiny_qwen3, exact):
+    order = ["f8e4m3", "turboquant-4", "turboquant", "turboquant-3", "turboquant-aggressive"]
+    assert {*order, "auto"} == set(CACHE_TYPES)
+    losses = [kl(exact, scored(tiny_qwen3, cache_type)) for cache_type in order]
+    assert losses == sorted(losses)
+    assert 1e-5 < losses[0] < losses[-1] < 0.25
+
+
+@pytest.mark.parametrize("cache_type", ["turboquant", "f8e4m3"])
+@pytest.mark.parametrize(
+    "sliding", [{}, {"use_sliding_window": True, "sliding_window": 150, "max_window_layers": 1}]
+)
+def test_scoring_reads_the_cache_as_decoding_does(tmp_path, cache_type, sliding):
+    model = checkpoints.write(tmp_path, "qwen3", **sliding)
+    engine = engine_for(model, pa_cache_type=cache_type, pa_block_size=32, prefix_cache_n=0)
+    [prompt] = prompts_of([100])
+    [output] = engine.generate(requests_for([prompt], 120, sampling=Sampling(temperature=1, seed=0)))
+    decoded = torch.tensor([entry.logprob for entry in output.logprobs])
+
+    def gap(engine):
+        logprobs = distributions(engine, [prompt + output.tokens], len(prompt))
+        return (logprobs[range(120), output.tokens] - decoded).abs().mean()
+
+    assert gap(engine) < 0.05 * gap(engine_for(model))
+
+
+def test_a_chunk_reads_itself_exactly_which_flatters_the_cache(tiny_qwen3, exact):
+    engine = engine_for(tiny_qwen3, pa_cache_type="turboquant", max_step_tokens=2048)
+    assert kl(exact, distributions(engine, PROMPTS, SCORE_FROM, as_decoding=False)) < 1e-6
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_balancing_makes_outlier_keys_harmless(tmp_path, monkeypatch, model_type):
+    plain = checkpoints.write(tmp_path / "plain", model_type)
+    loud = checkpoints.write(tmp_path / "loud", model_type, edit=checkpoints.add_key_outliers)
+    exact = scored(plain, "auto")
+    assert kl(exact, scored(loud, "auto")) < 1e-6
+    usual = kl(exact, scored(plain, "turboquant"))
+    assert kl(exact, scored(loud, "turboquant")) < 1.25 * usual
+    monkeypatch.setattr(Attention, "key_balance", lambda self, _: torch.ones(2, 64))
+    assert kl(exact, scored(loud, "turboquant")) > 3 * usual
+
+
+def test_a_prefix_hit_restores_the_sinks_and_the_exact_window(tiny_qwen3, exact):
+    engine = engine_for(tiny_qwen3, pa_cache_type="turboquant", max_seqs=3)
+    cold = distributions(engine, PROMPTS, SCORE_FROM)
+    engine.generate(requests_for(prompts_of([200] * 3, seed=1)))  # overwrites every row's ring
+    warm = distributions(engine, PROMPTS, SCORE_FROM)
+    assert engine.status().counters.prefix_hit_tokens == 3 * 128
+    assert not torch.equal(cold, warm)
+    assert kl(exact, warm) < 1.25 * kl(exact, cold)
+
+
+@pytest.mark.parametrize("prefix_cache_n", [None, 0])
+def test_preemption_restores_them_too(tiny_qwen3, prefix_cache_n):
+    prompts = prompts_of((330, 400, 290))
+    exact = distributions(engine_for(tiny_qwen3), prompts, 20)
+    roomy = distributions(engine_for(tiny_qwen3, pa_cache_type="turboquant"), prompts, 20)
+    engine = engine_for(
+        tiny_qwen3, pa_cache_type="turboquant", pa_context_len=768, prefix_cache_n=prefix_cache_n
+    )
+    tight = distributions(engine, prompts, 20)
+    assert engine.status().counters.preemptions > 0
+    assert kl(exact, tight) < 1.1 * kl(exact, roomy)
+
+
+def test_forks_share_their_prompt_and_agree_with_it(tiny_qwen3):
+    engine = engine_for(tiny_qwen3, pa_cache_type="turboquant", max_step_tokens=2048)
+    first, *forks = engine.generate(requests_for([PROMPTS[1]] * 3, 4))
+    assert [output.cached_tokens for output in (first, *forks)] == [0, 320, 320]
+    assert forks[0].logprobs == forks[1].logprobs
+    assert forks[0].logprobs[0].top[0][1] == pytest.approx(first.logprobs[0].top[0][1], abs=0.3)
+
+
+@pytest.mark.flag("ARC_TURBOQUANT_KV", "on", "off")
+@pytest.mark.parametrize(("flag", "cache_type"), [("0", "auto"), ("1", "turboquant")])
+def test_the_eager_cache_gives_what_the_paged_one_does(tiny_qwen3, flag, cache_type):
+    engine = engine_for(tiny_qwen3, {"ARC_TURBOQUANT_KV": flag}, paged_attn="off")
+    assert kl(scored(tiny_qwen3, cache_type), distributions(engine, PROMPTS, SCORE_FROM)) < 1e-6
+    status = engine.status()
+    assert (status.cache.type, status.cache.paged) == (cache_type, False)
+    assert bool(status.counters.eager_turboquant_steps) == (flag == "1")
+    assert status.counters.prefix_query_tokens == 0
+
+
+@pytest.mark.parametrize("cache_type", CACHE_TYPES)
+def test_capacity_is_that_of_the_tensors_and_within_the_budget(tiny_qwen3, cache_type):
+    engine = engine_for(tiny_qwen3, pa_cache_type=cache_type, pa_context_len=None, pa_memory_mb=8)
+    cache = engine.status().cache
+    assert 0.97 * 2**23 < cache.bytes < 1.001 * 2**23
+    assert cache.bytes_per_token == cache.bytes / cache.tokens >= cache.page_bytes_per_token
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_prompt_that_nearly_fills_a_packed_cache_is_scored_in_chunks(tiny_qwen3, device):
+    engine = engine_for(
+        tiny_qwen3, device=device, pa_cache_type="turboquant", pa_context_len=2048, max_step_tokens=300
+    )
+    if device == "cuda":
+        reserved = torch.cuda.max_memory_allocated()  # warm-up's peak, and the cache
+        reserved += engine.status().cache.bytes
+    [output] = engine.generate(requests_for(prompts_of([2047]), 5, score_from=1))
+    assert (len(output.prompt_logprobs), len(output.tokens), output.finish_reason) == (2046, 1, "length")
+    assert all(-50 < entry.logprob < 0 for entry in output.prompt_logprobs)
+    if device == "cuda":
+        assert torch.cuda.max_memory_allocated() <= reserved

@@ -1,0 +1,200 @@
+"""Each kernel against its reference: the `device` fixture compares the two on every call."""
+
+import importlib
+import pkgutil
+
+import pytest
+import torch
+
+import arc.kernels
+from arc.cache.batch import Batch
+from arc.cache.cache import Cache
+from arc.cache.store import Chunk, Decodes, Prefills
+from arc.kernels.decode_dense import TILE, dense_attention
+from arc.kernels.decode_merge import PackedLayer
+from arc.kernels.decode_packed import packed_attention
+from arc.kernels.decode_plan import Reads, plan_splits
+from arc.kernels.dispatch import Op
+from arc.kernels.heads import Heads, Writes, finish_heads
+from arc.kernels.linear import linear
+from arc.kernels.norm import add_rms_norm
+from arc.kernels.packed_pages import PageJobs, pack_pages
+from arc.kernels.sample import sample
+from arc.types.footprint import Footprint, PageLayout
+from arc.types.stream import CACHE_TYPES, Stream
+from tests.kernels.conftest import TARGET, checked
+
+
+def on_gpu_only(*values):
+    return pytest.param(*values, marks=pytest.mark.skipif(bool(TARGET), reason="too slow without a GPU"))
+
+
+def random_heads(tokens, stream, dtype, device, normed=True):
+    qkv = torch.randn(tokens, stream.query_heads + 2 * stream.kv_heads, stream.head_dim, device=device)
+    qkv[:, stream.query_heads : -stream.kv_heads] += 1  # keys share a mean, as real ones do
+    angles = torch.rand(tokens, stream.head_dim // 2, device=device)
+    norms = (1.3 + 0.2 * torch.randn(2, stream.head_dim, device=device)).to(dtype) if normed else (None, None)
+    return Heads(qkv.to(dtype), torch.stack([angles.cos(), angles.sin()], -1), *norms, 1e-6)
+
+
+def poison(tensor):
+    tensor.fill_(255 if tensor.dtype == torch.uint8 else torch.nan)
+
+
+@pytest.mark.parametrize(
+    ("cache_type", "dim", "group", "page", "window", "dtype"),
+    [
+        ("turboquant", 128, 4, 64, None, None),
+        ("turboquant-aggressive", 64, 3, 32, 100, None),
+        ("auto", 128, 4, 64, None, None),
+        ("f8e4m3", 48, 1, 16, 100, None),
+        *(
+            on_gpu_only(cache_type, dim, group, 64, None, None)
+            for cache_type in CACHE_TYPES
+            for dim, group in [(64, 7), (128, 16), (256, 4)]
+        ),
+        on_gpu_only("turboquant", 128, 1, 32, None, torch.float16),
+        on_gpu_only("turboquant", 256, 16, 32, 200, None),
+        on_gpu_only("turboquant", 64, 2, 64, None, torch.float32),
+        on_gpu_only("auto", 256, 2, 4, 9, torch.float32),
+    ],
+)
+def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, group, page, window, dtype):
+    stream, dtype = Stream(query_heads=2 * group, kv_heads=2, head_dim=dim, window=window), dtype or half
+    footprint = Footprint(CACHE_TYPES[cache_type], page, dtype.itemsize)
+    cache = Cache(
+        [stream] * 2,
+        lambda _: torch.rand(2, dim, device=device) + 0.5,
+        footprint,
+        3,
+        512,
+        1024,
+        dtype,
+        device,
+    )
+    cache.allocate([cache.tables.numel()])
+    cache.tables.copy_(torch.randperm(cache.tables.numel()).view_as(cache.tables))
+    store = cache.stores[stream]
+    for tensor in (store.pages, store.scratch, getattr(store, "rings", store.scratch)):
+        poison(tensor)
+    lengths = [0, 0, 0, -1]  # the last row is padding
+
+    def step(decoding, chunks):
+        spans, base = [], 0
+        for row, size in chunks.items():
+            start, end = lengths[row], lengths[row] + size
+            spans.append((Chunk(row, start, end, 0, base), start, end))
+            base += end
+        rows = torch.tensor(decoding, dtype=torch.long, device=device)
+        decodes = Decodes(rows, rows.new_tensor(lengths)[rows], torch.zeros_like(rows)) if decoding else None
+        batch = Batch(cache, decodes, Prefills.of(spans, device) if spans else None)
+        for layer in range(2 if TARGET is None else 1):
+            out = batch.attend(
+                layer, random_heads(len(batch.rows), stream, dtype, device, window is None), dim**-0.5
+            )
+            assert out.isfinite().all()
+        if TARGET and cache_type.startswith("turboquant"):
+            store.rings[1] = store.rings[0]  # the layer that was skipped to save time
+        batch.finish()
+        for row, size in (dict.fromkeys(decoding, 1) | chunks).items():
+            lengths[row] += size * (row < 3)
+
+    step([], {1: 201, 2: 63})
+    step([2, 0], {1: 114})
+    step([], {1: 3})
+    for _ in range(3):  # row 1 fills a page, and its window moves past another
+        step([0, 1, 2, 3], {})
+    assert lengths == [4, 321, 67, -1]
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_several_queries_of_a_sequence_each_see_their_own_window(device, half, packed):
+    stream, layout, ring = Stream(query_heads=4, kv_heads=2, head_dim=64), PageLayout.of(32, 64, 4, 4), 67
+    exact = torch.randn(2 * 160, 2, 2, 64, device=device).to(half)
+    table = torch.arange(12, dtype=torch.int32, device=device).view(2, 6)
+    rows, positions = (
+        table.new_tensor([1, 0]).long(),
+        table.new_tensor([[126, 127, 128], [62, 63, 64]]).long(),
+    )
+    ends = (positions // 32 - 1) * 32 if packed else positions + 1
+    reads = Reads(rows, positions, torch.zeros_like(positions), ends)
+    gains = torch.ones(2, 2, 64, device=device)
+    nowhere = Writes(exact, torch.full((6,), -1, device=device))
+    queries = finish_heads(random_heads(6, stream, half, device), nowhere, gains=gains)
+    if packed:
+        pages = torch.zeros(12, 2, layout.size, dtype=torch.uint8, device=device)
+        jobs = PageJobs(*rows.new_tensor([[0, 1, 1, 1], [0, 0, 32, 64], [0, 160, 160, 160]]), 160)
+        pack_pages(pages[None], exact[None], gains[None], table, jobs, layout)
+        layer = PackedLayer(pages, exact, gains, table, ring, layout)
+        out = packed_attention(queries, layer, reads, plan_splits(reads, 32, 3), 0.125)
+    else:
+        out = dense_attention(queries.exact, exact, table % 10, 32, reads, plan_splits(reads, TILE, 3), 0.125)
+    assert out.abs().amax(-1).all()
+
+
+@pytest.mark.parametrize("target", [1, 40, on_gpu_only(512)])
+def test_splits_follow_true_lengths(device, target):
+    ends = torch.tensor([[30000], [0], [64], [65], [3000]], device=device)
+    splits = plan_splits(Reads(torch.arange(5, device=device), ends - 1, ends // 10, ends), 64, target)
+    for sequence, (first, count) in enumerate(splits.ranges.tolist()):
+        tiles = [
+            tile
+            for _, _, low, high in splits.work[first : first + count].tolist()
+            for tile in range(low, high)
+        ]
+        assert tiles == list(range(int(ends[sequence]) // 640, -(-int(ends[sequence]) // 64)))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "width"),
+    [
+        (3, 128, 192),
+        (70, 192, 64),
+        *(on_gpu_only(n, *shape) for n in (1, 32, 64) for shape in [(4096, 12288), (24576, 4096)]),
+    ],
+)
+def test_linear(device, half, tokens, rows, width, gated):
+    x, weight = (
+        torch.randn(tokens, width, device=device),
+        torch.randn(rows, width, device=device) / width**0.5,
+    )
+    assert linear(x.to(half), weight.to(half), gated).shape == (tokens, rows // (1 + gated))
+
+
+@pytest.mark.parametrize("width", [576, 4096])
+def test_norm(device, half, width):
+    x, residual = torch.randn(2, 5, width, device=device).to(half)
+    weight = torch.randn(width, device=device).to(half)
+    assert not torch.equal(add_rms_norm(x, residual, weight, 1e-6)[0], add_rms_norm(x, None, weight, 1e-6)[0])
+
+
+@pytest.mark.parametrize(
+    ("vocab", "wide"), [(9000, True), on_gpu_only(151936, False), on_gpu_only(512, False)]
+)
+def test_sampling(device, half, vocab, wide):
+    settings = [
+        (0, 0, 1, 0),
+        (1, 0, 1, 0),
+        (0.7, 20, 1, 0),
+        (1, 0, 0.5, 0),
+        (2, 50, 0.8, 0),
+        (1.5, 0, 1, 0.05),
+    ]
+    settings += [(1, 1, 1, 0), (1, 0, 1e-30, 0), (1, 2**30, 0.95, 0.01), (1e-5, 5, 0.9, 1)]
+    settings = torch.tensor(settings * (1 if TARGET else 8), device=device)
+    logits = 2 * torch.randn(len(settings), vocab, device=device)
+    logits[:, ::3] = -torch.inf
+    logits, rows = logits if wide else logits.to(half), torch.randperm(len(settings), device=device)
+    seeds = torch.randint(-(2**63), 2**63 - 1, rows.shape, device=device)
+    chosen = sample(logits, rows, settings, seeds, rows + 5)
+    assert (chosen % 3).all()
+    assert (chosen != logits.argmax(-1)).any()
+
+
+@pytest.mark.skipif(not TARGET, reason="needs the tests above to have run in this process")
+def test_every_operation_was_checked():
+    modules = [
+        importlib.import_module(f"arc.kernels.{m.name}") for m in pkgutil.iter_modules(arc.kernels.__path__)
+    ]
+    assert {op for module in modules for op in vars(module).values() if isinstance(op, Op)} == checked

@@ -1,0 +1,198 @@
+"""The real scheduler over a fake device, whose pages hold fingerprints of the tokens that led to them."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from arc.scheduler.group import Group
+from arc.scheduler.pages import ContiguousPool, PagePool
+from arc.scheduler.scheduler import Policy, Scheduler
+from arc.types.request import Limits, Logprob, Request
+from arc.types.step import StepResult
+
+PAGE = 4
+LIMITS = Limits(vocab_size=20, max_seq_len=48, eos_token_ids=(0,))
+
+
+def fingerprint(request, tokens):
+    return hash((len(request.cache_salt), *tokens))
+
+
+def answer(request):
+    tokens = list(request.prompt)
+    while len(tokens) < min(len(request.prompt) + request.max_tokens, LIMITS.max_seq_len):
+        tokens.append(fingerprint(request, tokens) % LIMITS.vocab_size)
+        if tokens[-1] == 0:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Device:
+    """Runs a step as the runner does: from its own tables, never from the scheduler's."""
+
+    def __init__(self, groups):
+        self.groups = groups
+        self.tables, self.slots, self.tokens, self.lengths = {}, {}, {}, {}
+
+    def cells(self, row, positions, number):
+        """The (group, page, offset) of each position; the first token also lives in the head page."""
+        head = self.groups[number].head_pages
+        cells = {(number, self.tables[number, row, head + p // PAGE], p % PAGE): p for p in positions}
+        return cells | ({(number, self.tables[number, row, 0], 0): 0} if head and 0 in positions else {})
+
+    def run(self, step):
+        for _, row, tokens, cached in step.admissions:
+            self.tokens[row], self.lengths[row] = list(tokens), cached
+        for group, row, column, page in step.page_writes:
+            self.tables[group, row, column] = page
+        result, writers, readers = StepResult({}, {}, {}), {}, []
+        for request, row, start, size, samples, scored in step.segments:
+            assert self.lengths[row] == start
+            tokens = self.tokens[row]
+            self.lengths[row] = end = start + size
+            for number, group in enumerate(self.groups):
+                for cell, position in self.cells(row, range(start, end), number).items():
+                    assert writers.setdefault(cell[:2], row) == row, "a page has two writers"
+                    assert group.pool.references[cell[1]] == 1, "a shared or free page is written"
+                    self.slots[cell] = fingerprint(request, tokens[: position + 1])
+                seen = range(max(0, start - group.window + 1) if group.window else 0, end)
+                readers += [
+                    (cell, row, fingerprint(request, tokens[: p + 1]))
+                    for cell, p in self.cells(row, seen, number).items()
+                ]
+            result.prompt_logprobs[request.id] = [Logprob(tokens[p + 1], p + 1, []) for p in scored]
+            assert samples == (end == len(tokens))
+            if samples:
+                tokens.append(fingerprint(request, tokens) % LIMITS.vocab_size)
+                result.tokens[request.id] = tokens[-1]
+        for cell, row, expected in readers:
+            assert self.slots[cell] == expected, "a page holds another sequence's token"
+            assert writers.get(cell[:2], row) == row, "a page is read in the step that another row writes it"
+        return result
+
+
+def simulate(seed, scheduler_type=Scheduler):
+    rng = random.Random(seed)
+    eager, head = rng.random() < 0.15, rng.randint(0, 1)
+    pool = ContiguousPool if eager else PagePool
+    windows = rng.choice([[None], [None], [None, 6], [9]])
+    groups = [Group(pool(head + rng.randint(12, 24)), PAGE, window, head) for window in windows]
+    policy = Policy(
+        max_seqs=rng.randint(1, 8),
+        step_tokens=rng.choice([1, 5, 16, 100]),
+        scratch_tokens=rng.choice([48, 200]),
+        prefix_cache=not eager and rng.random() < 0.8,
+        replayed_pages=head,
+        score_span=rng.choice([None, 1, PAGE]),
+        ragged=rng.random() < 0.8,
+        eager=eager,
+    )
+    scheduler, device = scheduler_type(policy, LIMITS, groups), Device(groups)
+    stems = [[rng.randint(1, 19) for _ in range(47)] for _ in range(3)]
+    arrivals = deque(
+        Request(
+            id=str(i),
+            prompt=rng.choice(stems)[: rng.choice([rng.randint(1, 8), rng.randint(1, 46)])]
+            + [rng.randint(1, 2)],
+            max_tokens=rng.randint(1, 40),
+            cache_salt=rng.choice(["", "", "", "salt"]),
+            score_from=rng.choice([None, None, None, 1, 9]),
+            score_as_decoding=rng.random() < 0.5,
+            cohort=rng.choice([None, None, None, f"c{i // 8}"]),
+        )
+        for i in range(24)
+    )
+    requests, received, finished, cancelled = {}, {}, set(), set()
+    in_flight, depth, counts, quiet = deque(), rng.randint(0, 1), Counter(), 0
+    while arrivals or scheduler.sequences or in_flight:
+        while arrivals and rng.random() < 0.4:
+            request = arrivals.popleft()
+            requests[request.id] = request
+            scheduler.add(request)
+        if scheduler.sequences and rng.random() < 0.02:
+            cancelled.add(victim := rng.choice(list(scheduler.sequences)))
+            assert scheduler.remove(victim)
+        if step := scheduler.schedule():
+            assert sum(segment.size for segment in step.segments) <= policy.step_tokens
+            assert sum(s.start + s.size for s in step.segments if s.size > 1) <= policy.scratch_tokens
+            in_flight.append((step, device.run(step)))
+            counts += step.counts
+        quiet = quiet + 1 if scheduler.sequences else 0
+        while len(in_flight) > (depth if step else 0):
+            for output in scheduler.record(*in_flight.popleft()):
+                request, quiet = requests[output.id], 0
+                assert output.id not in finished | cancelled
+                if output.id not in received:
+                    scored = range(request.score_from or len(request.prompt), len(request.prompt))
+                    assert output.prompt_logprobs == [Logprob(request.prompt[p], p, []) for p in scored]
+                received.setdefault(output.id, []).extend(output.tokens)
+                finished |= {output.id} if output.finish_reason else set()
+        assert quiet < 2 * LIMITS.max_seq_len, "every request starves"
+        for number, group in enumerate(groups):
+            held = Counter(page for s in scheduler.running for page in s.holdings[number].pages.values())
+            assert group.pool.references == [held[page] for page in range(group.pool.total)], "a page leaked"
+            assert set(group.pool.free) == set(range(group.pool.total)) - set(held)
+        for sequence in scheduler.running if eager else ():
+            pages = list(sequence.holdings[0].pages.values())
+            assert pages == list(range(pages[0], pages[0] + groups[0].columns(sequence.limit)))
+
+    assert finished | cancelled == set(requests)
+    for request_id, tokens in received.items():
+        expected = answer(requests[request_id])
+        assert tokens == (expected if request_id in finished else expected[: len(tokens)])
+    assert not (eager and counts["preemptions"])
+    return counts + Counter(cancellations=len(cancelled))
+
+
+def test_no_page_or_token_is_lost_and_every_request_ends():
+    counts = sum((simulate(seed) for seed in range(300)), Counter())
+    for mechanism in ("preemptions", "cancellations", "prefix_hit_tokens", "partial_chunks", "mixed_steps"):
+        assert counts[mechanism] > 100
+
+
+def test_the_simulation_notices_a_page_that_is_indexed_too_soon():
+    class Hasty(Scheduler):
+        def _advance(self, sequence):
+            super()._advance(sequence)
+            if sequence.row >= 0:
+                self._publish(sequence)
+
+    with pytest.raises(AssertionError, match=r"page"):
+        for seed in range(100):
+            simulate(seed, Hasty)
+
+
+@pytest.mark.parametrize("ragged", [True, False])
+def test_an_endless_stream_of_short_requests_starves_no_long_one(ragged):
+    groups = [Group(PagePool(12), PAGE)]
+    scheduler = Scheduler(Policy(max_seqs=4, step_tokens=8, scratch_tokens=48, ragged=ragged), LIMITS, groups)
+    device = Device(groups)
+    for number in range(200):
+        long = number == 10
+        scheduler.add(
+            Request(id=str(number), prompt=[3] * (40 if long else 2), max_tokens=8, ignore_eos=True)
+        )
+        step = scheduler.schedule()
+        if any(o.id == "10" and o.finish_reason for o in scheduler.record(step, device.run(step))):
+            assert scheduler.waiting
+            return
+    pytest.fail("the long request never ended")
+
+
+@pytest.mark.parametrize(("ragged", "together"), [(True, 6), (False, 2)])
+def test_a_cohort_starts_decoding_together_and_lengths_take_turns_only_in_the_control_arm(ragged, together):
+    groups = [Group(PagePool(60), PAGE)]
+    scheduler = Scheduler(
+        Policy(max_seqs=6, step_tokens=16, scratch_tokens=99, ragged=ragged), LIMITS, groups
+    )
+    device, decoded = Device(groups), []
+    for i in range(6):
+        scheduler.add(
+            Request(id=str(i), prompt=[i + 1] * (2 + i % 3 * 10), max_tokens=6, ignore_eos=True, cohort="a")
+        )
+    while step := scheduler.schedule():
+        scheduler.record(step, device.run(step))
+        assert not step.counts["mixed_steps"]
+        decoded += [step.counts["decoded_sequences"]] * step.counts["decode_steps"]
+    assert decoded == [together] * (30 // together)
