@@ -134,9 +134,11 @@ def read_entries(path: Path, model_id: str) -> list[Entry]:
 def _parse(text: str, entry: Entry) -> tuple[str, dict[str, Any]]:
     """Sets the entry's `custom_id` as soon as it is known, so that an error can carry it."""
     try:
-        fields = load_json(text.encode(), "the line")
+        fields = load_json(text.encode())
     except UnicodeEncodeError:
         raise RequestError("the line is not UTF-8 text; save the file as UTF-8") from None
+    except RequestError as error:
+        raise RequestError(str(error).replace("the body", "the line")) from None
     if not isinstance(fields, dict):
         raise RequestError("each line must be one JSON object, with custom_id, method, url and body")
     if type(fields.get("custom_id")) not in (str, int):
