@@ -5,13 +5,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from arc.chat.format import ToolSyntax, ToolUse
+from arc.types.errors import RequestError
 
+# llguidance recurses along a chain of references, and a stack overflow would end the whole process.
+# Threads that compile grammars get twice the stack that the deepest schema of this size needed.
+MAX_SCHEMA_BYTES = 256 << 10
+THREAD_STACK_BYTES = 128 << 20
 # Unbounded white space would let a model pad an answer for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+    text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, separators=(",", ":"))
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise RequestError(f"it has {len(text)} bytes, and the limit is {MAX_SCHEMA_BYTES}")
+    return f"%json {text}"
 
 
 def reply_grammar(

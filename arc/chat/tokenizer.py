@@ -14,6 +14,7 @@ from arc.types.errors import ArcError, RequestError
 # Set inside a control token's spelling, this keeps the tokenizer from recognising it. The normaliser,
 # which runs after control tokens are matched, takes it out again, so it never reaches the model.
 _BREAK = secrets.token_hex(8)
+_SLICE = 1 << 16
 
 
 class Tokenizer:
@@ -68,16 +69,18 @@ class Tokenizer:
                 f"the prompt has {characters} characters, far past the context limit of {limit} tokens",
                 "prompt",
             )
-        # Only the batch call lets other threads run meanwhile.
+        # Only the batch calls let other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, tokens: list[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=False)
+        return self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
 
     def guard(self, value: Any) -> Any:
         """A copy of JSON data in whose strings `encode` will find no control token."""
         if isinstance(value, str):
-            return self._control.sub(rf"\g<0>{_BREAK}", value)
+            # In slices, since no other thread runs during one search.
+            slices = (value[start : start + _SLICE] for start in range(0, len(value), _SLICE))
+            return "".join(self._control.sub(rf"\g<0>{_BREAK}", text) for text in slices)
         if isinstance(value, list):
             return [self.guard(item) for item in value]
         if isinstance(value, dict):

@@ -10,6 +10,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ import msgspec
 import structlog
 from msgspec import Raw, Struct
 
+from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.engine.config import resolve
 from arc.engine.logs import configure_logging
 from arc.engine.options import EngineOptions
@@ -183,6 +185,7 @@ def main() -> None:
     if sys.platform == "linux":
         # However the server ends, the GPU is freed, even from inside a kernel that never returns.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.stack_size(THREAD_STACK_BYTES)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     _serve(_Link(connection))

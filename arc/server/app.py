@@ -31,6 +31,7 @@ from arc.types.errors import RequestError
 
 T = TypeVar("T")
 _LARGE_BODY_BYTES = 1 << 16
+_LANES = {"ordinary": 2, "large": 2, "grammar": 4}
 _CLIENT_LEFT = 499
 _REQUEST_ID = "X-Request-Id"
 _FACTS = web.RequestKey("facts", dict[str, Any])  # for the request's log line
@@ -58,7 +59,7 @@ class Api:
         self._created = int(time.time())
         self._metrics: Metrics | None = None
         # Huge prompts and schemas have threads of their own, so ordinary requests never wait behind them.
-        self._lanes = {lane: ThreadPoolExecutor(2, lane) for lane in ("ordinary", "large", "grammar")}
+        self._lanes = {lane: ThreadPoolExecutor(threads, lane) for lane, threads in _LANES.items()}
 
     def open(self, service: Service) -> None:
         self.service = service

@@ -29,7 +29,7 @@ def _plain(message: wire.Message, where: str, chat_format: ChatFormat) -> dict[s
         "name": message.name,
         "tool_call_id": message.tool_call_id,
         "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": [_plain_call(call, where) for call in message.tool_calls],
+        "tool_calls": [_plain_call(call) for call in message.tool_calls],
     }
     return {"role": message.role, "content": content} | {
         key: value for key, value in optional.items() if value
@@ -45,12 +45,12 @@ def _text(part: wire.Part, where: str) -> str:
     return text
 
 
-def _plain_call(call: wire.ToolCall, where: str) -> dict[str, Any]:
+def _plain_call(call: wire.ToolCall) -> dict[str, Any]:
     arguments: Any = call.function.arguments
     if isinstance(arguments, str):
         # Arguments that a model botched come back in the history, with the tool's complaint about them.
         try:
-            arguments = wire.load_json(arguments.strip() or "{}", where)
+            arguments = wire.load_json(arguments.strip().encode() or b"{}")
         except RequestError:
             arguments = None
         if not isinstance(arguments, dict):

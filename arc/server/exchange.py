@@ -50,14 +50,18 @@ class Exchange:
             self._metrics.observe(self._timings[output.id], job.choices[output.id], output, time.monotonic())
         except RequestError as error:
             self._fail(ApiError.refusing(error))
-        except Exception:  # a plugin's parser, say; it must not take the other requests with it
-            structlog.get_logger().exception("an answer could not be read", id=job.id)
-            self._fail(ApiError(500, "the answer could not be read; see the server's log"))
+        except Exception:
+            self._fail_alone()
         if job.stream or job.done:
             self._wake()
 
     def on_failure(self, message: str) -> None:
         self._fail(ApiError(500, message, "engine_failure"))
+
+    def _fail_alone(self) -> None:
+        """A bug, perhaps in a plugin's parser, must not end other requests or break a stream's framing."""
+        structlog.get_logger().exception("an answer could not be read", id=self._job.id)
+        self._fail(ApiError(500, "the answer could not be read; see the server's log"))
 
     def _fail(self, error: ApiError) -> None:
         self.error = error
@@ -119,7 +123,11 @@ class Exchange:
         response = web.StreamResponse(headers=_STREAM_HEADERS)
         await response.prepare(request)
         while True:
-            events = b"".join([b"data: %b\n\n" % json.encode(chunk) for chunk in job.chunks()])
+            try:
+                events = b"".join([b"data: %b\n\n" % json.encode(chunk) for chunk in job.chunks()])
+            except Exception:
+                events = b""
+                self._fail_alone()
             if job.done or self.error:
                 error = b"data: %b\n\n" % json.encode(self.error.body) if self.error else b""
                 await self._write(response, events + error + b"data: [DONE]\n\n")

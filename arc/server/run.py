@@ -7,6 +7,8 @@ import logging
 import resource
 import signal
 import socket
+import sys
+import threading
 import time
 from contextlib import suppress
 from typing import Any
@@ -14,6 +16,7 @@ from typing import Any
 import structlog
 from aiohttp import web
 
+from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.engine.client import EngineClient
 from arc.engine.config import EngineConfig, announce, resolve
 from arc.engine.options import EngineOptions
@@ -35,6 +38,10 @@ def serve(options: EngineOptions, settings: ServerSettings) -> None:
         # Each client is an open file, and the usual soft limit is 1024.
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        # The event loop gives up the interpreter at each send, and waits this long to get it back from a
+        # thread that is rendering a prompt. The default, 5 ms, would be paid once for each open stream.
+        sys.setswitchinterval(0.0001)
+        threading.stack_size(THREAD_STACK_BYTES)
         for library in ("aiohttp", "asyncio"):
             logging.getLogger(library).addHandler(_LibraryLog(logging.WARNING))
         asyncio.run(_serve(config, settings, listener))

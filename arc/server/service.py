@@ -1,6 +1,7 @@
 """Checks a request against one model, and turns it into a job. Any thread may call this."""
 
 import hashlib
+import re
 import secrets
 from typing import Any
 
@@ -148,6 +149,10 @@ class Service:
             text, add_special_tokens = self._render(chat), False
         else:
             raise RequestError("give either prompt or messages", "prompt")
+        if len(text) > wire.MAX_TOKENIZE_CHARACTERS:
+            raise RequestError(
+                f"the prompt has more than {wire.MAX_TOKENIZE_CHARACTERS} characters", "prompt"
+            )
         tokens = self._codec("prompt").tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return {"tokens": tokens, "count": len(tokens), "max_model_len": self.limits.max_seq_len}
 
@@ -201,7 +206,12 @@ class Service:
             return None
         param = "tools" if schema is None else "response_format"
         tokenizer = self._codec(param).tokenizer
-        if (grammar := reply_grammar(tokenizer.grammar_literal, schema, tools, reasoning_tags)) is None:
+        refusal = f"{param} has a schema that cannot be enforced"
+        try:
+            grammar = reply_grammar(tokenizer.grammar_literal, schema, tools, reasoning_tags)
+        except RequestError as error:
+            raise RequestError(f"{refusal}: {error}", param) from error
+        if grammar is None:
             return None
         if tokenizer.guidance is None:
             raise RequestError(f"{param} cannot be enforced with this model's kind of tokenizer", param)
@@ -211,8 +221,9 @@ class Service:
         matcher = LLMatcher(tokenizer.guidance, grammar, log_level=0)
         matcher.compute_bitmask()
         if matcher.is_error():
-            reason = matcher.get_error().split("\n")[0][:500]
-            raise RequestError(f"{param} has a schema that cannot be enforced: {reason}", param)
+            # Without the position in, and the listing of, a grammar that the client never saw.
+            reason = re.sub(r"^at \S+ |\n\s*\d+ \|.*", "", matcher.get_error(), flags=re.DOTALL)
+            raise RequestError(f"{refusal}: {' '.join(reason.split())[:500]}", param)
         return grammar
 
     def _sampling(self, body: wire.Generation, choice: int) -> Sampling:

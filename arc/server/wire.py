@@ -1,5 +1,6 @@
 """The bodies that clients send, and their limits. Anywhere in them, null means the same as absent."""
 
+import codecs
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -11,11 +12,14 @@ from arc.types.request import MAX_TOP_LOGPROBS
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
+MAX_BRACKETS = 1 << 20  # no other thread runs while the lists and objects that they open are built
 MAX_CHOICES = 128
 MAX_SEQUENCES = 2048  # prompts times choices
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOOLS = 512
+MAX_MESSAGES = 16384
+MAX_TOKENIZE_CHARACTERS = 8 << 20  # tokenising takes over 100 bytes of memory for each
 
 # Labels and routing hints, which no answer depends on.
 _HARMLESS = frozenset(
@@ -150,7 +154,7 @@ class Reasoning(Struct, forbid_unknown_fields=True):
     exclude: bool = False
 
 
-Messages = Annotated[list[Message], Meta(min_length=1)]
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 # Kept as sent, since a template shows the model their keys in the client's order.
 Tools = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]
 
@@ -185,7 +189,7 @@ B = TypeVar("B", bound=Body)
 
 
 def parse(kind: type[B], body: bytes | dict[str, Any]) -> B:
-    fields = load_json(body, "the body") if isinstance(body, bytes) else body
+    fields = load_json(body) if isinstance(body, bytes) else body
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     known = {}
@@ -215,14 +219,16 @@ def _without_nulls(name: str, value: Any) -> Any:
     return [_without_nulls(name, item) for item in value] if isinstance(value, list) else value
 
 
-def load_json(text: bytes | str, what: str, param: str | None = None) -> Any:
-    too_deep = RequestError(f"{what} is nested more than {MAX_NESTING} levels deep", param)
+def load_json(data: bytes) -> Any:
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+        raise RequestError(f"the body has more than {MAX_BRACKETS} opening brackets")
+    too_deep = RequestError(f"the body is nested more than {MAX_NESTING} levels deep")
     try:
-        value = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf") if isinstance(text, bytes) else text)
+        value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, ValueError) as error:
-        raise RequestError(f"{what} is not valid JSON: {error}", param) from error
+        raise RequestError(f"the body is not valid JSON: {error}") from error
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         level = [

@@ -161,7 +161,7 @@ class Server:
         )
 
     def chat_both_ways(self, *args, **fields):
-        """(reasoning, content, calls, finish reason), once the streamed and the whole answer agree on them."""
+        """(reasoning, content, calls, finish reason), on which the stream and the whole must agree."""
         whole = self.chat(*args, **fields).choices[0]
         reasoning = content = ""
         calls, reasons = [], []

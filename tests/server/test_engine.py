@@ -162,6 +162,24 @@ def test_a_schema_holds_a_random_model_and_leaves_its_neighbour_alone(tiny):
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
 
 
+def test_a_slow_grammar_holds_up_no_other_request(tiny):
+    schema = {"type": "object", "properties": {str(at): {} for at in range(4000)}}
+    response_format = {"type": "json_schema", "json_schema": {"name": "wide", "schema": schema}}
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(tiny.chat, "x", NO_THINKING, response_format=response_format, max_tokens=1)
+        answered = 0
+        while not slow.done():
+            answered += len(tokens(tiny, [9], max_tokens=1))
+    assert slow.result().choices[0].message.content.startswith("{") and answered >= 8
+
+
+def test_a_long_chain_of_references_overflows_no_stack(tiny):
+    chain = {f"{at}": {"allOf": [{"$ref": f"#/$defs/{at + 1}"}, {}]} for at in range(5000)}
+    schema = {"$ref": "#/$defs/0", "$defs": chain | {"5000": {"type": "null"}}}
+    response_format = {"type": "json_schema", "json_schema": {"name": "deep", "schema": schema}}
+    assert tiny.chat("x", NO_THINKING, response_format=response_format).choices[0].message.content == "null"
+
+
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "f"}}])
 def test_a_forced_call_follows_its_schema(tiny, choice):
     schema = {"properties": {"b": {"type": "boolean"}}, "required": ["b"], "additionalProperties": False}

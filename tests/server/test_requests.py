@@ -154,6 +154,7 @@ def schema_format(schema):
         (CHAT, schema_format({"type": "array", "uniqueItems": True}), "response_format"),
         (CHAT, schema_format({"$ref": "#/$defs/missing"}), "response_format"),
         (CHAT, schema_format({"type": "string", "minLength": 2, "maxLength": 1}), "response_format"),
+        (CHAT, schema_format({"const": "a" * 300_000}), "response_format"),
         (CHAT, schema_format({}) | {"ignore_eos": True}, "ignore_eos"),
     ],
     ids=lambda value: json.dumps(value)[:50],
@@ -178,6 +179,7 @@ def test_a_bad_parameter_gets_a_400_that_names_it(scripted, path, fields, param)
         b'{"prompt": "x", "seed": ' + b"9" * 5000 + b"}",
         b'{"prompt": "x", "metadata": ' + b"[" * 64 + b"]" * 64 + b"}",
         b"[" * 1_000_000,
+        b'{"prompt": "x", "metadata": [' + b"[]," * wire.MAX_BRACKETS + b"[]]}",
     ],
     ids=lambda body: repr(body[:40]),
 )
