@@ -11,12 +11,19 @@ from arc.kernels.heads import Heads
 class Batch:
     """The step's tokens in one flat list, the decoding rows' first, and the way to their caches."""
 
-    def __init__(self, cache: Cache, decodes: Decodes | None, prefills: Prefills | None) -> None:
-        parts = [part for part in (decodes, prefills) if part]
-        self.rows = _join([part.rows for part in parts])
-        self.positions = _join([part.positions for part in parts])
-        self._cache, self._decoding = cache, len(decodes.rows) if decodes else 0
-        stores = cache.stores.items()
+    def __init__(
+        self, cache: Cache, decodes: Decodes | None, prefills: Prefills | None, drafter: bool = False
+    ) -> None:
+        """A drafter's pass sees only its own streams, numbered from 0, and so does the model's."""
+        parts = [(prefills.rows, prefills.positions)] if prefills else []
+        if decodes:
+            parts.insert(
+                0, (decodes.rows[:, None].expand_as(decodes.positions).flatten(), decodes.positions.flatten())
+            )
+        self.rows, self.positions = (_join(list(column)) for column in zip(*parts, strict=True))
+        self._cache, self._decoding = cache, decodes.positions.numel() if decodes else 0
+        self._layers = [layer for layer in cache.layers if layer[0].drafter == drafter]
+        stores = [(stream, store) for stream, store in cache.stores.items() if stream.drafter == drafter]
         self._decodes = {stream: store.plan_decode(decodes) for stream, store in stores} if decodes else {}
         self._prefills = (
             {stream: store.plan_prefill(prefills) for stream, store in stores} if prefills else {}
@@ -24,7 +31,7 @@ class Batch:
 
     def attend(self, layer: int, heads: Heads, scale: float) -> Tensor:
         """Remembers the keys and values in the model's `layer`th stream; returns [tokens, heads, dim]."""
-        stream, index = self._cache.layers[layer]
+        stream, index = self._layers[layer]
         store, parts = self._cache.stores[stream], []
         if self._decodes:
             parts.append(store.decode(index, heads.part(slice(self._decoding)), self._decodes[stream], scale))
@@ -33,10 +40,6 @@ class Batch:
                 store.prefill(index, heads.part(slice(self._decoding, None)), self._prefills[stream], scale)
             )
         return _join(parts)
-
-    def finish(self) -> None:
-        for stream, plan in self._decodes.items():
-            self._cache.stores[stream].finish_decode(plan)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

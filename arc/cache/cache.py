@@ -53,6 +53,12 @@ class Cache:
         for stream, store in self.stores.items():
             store.allocate(pages[self.windows.index(stream.window)])
 
+    def settle(self, rows: Tensor, before: Tensor, after: Tensor, drafter: bool = False) -> None:
+        """See `Store.settle`."""
+        for stream, store in self.stores.items():
+            if stream.drafter == drafter:
+                store.settle(rows, before, after)
+
     @property
     def bytes(self) -> int:
         return sum(store.bytes for store in self.stores.values())

@@ -31,7 +31,11 @@ class DenseStore(Store[DecodePlan, PrefillPlan]):
         self.pages = self._empty(self.layers, pages * self.page_size, *self.scratch.shape[1:])
 
     def plan_decode(self, decodes: Decodes) -> DecodePlan:
-        slots = self._slots(decodes.rows, decodes.positions).masked_fill_(decodes.positions < 0, -1)
+        slots = (
+            self._slots(decodes.rows[:, None], decodes.positions)
+            .masked_fill_(decodes.positions < 0, -1)
+            .flatten()
+        )
         reads = self.reads(decodes, decodes.positions + 1)
         return DecodePlan(
             slots, reads, plan_splits(reads, decode_dense.TILE, decode_dense.PROGRAMS // self.stream.kv_heads)

@@ -19,10 +19,14 @@ PrefillPlan = TypeVar("PrefillPlan")
 
 
 class Decodes(NamedTuple):
-    """Rows that add one token. Only the device knows where they stand."""
+    """Rows that each feed the same few tokens: one, or more with drafts. Only the device knows where.
+
+    A position may be fed again, after a draft there was rejected, so nothing may depend on what lies beyond
+    a row's queries.
+    """
 
     rows: Tensor
-    positions: Tensor  # -1 in a padding row
+    positions: Tensor  # [rows, queries], consecutive; a negative one is padding, and writes nowhere
     resumed: Tensor  # where each row was admitted: it computed nothing before that
 
 
@@ -78,8 +82,8 @@ class Store(ABC, Generic[DecodePlan, PrefillPlan]):
     @abstractmethod
     def decode(self, layer: int, heads: Heads, plan: DecodePlan, scale: float) -> Tensor: ...
 
-    def finish_decode(self, plan: DecodePlan) -> None:
-        """Runs after the last layer."""
+    def settle(self, rows: Tensor, before: Tensor, after: Tensor) -> None:
+        """Decoding has verified the rows' positions from `before` to `after`, at most a page of them."""
 
     @abstractmethod
     def plan_prefill(self, prefills: Prefills) -> PrefillPlan: ...
@@ -91,9 +95,9 @@ class Store(ABC, Generic[DecodePlan, PrefillPlan]):
         return max(0, position - self.stream.window + 1) if self.stream.window else 0
 
     def reads(self, decodes: Decodes, ends: Tensor) -> Reads:
-        positions, window = decodes.positions[:, None], self.stream.window
+        positions, window = decodes.positions, self.stream.window
         begins = (positions - (window - 1)).clamp_min(0) if window else torch.zeros_like(positions)
-        return Reads(decodes.rows, positions, begins, ends[:, None])
+        return Reads(decodes.rows, positions, begins, ends)
 
     def contexts(self, chunks: list[Chunk]) -> Contexts:
         sizes = [chunk.end - chunk.start for chunk in chunks]

@@ -13,7 +13,7 @@ from torch import Tensor
 from arc.cache.store import Chunk, Decodes, Prefills, Store
 from arc.cache.transfer import upload
 from arc.kernels import decode_packed
-from arc.kernels.decode_merge import PackedLayer
+from arc.kernels.decode_packed import PackedLayer
 from arc.kernels.decode_plan import Reads, Splits, plan_splits
 from arc.kernels.heads import Heads, Writes, finish_heads
 from arc.kernels.packed_pages import PageJobs, pack_pages, unpack_pages
@@ -27,7 +27,6 @@ class DecodePlan(NamedTuple):
     slots: Tensor
     reads: Reads
     splits: Splits
-    filled: PageJobs
 
 
 class PrefillPlan(NamedTuple):
@@ -66,13 +65,13 @@ class TurboQuantStore(Store[DecodePlan, PrefillPlan]):
 
     def plan_decode(self, decodes: Decodes) -> DecodePlan:
         rows, positions, resumed = decodes
-        offsets, bases = positions % self.page_size, rows * self.ring
-        firsts = positions - offsets
-        slots = (bases + positions % self.ring).masked_fill_(positions < 0, -1)
-        reads = self.reads(decodes, torch.maximum(firsts - self.page_size, resumed))
+        slots = torch.add(positions % self.ring, rows[:, None], alpha=self.ring).masked_fill_(
+            positions < 0, -1
+        )
+        ends = torch.maximum(positions - positions % self.page_size - self.page_size, resumed[:, None])
+        reads = self.reads(decodes, ends)
         splits = plan_splits(reads, self.page_size, decode_packed.PROGRAMS // self.stream.kv_heads)
-        filled = PageJobs(rows, firsts.masked_fill(offsets < self.page_size - 1, -1), bases, self.ring)
-        return DecodePlan(slots, reads, splits, filled)
+        return DecodePlan(slots.flatten(), reads, splits)
 
     def decode(self, layer: int, heads: Heads, plan: DecodePlan, scale: float) -> Tensor:
         packed = PackedLayer(
@@ -81,8 +80,11 @@ class TurboQuantStore(Store[DecodePlan, PrefillPlan]):
         queries = finish_heads(heads, Writes(packed.rings, plan.slots), gains=packed.gains)
         return decode_packed.packed_attention(queries, packed, plan.reads, plan.splits, scale)
 
-    def finish_decode(self, plan: DecodePlan) -> None:
-        pack_pages(self.pages, self.rings, self.gains, self.table, plan.filled, self.layout)
+    def settle(self, rows: Tensor, before: Tensor, after: Tensor) -> None:
+        boundary = after - after % self.page_size
+        firsts = (boundary - self.page_size).masked_fill_(boundary <= before, -1)
+        filled = PageJobs(rows, firsts, rows * self.ring, self.ring)
+        pack_pages(self.pages, self.rings, self.gains, self.table, filled, self.layout)
 
     def plan_prefill(self, prefills: Prefills) -> PrefillPlan:
         chunks, size = prefills.chunks, self.page_size

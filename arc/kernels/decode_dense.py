@@ -7,13 +7,13 @@ from torch import Tensor
 
 from arc.kernels import slots
 from arc.kernels.decode_merge import merge
-from arc.kernels.decode_plan import Partials, Reads, Splits, claim_split, columns_of
-from arc.kernels.dispatch import LOG2_E, dependent_launch, kernel_for
+from arc.kernels.decode_plan import Partials, Reads, Splits, columns_of, split_at, store_partial
+from arc.kernels.dispatch import LOG2_E, await_inputs, dependent_launch, kernel_for, release_next
 from arc.kernels.softmax import attend_tile, attention_reference, decode_step, no_tiles
 
 TILE = 64
-PROGRAMS = 1056  # how many splits, over all KV heads, fill the GPU
-WARPS, STAGES = 4, 3
+PROGRAMS = 2112  # how many splits, over all KV heads, fill the GPU
+WARPS, STAGES = 2, 3
 
 
 def dense_attention_reference(
@@ -45,14 +45,15 @@ def _dense_splits(
     DIM: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
-    sequence, row, first, end = claim_split(Work)
-    if first == end:
-        return
+    sequence, row, first, end = split_at(Work, tl.program_id(1))
     PADDED: tl.constexpr = max(COLUMNS, 16)
     token, query, _ = columns_of(sequence, head, PADDED, QUERIES, KV_HEADS, GROUP)
-    channel = slots.channels(DIM)
-    queries = slots.without_repeats(tl.load(Queries + query[:, None] * DIM + channel), DIM)
     begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
+    await_inputs()
+    release_next()
+    if first == end:
+        return
+    queries = slots.without_repeats(tl.load(Queries + query[:, None] * DIM + slots.channels(DIM)), DIM)
     lowest, highest = tl.min(begins), tl.max(ends)
     out, top, mass = no_tiles(PADDED, DIM)
     for start in range(first * TILE, tl.minimum(end * TILE, highest), STEP):
@@ -66,10 +67,7 @@ def _dense_splits(
         keys, values = slots.load_pair(Keys, live[:, None], queries.dtype, DIM)
         visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
         out, top, mass = attend_tile(queries, keys, values, visible, scale * LOG2_E, out, top, mass)
-    column, mass = tl.arange(0, PADDED), tl.maximum(mass, 1e-30)
-    at = (tl.program_id(1) * KV_HEADS + head) * COLUMNS + column
-    tl.store(LogMasses + at, top + tl.log2(mass), column < COLUMNS)
-    tl.store(Outs + at[:, None] * DIM + channel, out / mass[:, None], column[:, None] < COLUMNS)
+    store_partial(Outs, LogMasses, out, top, mass, COLUMNS, DIM)
 
 
 @kernel_for(dense_attention_reference)
@@ -83,10 +81,10 @@ def dense_attention(
     scale: float,
 ) -> Tensor:
     (_, heads, dim), kv_heads = queries.shape, storage.shape[1]
-    partials = Partials.empty(queries, kv_heads, reads, splits)
+    partials = Partials.empty(queries, kv_heads, reads, len(splits.work))
     _dense_splits[kv_heads, len(splits.work)](
         queries, storage, table, reads.begins, reads.ends, splits.work, *partials, scale, table.stride(0),
         reads.positions.shape[1], kv_heads, heads // kv_heads, partials.outs.shape[2], dim, page_size, TILE,
         decode_step(queries), num_warps=WARPS, num_stages=STAGES, launch_pdl=dependent_launch(),
     )  # fmt: skip
-    return merge(queries, partials, reads, splits, scale)
+    return merge(queries, partials, reads, splits)

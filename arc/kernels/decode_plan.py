@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import await_inputs, kernel_for, release_next
+from arc.kernels.dispatch import kernel_for
+from arc.kernels.slots import channels
 
 # More would make one program's merge slower than the splits that it saves.
 MAX_SPLITS = 64
+EXACT_PARTS = tl.constexpr(4)  # the most programs that share one sequence's exact window
 
 
 class Reads(NamedTuple):
@@ -32,16 +34,16 @@ class Splits(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """Per split, KV head and column. A column is one query head of one of the sequence's queries."""
+    """Per program, KV head and column. A column is one query head of one of the sequence's queries."""
 
-    outs: Tensor  # [splits, kv_heads, columns, dim], normalised
-    log_masses: Tensor  # [splits, kv_heads, columns], in base 2
+    outs: Tensor  # [programs, kv_heads, columns, dim], normalised
+    log_masses: Tensor  # [programs, kv_heads, columns], in base 2
 
     @classmethod
-    def empty(cls, queries: Tensor, kv_heads: int, reads: Reads, splits: Splits) -> "Partials":
+    def empty(cls, queries: Tensor, kv_heads: int, reads: Reads, parts: int) -> "Partials":
         _, heads, dim = queries.shape
         shape = (
-            len(splits.work),
+            parts,
             kv_heads,
             triton.next_power_of_2(reads.positions.shape[1] * heads // kv_heads),
         )
@@ -117,13 +119,21 @@ def plan_splits(reads: Reads, tile: int, target: int) -> Splits:
 
 
 @triton.jit
-def claim_split(Work: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's split. The plan is older than the kernel ahead, so it is read before waiting."""
-    Split = Work + 4 * tl.program_id(1)
-    split = tl.load(Split), tl.load(Split + 1), tl.load(Split + 2), tl.load(Split + 3)
-    await_inputs()
-    release_next()
-    return split
+def split_at(Work: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    Split = Work + 4 * index
+    return tl.load(Split), tl.load(Split + 1), tl.load(Split + 2), tl.load(Split + 3)
+
+
+@triton.jit
+def store_partial(
+    Outs: tl.tensor, LogMasses: tl.tensor, out: tl.tensor, top: tl.tensor, mass: tl.tensor,
+    COLUMNS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """The running softmax of the program (KV head, part), whose rows may be padded beyond COLUMNS."""
+    column, mass = tl.arange(0, out.shape[0]), tl.maximum(mass, 1e-30)
+    at = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * COLUMNS + column
+    tl.store(LogMasses + at, top + tl.log2(mass), column < COLUMNS)
+    tl.store(Outs + at[:, None] * DIM + channels(DIM), out * (1 / mass)[:, None], column[:, None] < COLUMNS)
 
 
 @triton.jit

@@ -42,7 +42,7 @@ def dependent_launch() -> bool:
 
     A kernel launched this way must call `await_inputs` in every program, before it writes anything or
     reads what its predecessor wrote. It may call `release_next` only after that, so that all that is
-    older than a kernel's predecessor is complete when the kernel starts.
+    older than a kernel's predecessor, such as a step's plan, can be read before waiting.
     """
     return bool(cuda_capability_geq(9, 0))
 

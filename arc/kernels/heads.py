@@ -12,6 +12,8 @@ from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, rel
 from arc.kernels.norm import rms_norm
 from arc.kernels.packed_format import hadamard
 
+WARPS = 4
+
 
 class Heads(NamedTuple):
     """A layer's queries, keys and values as projected, and what is still to be done to them."""
@@ -65,24 +67,26 @@ def finish_heads_reference(
 
 
 @triton.jit
+def _turn_weights(Weight: tl.tensor, Turns: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """What multiplies each channel and its partner: the norm's weight and the turn in one."""
+    channel = slots.channels(DIM)
+    own, other = tl.load(Turns + channel % (DIM // 2) * 2), tl.load(Turns + channel % (DIM // 2) * 2 + 1)
+    if Weight is not None:
+        own *= tl.load(Weight + channel).to(tl.float32)
+        other *= tl.load(Weight + (channel + DIM // 2) % DIM).to(tl.float32)
+    return own, tl.where(channel < DIM // 2, -other, other)
+
+
+@triton.jit
 def _norm_and_turn(
-    Rows: tl.tensor,
-    live: tl.tensor,
-    Weight: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    eps: float,
-    DIM: tl.constexpr,
+    Rows: tl.tensor, own: tl.tensor, other: tl.tensor, eps: float, NORMED: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
     channel = slots.channels(DIM)
-    partner = (channel + DIM // 2) % DIM
-    x = tl.load(Rows + channel, live, 0.0).to(tl.float32)
-    other = tl.load(Rows + partner, live, 0.0).to(tl.float32)
-    if Weight is not None:
-        scale = tl.rsqrt(tl.sum(slots.without_repeats(x * x, DIM), 1, keep_dims=True) / DIM + eps)
-        x *= scale * tl.load(Weight + channel).to(tl.float32)
-        other *= scale * tl.load(Weight + partner).to(tl.float32)
-    return x * cos + other * tl.where(channel < DIM // 2, -sin, sin)
+    x = tl.load(Rows + channel).to(tl.float32)
+    turned = x * own + tl.load(Rows + (channel + DIM // 2) % DIM).to(tl.float32) * other
+    if NORMED:
+        turned *= tl.rsqrt(tl.sum(slots.without_repeats(x * x, DIM), 1, keep_dims=True) / DIM + eps)
+    return turned
 
 
 @triton.jit
@@ -110,22 +114,22 @@ def _finish_heads(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     member, channel = tl.arange(0, triton.next_power_of_2(GROUP)), slots.channels(DIM)
     live, one = (member < GROUP)[:, None], tl.arange(0, 1)
+    query_weights = _turn_weights(QueryNorm, Turns + token * DIM, DIM)
+    key_weights = _turn_weights(KeyNorm, Turns + token * DIM, DIM)
+    slot = tl.load(CacheSlots + token + one)
+    if Gains is not None:
+        query_gains = 1 / tl.load(Gains + head * 2 * DIM + channel)
     await_inputs()
     release_next()
-    Turn = Turns + token * DIM + channel % (DIM // 2) * 2
-    cos, sin, slot = tl.load(Turn), tl.load(Turn + 1), tl.load(CacheSlots + token + one)
     Row = QKV + token * (GROUP + 2) * KV_HEADS * DIM
     Key = Row + (GROUP * KV_HEADS + head + one[:, None]) * DIM
     value = tl.load(Key + KV_HEADS * DIM + channel)
-    key = _norm_and_turn(Key, one[:, None] == 0, KeyNorm, cos, sin, eps, DIM).to(value.dtype)
-    queries = _norm_and_turn(
-        Row + (head * GROUP + member[:, None]) * DIM, live, QueryNorm, cos, sin, eps, DIM
-    )
+    key = _norm_and_turn(Key, *key_weights, eps, KeyNorm is not None, DIM).to(value.dtype)
+    Group = Row + (head * GROUP + member[:, None] % GROUP) * DIM
+    queries = _norm_and_turn(Group, *query_weights, eps, QueryNorm is not None, DIM)
     out = (token * KV_HEADS + head) * GROUP + member
     if Gains is not None:
-        rotated, steps = packed_codes.to_int8(
-            packed_codes.rotate(queries / tl.load(Gains + head * 2 * DIM + channel))
-        )
+        rotated, steps = packed_codes.to_int8(packed_codes.rotate(queries * query_gains))
         tl.store(Rotated + out[:, None] * DIM + channel, rotated, live)
         tl.store(Steps + out, steps, member < GROUP)
     tl.store(Exact + out[:, None] * DIM + channel, queries, live)
@@ -146,6 +150,6 @@ def finish_heads(
         queries = Queries(exact, torch.empty_like(exact, dtype=torch.int8), gains.new_empty(exact.shape[:2]))
     _finish_heads[tokens, kv_heads](
         qkv, heads.turns, heads.query_norm, heads.key_norm, heads.eps, *cache, *(scratch or (None, None)),
-        gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, num_warps=1, launch_pdl=dependent_launch(),
+        gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, num_warps=1 if scratch else WARPS, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return queries

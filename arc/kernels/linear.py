@@ -19,7 +19,9 @@ class Tiling(NamedTuple):
     depth: int
     stages: int
     warps: int = 4
-    prefetch: int = 1024  # columns of each row
+    prefetch: int = 256  # columns of each row
+    swap: bool = False
+    early: bool = True
 
 
 def _tiling(tokens: int, rows: int, width: int) -> Tiling | None:
@@ -44,7 +46,7 @@ def _silu_gate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 def _skinny_linear(
     X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, tokens: int,
     OUT: tl.constexpr, IN: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, PREFETCH: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, PREFETCH: tl.constexpr, SWAP: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     token, k = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, DEPTH)[None, :]
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
@@ -57,10 +59,15 @@ def _skinny_linear(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [Lines], tl.int32, False, 1
         )
     await_inputs()
-    sums = tl.zeros([TOKENS, ROWS], tl.float32)
+    if EARLY and not GATED:
+        release_next()
+    sums = tl.zeros([ROWS, TOKENS] if SWAP else [TOKENS, ROWS], tl.float32)
     for start in range(0, IN, DEPTH):
         x = tl.load(X + token * IN + start + k, token < tokens, 0.0)
-        sums = tl.dot(x, tl.trans(tl.load(Rows + start + k)), sums)
+        w = tl.load(Rows + start + k)
+        sums = tl.dot(w, tl.trans(x), sums) if SWAP else tl.dot(x, tl.trans(w), sums)
+    if SWAP:
+        sums = tl.trans(sums)
     # Released any sooner, the next product's programs would crowd onto the few free multiprocessors.
     release_next()
     if GATED:
@@ -81,7 +88,7 @@ def linear(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     depth = min(tiling.depth, width & -width)
     _skinny_linear[triton.cdiv(tokens, tiling.tokens), rows // tiling.rows](
         x, weight, out, tokens, out.shape[1], width, gated, tiling.tokens,
-        tiling.rows, depth, tiling.prefetch * dependent_launch(),
+        tiling.rows, depth, tiling.prefetch * dependent_launch(), tiling.swap, tiling.early,
         num_stages=tiling.stages, num_warps=tiling.warps, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out

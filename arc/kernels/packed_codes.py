@@ -37,6 +37,13 @@ def rotate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def hadamard_signs(row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Entries of the Hadamard matrix of any size up to 256: -1 where `row & column` has odd parity."""
+    bits = row & column
+    return 1 - 2 * (0x6996 >> (bits ^ bits >> 4) % 16 & 1)
+
+
+@triton.jit
 def _permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
     """Four lookups in an 8-byte table. A selector's top bit asks for the entry's sign instead."""
     return tl.inline_asm_elementwise(

@@ -129,35 +129,41 @@ def unpack_pages_reference(
 def _unpack_pages(
     Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor,
     Rows: tl.tensor, Firsts: tl.tensor, Bases: tl.tensor, period: int, table_width: tl.int64,
-    HEADS: tl.constexpr, LAYOUT: tl.constexpr,
+    HEADS: tl.constexpr, LAYOUT: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     job, head = tl.program_id(0), tl.program_id(1)
     first, Row = tl.load(Firsts + job), Table + tl.load(Rows + job) * table_width
     Page = Pages + (tl.load(Row + 1 + first // LAYOUT.tokens).to(tl.int64) * HEADS + head) * LAYOUT.size
-    token, channel = tl.arange(0, LAYOUT.tokens), tl.arange(0, LAYOUT.dim)[None, :]
-    Gains += head * 2 * LAYOUT.dim + channel
-    Target = keys_at(Exact, tl.load(Bases + job) + (first + token) % period, head, HEADS, LAYOUT.dim)
+    token, inner = tl.arange(0, LAYOUT.tokens)[:, None], tl.arange(0, LAYOUT.dim)[:, None]
+    channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    # A product rather than `rotate`: Triton 3.6 miscompiles sums across warps in the layout of `load_levels`.
+    signs = codes.hadamard_signs(inner, channel).to(tl.float16)
+    keys = tl.dot(codes.load_levels(Page, LAYOUT.tokens, LAYOUT.dim, LAYOUT.key_bits).to(tl.float16), signs)
+    values = codes.load_levels(Page + LAYOUT.values, LAYOUT.dim, LAYOUT.tokens, LAYOUT.value_bits)
+    values = tl.dot(tl.trans(values.to(tl.float16)), signs)
+    mean = tl.load(codes.section(Page, LAYOUT.mean, tl.int8) + tl.trans(inner)).to(tl.float16)
+    mean = tl.dot(tl.broadcast_to(mean, (LAYOUT.tokens, LAYOUT.dim)), signs)
+    keys *= (
+        tl.load(codes.section(Page, LAYOUT.key_scales, tl.float16) + token).to(tl.float32)
+        * codes.codebook(LAYOUT.key_bits).unit
+    )
+    keys += mean * tl.load(codes.section(Page, LAYOUT.mean_scale, tl.float32))
+    values *= (
+        tl.load(codes.section(Page, LAYOUT.value_scales, tl.float16) + token).to(tl.float32)
+        * codes.codebook(LAYOUT.value_bits).unit
+    )
+
     Sinks = codes.sinks(
         Pages + (tl.load(Row).to(tl.int64) * HEADS + head) * LAYOUT.size, Exact.dtype.element_ty
     )
-    Sinks, is_sink = keys_at(Sinks, token, 0, 1, LAYOUT.dim), (first + token < SINKS)[:, None]
-
-    scales = tl.load(codes.section(Page, LAYOUT.key_scales, tl.float16) + token).to(tl.float32)
-    keys = codes.load_levels(Page, LAYOUT.tokens, LAYOUT.dim, LAYOUT.key_bits).to(tl.float32)
-    mean = tl.load(codes.section(Page, LAYOUT.mean, tl.int8) + channel).to(tl.float32)
-    mean *= tl.load(codes.section(Page, LAYOUT.mean_scale, tl.float32))
-    keys = codes.rotate(keys * (scales * codes.codebook(LAYOUT.key_bits).unit)[:, None] + mean) / tl.load(
-        Gains
-    )
-    tl.store(Target, tl.where(is_sink, tl.load(Sinks, is_sink).to(tl.float32), keys))
-
-    scales = tl.load(codes.section(Page, LAYOUT.value_scales, tl.float16) + token).to(tl.float32)
-    values = tl.trans(codes.load_levels(Page + LAYOUT.values, LAYOUT.dim, LAYOUT.tokens, LAYOUT.value_bits))
-    values = values.to(tl.float32) * (scales * codes.codebook(LAYOUT.value_bits).unit)[:, None]
-    values = codes.rotate(values) / tl.load(Gains + LAYOUT.dim)
-    tl.store(
-        Target + LAYOUT.dim, tl.where(is_sink, tl.load(Sinks + LAYOUT.dim, is_sink).to(tl.float32), values)
-    )
+    slot, is_sink = tl.load(Bases + job) + (first + token) % period, first + token < SINKS
+    rotated = (keys, values)
+    for kind in tl.static_range(2):
+        x = rotated[kind] * LAYOUT.dim**-0.5 / tl.load(Gains + (2 * head + kind) * LAYOUT.dim + channel)
+        sinks = tl.load(Sinks + (2 * token + kind) * LAYOUT.dim + channel, is_sink).to(tl.float32)
+        tl.store(
+            Exact + ((slot * HEADS + head) * 2 + kind) * LAYOUT.dim + channel, tl.where(is_sink, sinks, x)
+        )
 
 
 @kernel_for(unpack_pages_reference)
@@ -165,7 +171,7 @@ def unpack_pages(
     pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
 ) -> None:
     heads = pages.shape[1]
-    _unpack_pages[len(jobs.rows), heads](
+    _unpack_pages[len(jobs.rows), heads, layout.dim // 64](
         pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, jobs.period, table.stride(0),
-        heads, layout, num_warps=8,
+        heads, layout, 64, num_warps=4,
     )  # fmt: skip

@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 def _tiling(dim: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(32, 16, 4, 1)
-    return Tiling(128, 64, 8, 3) if dim <= 128 else Tiling(64, 32, 4, 2)
+    return Tiling(128, 32, 8, 3) if dim <= 128 else Tiling(64, 32, 4, 2)
 
 
 def prefill_attention_reference(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:

@@ -52,10 +52,12 @@ class Runner:
     def forward(self, decoding: Tensor, chunks: list[Segment] | None = None) -> Tensor:
         """Feeds one token of each row in `decoding`, then the chunks, and advances the rows' lengths."""
         rows = self.rows
-        decodes = Decodes(decoding, rows.lengths[decoding], rows.resumed[decoding]) if len(decoding) else None
+        before = rows.lengths[decoding]
+        decodes = Decodes(decoding, before[:, None], rows.resumed[decoding]) if len(decoding) else None
         batch = Batch(self.cache, decodes, self._prefills(chunks) if chunks else None)
         hidden = self.model(rows.tokens[batch.rows, batch.positions], batch)
-        batch.finish()
+        if decodes:
+            self.cache.settle(decoding, before, before + 1)
         rows.lengths.index_add_(0, batch.rows, (batch.positions >= 0).long())
         return hidden
 

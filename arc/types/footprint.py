@@ -39,6 +39,7 @@ class Footprint:
     cache_type: CacheType
     page_size: int
     itemsize: int
+    rollback: int = 0  # how far a row may be written past a position that is then fed again
 
     @property
     def head_pages(self) -> int:
@@ -47,8 +48,8 @@ class Footprint:
 
     @property
     def ring_tokens(self) -> int:
-        """The exact window that each row owns: its current page and the one before."""
-        return 2 * self.page_size if self.cache_type.packed else 0
+        """The exact window that each row owns: its current page, the one before, and its drafts."""
+        return 2 * self.page_size + self.rollback if self.cache_type.packed else 0
 
     def layout(self, stream: Stream) -> PageLayout:
         return PageLayout.of(

@@ -10,6 +10,7 @@ class Stream(Struct, frozen=True, kw_only=True):
     kv_heads: int
     head_dim: int
     window: int | None = None  # a query sees this many tokens, itself included; None is for ever
+    drafter: bool = False  # it belongs to the drafter, whose passes are not the model's
 
     @property
     def values_per_token(self) -> int:

@@ -11,8 +11,7 @@ from arc.cache.batch import Batch
 from arc.cache.cache import Cache
 from arc.cache.store import Chunk, Decodes, Prefills
 from arc.kernels.decode_dense import TILE, dense_attention
-from arc.kernels.decode_merge import PackedLayer
-from arc.kernels.decode_packed import packed_attention
+from arc.kernels.decode_packed import PackedLayer, packed_attention
 from arc.kernels.decode_plan import Reads, plan_splits
 from arc.kernels.dispatch import Op
 from arc.kernels.heads import Heads, Writes, finish_heads
@@ -86,7 +85,8 @@ def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, gro
             spans.append((Chunk(row, start, end, 0, base), start, end))
             base += end
         rows = torch.tensor(decoding, dtype=torch.long, device=device)
-        decodes = Decodes(rows, rows.new_tensor(lengths)[rows], torch.zeros_like(rows)) if decoding else None
+        before = rows.new_tensor(lengths)[rows]
+        decodes = Decodes(rows, before[:, None], torch.zeros_like(rows)) if decoding else None
         batch = Batch(cache, decodes, Prefills.of(spans, device) if spans else None)
         for layer in range(2 if TARGET is None else 1):
             out = batch.attend(
@@ -95,7 +95,8 @@ def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, gro
             assert out.isfinite().all()
         if TARGET and cache_type.startswith("turboquant"):
             store.rings[1] = store.rings[0]  # the layer that was skipped to save time
-        batch.finish()
+        if decoding:
+            cache.settle(rows, before, before + 1)
         for row, size in (dict.fromkeys(decoding, 1) | chunks).items():
             lengths[row] += size * (row < 3)
 
