@@ -9,11 +9,10 @@ from arc.kernels import slots
 from arc.kernels.decode_merge import merge
 from arc.kernels.decode_plan import Partials, Reads, Splits, columns_of, split_at, store_partial
 from arc.kernels.dispatch import LOG2_E, await_inputs, dependent_launch, kernel_for, release_next
-from arc.kernels.softmax import attend_tile, attention_reference, decode_step, no_tiles
+from arc.kernels.softmax import attend_tile, attention_reference, no_tiles
 
 TILE = 64
 PROGRAMS = 2112  # how many splits, over all KV heads, fill the GPU
-WARPS, STAGES = 2, 3
 
 
 def dense_attention_reference(
@@ -39,8 +38,8 @@ def dense_attention_reference(
 
 @triton.jit(do_not_specialize_on_alignment=["Begins", "Ends"])
 def _dense_splits(
-    Queries: tl.tensor, Storage: tl.tensor, Table: tl.tensor, Begins: tl.tensor, Ends: tl.tensor, Work: tl.tensor,
-    Outs: tl.tensor, LogMasses: tl.tensor, scale: float, table_width: tl.int64,
+    Queries: tl.tensor, Storage: tl.tensor, Table: tl.tensor, Begins: tl.tensor, Ends: tl.tensor,
+    Work: tl.tensor, Outs: tl.tensor, LogMasses: tl.tensor, scale: float, table_width: tl.int64,
     QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
     DIM: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -54,6 +53,8 @@ def _dense_splits(
     if first == end:
         return
     queries = slots.without_repeats(tl.load(Queries + query[:, None] * DIM + slots.channels(DIM)), DIM)
+    if Storage.dtype.element_ty == tl.uint8:  # e4m3 widens to float16 in one instruction, unlike bfloat16
+        queries = queries.to(tl.float16)
     lowest, highest = tl.min(begins), tl.max(ends)
     out, top, mass = no_tiles(PADDED, DIM)
     for start in range(first * TILE, tl.minimum(end * TILE, highest), STEP):
@@ -82,9 +83,10 @@ def dense_attention(
 ) -> Tensor:
     (_, heads, dim), kv_heads = queries.shape, storage.shape[1]
     partials = Partials.empty(queries, kv_heads, reads, len(splits.work))
+    step = min(TILE, 16384 // (triton.next_power_of_2(dim) * queries.itemsize))  # 16 kB of keys at once
     _dense_splits[kv_heads, len(splits.work)](
         queries, storage, table, reads.begins, reads.ends, splits.work, *partials, scale, table.stride(0),
         reads.positions.shape[1], kv_heads, heads // kv_heads, partials.outs.shape[2], dim, page_size, TILE,
-        decode_step(queries), num_warps=WARPS, num_stages=STAGES, launch_pdl=dependent_launch(),
+        step, num_warps=4 if storage.dtype == torch.uint8 else 2, num_stages=3, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return merge(queries, partials, reads, splits)

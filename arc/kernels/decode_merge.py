@@ -14,7 +14,7 @@ from arc.kernels.packed_codes import rotate
 from arc.kernels.slots import channels
 from arc.kernels.softmax import no_tiles
 
-WARPS, JOINED = 4, 4096  # floats loaded at once
+JOINED = 4096  # floats that a program loads at once
 
 
 @triton.jit
@@ -72,9 +72,8 @@ def merge(
     sequences, per_sequence = reads.positions.shape
     out = torch.empty_like(queries)
     _merge[kv_heads, sequences](
-        *partials, splits.ranges, gains, out, (parts - len(splits.work)) // sequences,
-        per_sequence, kv_heads, queries.shape[1] // kv_heads, columns, dim,
-        max(1, JOINED // (columns * triton.next_power_of_2(dim))),
-        num_warps=WARPS, launch_pdl=dependent_launch(),
+        *partials, splits.ranges, gains, out, (parts - len(splits.work)) // sequences, per_sequence, kv_heads,
+        queries.shape[1] // kv_heads, columns, dim, max(1, JOINED // (columns * triton.next_power_of_2(dim))),
+        launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out

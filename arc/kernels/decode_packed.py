@@ -20,12 +20,13 @@ from arc.kernels.decode_plan import EXACT_PARTS, Partials, Reads, Splits, column
 from arc.kernels.dispatch import LOG2_E, NO_SCORE, await_inputs, dependent_launch, kernel_for, release_next
 from arc.kernels.heads import Queries
 from arc.kernels.packed_pages import SINKS
-from arc.kernels.softmax import attend_tile, attention_reference, decode_step, no_tiles
+from arc.kernels.softmax import attend_tile, attention_reference, no_tiles
 from arc.types.footprint import PageLayout
 
 PROGRAMS = 3168  # how many splits, over all KV heads, fill the GPU
-EXACT_PROGRAMS = 1024
-STAGES, STEP, EXACT_STAGES, MAXNREG = 3, 16, 3, None
+EXACT_PROGRAMS = 512
+# Exact tokens loaded at once. More would take registers that the packed loop does not need.
+STEP = tl.constexpr(16)
 
 
 class PackedLayer(NamedTuple):
@@ -67,14 +68,13 @@ def packed_attention_reference(
 @triton.jit
 def _attend_exact(
     queries: tl.tensor, Ring: tl.tensor, HeadPage: tl.tensor, positions: tl.tensor, begins: tl.tensor,
-    ends: tl.tensor, scale: float, part: tl.tensor, parts: int,
-    KV_HEADS: tl.constexpr, RING: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    ends: tl.tensor, scale: float, part: tl.tensor, parts: int, KV_HEADS: tl.constexpr, RING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """One part of the exact window. The last, which has least to do, takes the sinks too."""
     DIM: tl.constexpr = queries.shape[1]
     out, top, mass = no_tiles(queries.shape[0], DIM)
     oldest, newest = tl.maximum(begins, ends), tl.max(positions)
-    for start in tl.range(tl.min(oldest) + part * STEP, newest + 1, parts * STEP, num_stages=STAGES):
+    for start in range(tl.min(oldest) + part * STEP, newest + 1, parts * STEP):
         position = start + tl.arange(0, STEP)
         Keys = slots.keys_at(Ring, position % RING, tl.program_id(0), KV_HEADS, DIM)
         keys, values = slots.load_pair(Keys, (position <= newest)[:, None], queries.dtype, DIM)
@@ -147,7 +147,7 @@ def _packed_parts(
     Table: tl.tensor, Rows: tl.tensor, Positions: tl.tensor, Begins: tl.tensor, Ends: tl.tensor,
     Work: tl.tensor, Outs: tl.tensor, LogMasses: tl.tensor, scale: float, sequences: int, exact_parts: int,
     table_width: tl.int64, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    COLUMNS: tl.constexpr, LAYOUT: tl.constexpr, RING: tl.constexpr, STEP: tl.constexpr, EXACT_STAGES: tl.constexpr,
+    COLUMNS: tl.constexpr, LAYOUT: tl.constexpr, RING: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs read exact windows and the rest packed splits, so both run at once."""
     DIM: tl.constexpr = LAYOUT.dim
@@ -162,8 +162,7 @@ def _packed_parts(
         release_next()
         out, top, mass = _attend_exact(
             tl.load(Exact + query[:, None] * DIM + channel[None, :]), Rings + row * RING * KV_HEADS * 2 * DIM,
-            HeadPage, positions, begins, ends, scale, program % exact_parts, exact_parts, KV_HEADS, RING, STEP,
-            EXACT_STAGES,
+            HeadPage, positions, begins, ends, scale, program % exact_parts, exact_parts, KV_HEADS, RING,
         )  # fmt: skip
         store_partial(Outs, LogMasses, out, top, mass, COLUMNS, DIM)
         return
@@ -176,8 +175,9 @@ def _packed_parts(
     release_next()
     if first < end:
         out, top, mass = _attend_packed(
-            tl.load(Rotated + query[None, :] * DIM + channel[:, None]), tl.load(Steps + query)[None, :] * scale,
-            Pages, Row, page, first, end, begins[None, :], ends[None, :], KV_HEADS, LAYOUT,
+            tl.load(Rotated + query[None, :] * DIM + channel[:, None]),
+            tl.load(Steps + query)[None, :] * scale, Pages, Row, page, first, end, begins[None, :],
+            ends[None, :], KV_HEADS, LAYOUT,
         )  # fmt: skip
         store_partial(Outs, LogMasses, out, top, mass, COLUMNS, DIM)
 
@@ -197,7 +197,6 @@ def packed_attention(
     _packed_parts[kv_heads, programs](
         *queries, layer.pages, layer.rings, layer.table, *reads, splits.work, *partials, scale, sequences,
         exact_parts, layer.table.stride(0), per_sequence, kv_heads, heads // kv_heads, columns, layer.layout,
-        layer.ring, min(STEP, decode_step(queries.exact)), EXACT_STAGES,
-        num_warps=warps, num_stages=STAGES, maxnreg=MAXNREG, launch_pdl=dependent_launch(),
+        layer.ring, num_warps=warps, num_stages=3, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return merge(queries.exact, partials, reads, splits, layer.gains)

@@ -79,8 +79,8 @@ def _capacity(sequences: int, target: int) -> int:
     do_not_specialize=["sequences", "target"], do_not_specialize_on_alignment=["Rows", "Begins", "Ends"]
 )
 def _plan_splits(
-    Rows: tl.tensor, Begins: tl.tensor, Ends: tl.tensor, Work: tl.tensor, Ranges: tl.tensor,
-    sequences: int, target: int, QUERIES: tl.constexpr, TILE: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr,
+    Rows: tl.tensor, Begins: tl.tensor, Ends: tl.tensor, Work: tl.tensor, Ranges: tl.tensor, sequences: int,
+    target: int, QUERIES: tl.constexpr, TILE: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     split, sequence = tl.program_id(0), tl.arange(0, BLOCK)
     live = sequence < sequences
@@ -138,10 +138,10 @@ def store_partial(
 
 @triton.jit
 def columns_of(
-    sequence: tl.tensor, head: tl.tensor, COLUMNS: tl.constexpr,
-    QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    sequence: tl.tensor, head: tl.tensor, COLUMNS: tl.constexpr, QUERIES: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Each column's token, its index in [tokens * heads], and whether it is real. Padding repeats column 0."""
+    """Each column's token, its index in [tokens * heads], and whether it is real rather than padding."""
     column = tl.arange(0, COLUMNS)
     live = column < QUERIES * GROUP
     column = tl.where(live, column, 0)

@@ -57,3 +57,12 @@ def await_inputs() -> None:
 def release_next() -> None:
     if cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(Lines: tl.tensor) -> None:
+    """Starts weights on their way to L2, for use before `await_inputs`: they never depend on a kernel."""
+    if cuda_capability_geq(9, 0):
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [Lines], tl.int32, False, 1
+        )

@@ -12,8 +12,6 @@ from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, rel
 from arc.kernels.norm import rms_norm
 from arc.kernels.packed_format import hadamard
 
-WARPS = 4
-
 
 class Heads(NamedTuple):
     """A layer's queries, keys and values as projected, and what is still to be done to them."""
@@ -106,10 +104,9 @@ def _write(
 
 @triton.jit(do_not_specialize_on_alignment=["CacheSlots", "ScratchSlots"])
 def _finish_heads(
-    QKV: tl.tensor, Turns: tl.tensor, QueryNorm: tl.tensor, KeyNorm: tl.tensor, eps: float,
-    Cache: tl.tensor, CacheSlots: tl.tensor, Scratch: tl.tensor, ScratchSlots: tl.tensor,
-    Gains: tl.tensor, Exact: tl.tensor, Rotated: tl.tensor, Steps: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    QKV: tl.tensor, Turns: tl.tensor, QueryNorm: tl.tensor, KeyNorm: tl.tensor, eps: float, Cache: tl.tensor,
+    CacheSlots: tl.tensor, Scratch: tl.tensor, ScratchSlots: tl.tensor, Gains: tl.tensor, Exact: tl.tensor,
+    Rotated: tl.tensor, Steps: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     member, channel = tl.arange(0, triton.next_power_of_2(GROUP)), slots.channels(DIM)
@@ -150,6 +147,7 @@ def finish_heads(
         queries = Queries(exact, torch.empty_like(exact, dtype=torch.int8), gains.new_empty(exact.shape[:2]))
     _finish_heads[tokens, kv_heads](
         qkv, heads.turns, heads.query_norm, heads.key_norm, heads.eps, *cache, *(scratch or (None, None)),
-        gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, num_warps=1 if scratch else WARPS, launch_pdl=dependent_launch(),
+        gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, num_warps=1,
+        launch_pdl=dependent_launch(),
     )  # fmt: skip
     return queries

@@ -1,34 +1,22 @@
 """Matrix products. A few tokens stream the weights through a Triton kernel; many go to cuBLAS."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, prefetch, release_next
 
-SKINNY_TOKENS = 64
-
-
-class Tiling(NamedTuple):
-    tokens: int
-    rows: int  # of the weight, per program
-    depth: int
-    stages: int
-    warps: int = 4
-    prefetch: int = 256  # columns of each row
-    swap: bool = False
-    early: bool = True
+SKINNY_TOKENS = 32
+PREFETCH = tl.constexpr(128)  # columns of each row; more got in the way of the kernel ahead
 
 
-def _tiling(tokens: int, rows: int, width: int) -> Tiling | None:
-    if tokens > SKINNY_TOKENS:
-        return None
-    block = max(16, triton.next_power_of_2(tokens))
-    return Tiling(block, 32, 256, 4) if rows <= 8192 else Tiling(block, 64, 128, 3)
+def _tiling(rows: int) -> tuple[int, int, int]:
+    """A program's rows of the weight, the columns that it loads at once, and how many loads are in flight."""
+    if rows > 8192:  # several programs share a multiprocessor, and hide each other's waits
+        return 64, 128, 3
+    return (64, 128, 7) if rows >= 4096 else (32 if rows >= 2048 else 16, 256, 5)
 
 
 def linear_reference(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
@@ -44,52 +32,44 @@ def _silu_gate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _skinny_linear(
-    X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, tokens: int,
-    OUT: tl.constexpr, IN: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, PREFETCH: tl.constexpr, SWAP: tl.constexpr, EARLY: tl.constexpr,
+    X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, tokens: int, OUT: tl.constexpr, IN: tl.constexpr,
+    GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, k = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, DEPTH)[None, :]
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    if GATED:  # each gate row beside its up row, so that one thread ends up with both sums
+    token, k = tl.arange(0, TOKENS)[:, None], tl.arange(0, DEPTH)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    if GATED:  # each gate row beside its up row, so that one program has both sums
         row = row // 2 + row % 2 * OUT
     Rows = Weight + row[:, None].to(tl.int64) * IN
-    if PREFETCH:  # weights do not depend on the kernel ahead, so they can stream while it ends
-        Lines = Rows + tl.arange(0, PREFETCH // 64)[None, :] * 64 % IN
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [Lines], tl.int32, False, 1
-        )
+    prefetch(Rows + tl.arange(0, PREFETCH // 64)[None, :] * 64 % IN)
     await_inputs()
-    if EARLY and not GATED:
+    # A gated product is followed by another product, whose programs would crowd onto the few free
+    # multiprocessors if they were released now.
+    if not GATED:
         release_next()
-    sums = tl.zeros([ROWS, TOKENS] if SWAP else [TOKENS, ROWS], tl.float32)
+    sums = tl.zeros([ROWS, TOKENS], tl.float32)
     for start in range(0, IN, DEPTH):
         x = tl.load(X + token * IN + start + k, token < tokens, 0.0)
-        w = tl.load(Rows + start + k)
-        sums = tl.dot(w, tl.trans(x), sums) if SWAP else tl.dot(x, tl.trans(w), sums)
-    if SWAP:
-        sums = tl.trans(sums)
-    # Released any sooner, the next product's programs would crowd onto the few free multiprocessors.
-    release_next()
+        sums = tl.dot(tl.load(Rows + start + k), tl.trans(x), sums)
+    out = tl.trans(sums)
     if GATED:
-        gate, up = tl.split(tl.reshape(sums, (TOKENS, ROWS // 2, 2)))
-        sums = _silu_gate(gate, up)
-    column = tl.program_id(1) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-    tl.store(Out + token * OUT + column, sums, token < tokens)
+        release_next()
+        gate, up = tl.split(tl.reshape(out, (TOKENS, ROWS // 2, 2)))
+        out = _silu_gate(gate, up)
+    column = tl.program_id(0) * out.shape[1] + tl.arange(0, out.shape[1])[None, :]
+    tl.store(Out + token * OUT + column, out, token < tokens)
 
 
 @kernel_for(linear_reference)
 def linear(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     (tokens, width), rows = x.shape, len(weight)
-    tiling = _tiling(tokens, rows, width)
-    if not tiling or x.dtype == torch.float32 or rows % tiling.rows or width % 64:
+    if tokens > SKINNY_TOKENS or x.dtype == torch.float32 or rows % 64 or width % 64:
         y = F.linear(x, weight)
         return silu_gate(y) if gated else y
     out = x.new_empty(tokens, rows // 2 if gated else rows)
-    depth = min(tiling.depth, width & -width)
-    _skinny_linear[triton.cdiv(tokens, tiling.tokens), rows // tiling.rows](
-        x, weight, out, tokens, out.shape[1], width, gated, tiling.tokens,
-        tiling.rows, depth, tiling.prefetch * dependent_launch(), tiling.swap, tiling.early,
-        num_stages=tiling.stages, num_warps=tiling.warps, launch_pdl=dependent_launch(),
+    share, depth, stages = _tiling(rows)
+    _skinny_linear[(rows // share,)](
+        x, weight, out, tokens, out.shape[1], width, gated, max(16, triton.next_power_of_2(tokens)), share,
+        min(depth, width & -width), num_stages=stages, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out
 

@@ -27,7 +27,7 @@ def codebook(bits: int) -> SimpleNamespace:
     }[bits]
     unit = exact[-1] / 127
     magnitudes = tuple(round(level / unit) for level in exact)
-    edges = tuple((low + high) / 2 * unit for low, high in zip(magnitudes, magnitudes[1:], strict=False))
+    edges = tuple((magnitudes[i - 1] + magnitudes[i]) / 2 * unit for i in range(1, len(magnitudes)))
     levels = magnitudes + tuple(-level for level in magnitudes)
     return SimpleNamespace(unit=unit, magnitudes=magnitudes, levels=levels, edges=edges)
 

@@ -67,10 +67,10 @@ def _pack_page(
 
 @triton.jit(do_not_specialize=["count", "period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
 def _pack_pages(
-    Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor,
-    Rows: tl.tensor, Firsts: tl.tensor, Bases: tl.tensor, count: int, period: int,
-    layer_pages: tl.int64, layer_exact: tl.int64, table_width: tl.int64,
-    HEADS: tl.constexpr, LAYOUT: tl.constexpr, JOBS: tl.constexpr,
+    Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor, Rows: tl.tensor,
+    Firsts: tl.tensor, Bases: tl.tensor, count: int, period: int, layer_pages: tl.int64,
+    layer_exact: tl.int64, table_width: tl.int64, HEADS: tl.constexpr, LAYOUT: tl.constexpr,
+    JOBS: tl.constexpr,
 ) -> None:  # fmt: skip
     start, head, layer = tl.program_id(0) * JOBS, tl.program_id(1), tl.program_id(2)
     mine = start + tl.arange(0, JOBS)
@@ -106,8 +106,8 @@ def pack_pages(
     layers, _, heads, _ = pages.shape
     count, share = len(jobs.rows), 8 if layers > 1 else 1
     _pack_pages[triton.cdiv(count, share), heads, layers](
-        pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, count, jobs.period,
-        pages.stride(0), exact.stride(0), table.stride(0), heads, layout, share, num_warps=8,
+        pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, count, jobs.period, pages.stride(0),
+        exact.stride(0), table.stride(0), heads, layout, share, num_warps=8,
     )  # fmt: skip
 
 
@@ -127,9 +127,9 @@ def unpack_pages_reference(
 
 @triton.jit(do_not_specialize=["period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
 def _unpack_pages(
-    Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor,
-    Rows: tl.tensor, Firsts: tl.tensor, Bases: tl.tensor, period: int, table_width: tl.int64,
-    HEADS: tl.constexpr, LAYOUT: tl.constexpr, CHANNELS: tl.constexpr,
+    Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor, Rows: tl.tensor,
+    Firsts: tl.tensor, Bases: tl.tensor, period: int, table_width: tl.int64, HEADS: tl.constexpr,
+    LAYOUT: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     job, head = tl.program_id(0), tl.program_id(1)
     first, Row = tl.load(Firsts + job), Table + tl.load(Rows + job) * table_width
@@ -172,6 +172,6 @@ def unpack_pages(
 ) -> None:
     heads = pages.shape[1]
     _unpack_pages[len(jobs.rows), heads, layout.dim // 64](
-        pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, jobs.period, table.stride(0),
-        heads, layout, 64, num_warps=4,
+        pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, jobs.period, table.stride(0), heads,
+        layout, 64, num_warps=4,
     )  # fmt: skip

@@ -22,9 +22,9 @@ def _scramble_reference(x: Tensor) -> Tensor:
 
 
 def sample_reference(
-    logits: Tensor, rows: Tensor, settings: Tensor, seeds: Tensor, lengths: Tensor
+    logits: Tensor, rows: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor
 ) -> Tensor:
-    """`settings` (temperature, top-k, top-p, min-p), `seeds` and `lengths` are indexed by `rows`."""
+    """`rows` index `settings` (temperature, top-k, top-p, min-p) and `seeds`. `positions` are the tokens'."""
     chosen = logits.argmax(-1)
     for i, row in enumerate(rows.tolist()):
         temperature, top_k, top_p, min_p = settings[row].tolist()
@@ -38,7 +38,7 @@ def sample_reference(
         if top_p < 1:
             mass = ranked.double().softmax(0)
             ranked = ranked[mass.cumsum(0) - mass < top_p]
-        key = _scramble_reference(_scramble_reference(seeds[row] & _MASK) + lengths[row] & _MASK)
+        key = _scramble_reference(_scramble_reference(seeds[row] & _MASK) + positions[i] & _MASK)
         token = torch.arange(len(scaled), device=logits.device)
         bits = _scramble_reference(_scramble_reference(token ^ key) + (seeds[row] >> 32) + key & _MASK)
         noise = -(-(((bits >> 9).float() + 0.5) * 2.0**-23).log()).log()
@@ -99,10 +99,10 @@ def _highest_cut(
     return low
 
 
-@triton.jit(do_not_specialize_on_alignment=["Rows"])
+@triton.jit(do_not_specialize_on_alignment=["Rows", "Positions"])
 def _sample(
-    Logits: tl.tensor, Rows: tl.tensor, Settings: tl.tensor, Seeds: tl.tensor, Lengths: tl.tensor, Chosen: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+    Logits: tl.tensor, Rows: tl.tensor, Settings: tl.tensor, Seeds: tl.tensor, Positions: tl.tensor,
+    Chosen: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, Row = tl.load(Rows + tl.program_id(0)), Logits + tl.program_id(0).to(tl.int64) * VOCAB
     temperature, lane = tl.load(Settings + 4 * row), tl.arange(0, BLOCK)
@@ -121,7 +121,7 @@ def _sample(
             cut = _highest_cut(Row, lowest, top, sharpness, top_p * mass, VOCAB, BLOCK)
         cut = tl.maximum(cut, top + temperature * tl.log(tl.load(Settings + 4 * row + 3)))
         seed = tl.load(Seeds + row)
-        key = _scramble(_scramble(seed.to(tl.uint32)) + tl.load(Lengths + row).to(tl.uint32))
+        key = _scramble(_scramble(seed.to(tl.uint32)) + tl.load(Positions + tl.program_id(0)).to(tl.uint32))
         best = tl.full([BLOCK], float("-inf"), tl.float32)
         for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
             x = _logits(Row, start, VOCAB, BLOCK)
@@ -134,8 +134,8 @@ def _sample(
 
 
 @kernel_for(sample_reference)
-def sample(logits: Tensor, rows: Tensor, settings: Tensor, seeds: Tensor, lengths: Tensor) -> Tensor:
+def sample(logits: Tensor, rows: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     count, vocab = logits.shape
     chosen = rows.new_empty(count)
-    _sample[(count,)](logits, rows, settings, seeds, lengths, chosen, vocab, 8192, num_warps=32)
+    _sample[(count,)](logits, rows, settings, seeds, positions, chosen, vocab, 8192, num_warps=32)
     return chosen

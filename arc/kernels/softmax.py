@@ -18,11 +18,6 @@ def attention_reference(queries: Tensor, rows: Tensor, visible: Tensor, scale: f
     return out[0].transpose(0, 1).to(queries.dtype)
 
 
-def decode_step(queries: Tensor) -> int:
-    """How many tokens a decode kernel loads at once: 16 kB of keys, and as much of values."""
-    return min(64, 16384 // (triton.next_power_of_2(queries.shape[-1]) * queries.itemsize))
-
-
 @triton.jit
 def no_tiles(ROWS: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A running softmax (out, top, mass) that has seen nothing."""
@@ -35,8 +30,8 @@ def no_tiles(ROWS: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
 @triton.jit
 def attend_tile(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, scale: float,
-    out: tl.tensor, top: tl.tensor, mass: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, scale: float, out: tl.tensor,
+    top: tl.tensor, mass: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Adds a tile to a running softmax in base 2, whose result is `out / mass`. `visible` may be None."""
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")

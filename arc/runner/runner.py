@@ -89,7 +89,7 @@ class Runner:
             hidden, segments = hidden[index], [segment for segment in segments if segment.samples]
         tables, logits = self.rows, self.model.logits(hidden)
         adjusted = adjust(logits, segments, tables.tokens, self.limits, masks)
-        tokens = sample(adjusted, rows, tables.settings, tables.seeds, tables.lengths)
+        tokens = sample(adjusted, rows, tables.settings, tables.seeds, tables.lengths[rows])
         tables.tokens[rows, tables.lengths[rows]] = tokens.int()
         readback.add_tokens([segment.request.id for segment in segments], tokens)
         if asking := [i for i, segment in enumerate(segments) if segment.request.logprobs is not None]:

@@ -18,7 +18,7 @@ from arc.kernels.heads import finish_heads
 TARGET = os.environ.get("KERNEL_TARGET")
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024}
 # Relative errors. Packed attention rounds its query and weights to int8; the others only round to 16 bits.
-TOLERANCES = {"packed_attention": 0.03, "plan_splits": 0, "sample": 0}
+TOLERANCES = {"packed_attention": 0.03, "plan_splits": 0, "sample": 0, "look_up": 0}
 checked = set()
 
 

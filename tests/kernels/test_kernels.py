@@ -16,6 +16,7 @@ from arc.kernels.decode_plan import Reads, plan_splits
 from arc.kernels.dispatch import Op
 from arc.kernels.heads import Heads, Writes, finish_heads
 from arc.kernels.linear import linear
+from arc.kernels.lookup import look_up
 from arc.kernels.norm import add_rms_norm
 from arc.kernels.packed_pages import PageJobs, pack_pages
 from arc.kernels.sample import sample
@@ -191,6 +192,14 @@ def test_sampling(device, half, vocab, wide):
     chosen = sample(logits, rows, settings, seeds, rows + 5)
     assert (chosen % 3).all()
     assert (chosen != logits.argmax(-1)).any()
+
+
+def test_prompt_lookup(device):
+    tokens = torch.randint(4, (5, 5000), dtype=torch.int32, device=device)
+    tokens[1, :9] = tokens.new_tensor([7, 8, 9, 5, 9, 6, 7, 8, 9])
+    tokens[2, :3] = tokens.new_tensor([5, 6, 6])
+    rows, lengths = tokens.new_tensor([[1, 2, 0, 3, 4], [4900, 8, 2, 0, -1]]).long()
+    assert look_up(tokens, rows, lengths, 3)[:2].tolist() == [[5, 9, 6], [6, 6, 6]]
 
 
 @pytest.mark.skipif(not TARGET, reason="needs the tests above to have run in this process")

@@ -93,8 +93,7 @@ def simulate(seed, scheduler_type=Scheduler):
     arrivals = deque(
         Request(
             id=str(i),
-            prompt=rng.choice(stems)[: rng.choice([rng.randint(1, 8), rng.randint(1, 46)])]
-            + [rng.randint(1, 2)],
+            prompt=[*rng.choice(stems)[: rng.randint(1, rng.choice([8, 46]))], rng.randint(1, 2)],
             max_tokens=rng.randint(1, 40),
             cache_salt=rng.choice(["", "", "", "salt"]),
             score_from=rng.choice([None, None, None, 1, 9]),
