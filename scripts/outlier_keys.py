@@ -1,0 +1,21 @@
+"""Writes a copy of a Llama-shaped model whose keys have outlier channels, for `arc eval`.
+
+    python -m scripts.outlier_keys MODEL FOLDER
+
+Two rotary pairs of every key head become 30 times larger and their query channels 30 times smaller, so
+the model computes what it did before. It needs the test extra.
+"""
+
+import sys
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.checkpoints import add_key_outliers
+
+if __name__ == "__main__":
+    name, folder = sys.argv[1:]
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    add_key_outliers(model)
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
