@@ -94,7 +94,7 @@ def _mechanisms(status: Status) -> dict[str, tuple[str, bool]]:
     return {"turboquant": ("turboquant_steps", packed)} | {
         state.name: (counters.get(state.name, ""), state.effective)
         for state in status.flags
-        if isinstance(state.effective, bool)
+        if isinstance(state.effective, bool) and state.name not in status.unused_flags
     }
 
 

@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 
 from arc.cache.cache import Cache
+from arc.cache.ring import RingLayer
 from arc.cache.store import Decodes, Prefills
+from arc.cache.tokens import Tokens
+from arc.cache.vectors import VectorLayer
 from arc.kernels.heads import Heads
 
 
@@ -22,6 +25,7 @@ class Batch:
             )
         self.rows, self.positions = (_join(list(column)) for column in zip(*parts, strict=True))
         self._cache, self._decoding = cache, decodes.positions.numel() if decodes else 0
+        self.tokens = Tokens(decodes, prefills, self.rows, self.positions)
         self._layers = [layer for layer in cache.layers if layer[0].drafter == drafter]
         stores = [(stream, store) for stream, store in cache.stores.items() if stream.drafter == drafter]
         self._decodes = {stream: store.plan_decode(decodes) for stream, store in stores} if decodes else {}
@@ -40,6 +44,15 @@ class Batch:
                 store.prefill(index, heads.part(slice(self._decoding, None)), self._prefills[stream], scale)
             )
         return _join(parts)
+
+    def vectors(self, layer: int) -> VectorLayer:
+        """The model's `layer`th stream, if that is one of paged vectors."""
+        stream, index = self._layers[layer]
+        return VectorLayer(self._cache.vectors[stream], index, self.tokens)
+
+    def ring(self, layer: int) -> RingLayer:
+        stream, index = self._layers[layer]
+        return RingLayer(self._cache.rings[stream], index, self.tokens)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from arc.cache.dense import DenseStore, Fp8Store
+from arc.cache.ring import RingStore
 from arc.cache.store import Store
 from arc.cache.turboquant import TurboQuantStore
+from arc.cache.vectors import VectorStore
 from arc.types.footprint import Footprint
 from arc.types.stream import Stream
 
@@ -31,14 +33,19 @@ class Cache:
         columns = footprint.head_pages + -(-max_seq_len // footprint.page_size)
         self.tables = torch.zeros(len(self.windows), rows + 1, columns, dtype=torch.int32, device=device)
         # One layer's worth: each layer gathers its prefill contexts here in turn.
-        scratch = torch.empty(
-            scratch_tokens, max(s.values_per_token for s in streams), dtype=dtype, device=device
-        )
+        widest = max((stream.values_per_token for stream in streams if stream.row == "heads"), default=0)
+        scratch = torch.empty(scratch_tokens, widest, dtype=dtype, device=device)
         self.stores: dict[Stream, Store[Any, Any]] = {}
+        self.vectors: dict[Stream, VectorStore] = {}
+        self.rings: dict[Stream, RingStore] = {}
         for stream in dict.fromkeys(streams):
             layers = [layer for layer, other in enumerate(streams) if other == stream]
             table = self.tables[self.windows.index(stream.window)]
-            if footprint.cache_type.packed:
+            if stream.ring:
+                self.rings[stream] = RingStore(stream.ring, stream.head_dim, len(layers), footprint, table)
+            elif stream.row != "heads":
+                self.vectors[stream] = VectorStore(stream, len(layers), footprint, table, dtype)
+            elif footprint.cache_type.packed:
                 balances = torch.stack([key_balance(layer) for layer in layers])
                 self.stores[stream] = TurboQuantStore(stream, footprint, balances, table, scratch)
             else:
@@ -50,7 +57,7 @@ class Cache:
 
     def allocate(self, pages: Sequence[int]) -> None:
         """Gives each group its number of pages. Graphs must be captured after this."""
-        for stream, store in self.stores.items():
+        for stream, store in self._all_stores().items():
             store.allocate(pages[self.windows.index(stream.window)])
 
     def settle(self, rows: Tensor, before: Tensor, after: Tensor, drafter: bool = False) -> None:
@@ -59,10 +66,22 @@ class Cache:
             if stream.drafter == drafter:
                 store.settle(rows, before, after)
 
+    def resume(self, rows: Tensor, lengths: Tensor) -> None:
+        """These rows were just admitted, with this many tokens already in their pages."""
+        for ring in self.rings.values():
+            ring.resume(rows, lengths)
+
+    def resize_rings(self, bounds: Sequence[tuple[int, int]], lengths: Tensor) -> int:
+        """See `RingStore.resize`. Returns how many took another width."""
+        return sum(ring.resize(bounds, lengths) for ring in self.rings.values())
+
     @property
     def bytes(self) -> int:
-        return sum(store.bytes for store in self.stores.values())
+        return sum(store.bytes for store in self._all_stores().values())
 
     @property
     def page_bytes(self) -> int:
-        return sum(store.pages.nbytes for store in self.stores.values())
+        return sum(store.pages.nbytes for store in self._all_stores().values())
+
+    def _all_stores(self) -> dict[Stream, Store[Any, Any] | VectorStore | RingStore]:
+        return {**self.stores, **self.vectors, **self.rings}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from arc.engine.fit import DEFAULT_CPU_CACHE_MB, DEFAULT_GPU_MEMORY_FRACTION, DEFAULT_MAX_SEQS, Fit, gigabytes
 from arc.engine.options import CACHE_SIZES, EngineOptions, option_name
 from arc.engine.revision import revision
-from arc.engine.setup import CacheChoice, Setup, choose_cache, resolve_setup
+from arc.engine.setup import CacheChoice, Setup, choose_cache, resolve_setup, suit_model
 from arc.plugins.discovery import find_family
 from arc.plugins.family import Family
 from arc.types.errors import ArcError, UsageError
@@ -17,7 +17,6 @@ from arc.weights import hub
 from arc.weights.checkpoint import Checkpoint
 from flags import show
 
-DEFAULT_MAX_STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
@@ -74,7 +73,8 @@ def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
             f"but {options.model_id} has only {spec.max_positions} positions"
         )
     dtype, dtype_reason = _choose_dtype(setup, checkpoint)
-    cache = choose_cache(setup, spec.streams)
+    setup = suit_model(setup, family, spec)
+    cache = choose_cache(setup, spec)
     fit = Fit(setup, spec, cache.type, DTYPE_BYTES[dtype])
     return EngineConfig(
         **vars(setup),
@@ -87,8 +87,8 @@ def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
         fit=fit,
         prefix_cache=setup.paged and options.prefix_cache_n != 0,
         max_seqs=fit.max_seqs,
-        max_seq_len=options.max_seq_len or spec.max_positions,
-        max_step_tokens=options.max_step_tokens or DEFAULT_MAX_STEP_TOKENS[setup.device],
+        max_seq_len=fit.max_seq_len,
+        max_step_tokens=fit.max_step_tokens,
     )
 
 
@@ -127,7 +127,7 @@ def announce(config: EngineConfig) -> None:
     options = config.options
     weights = "dummy" if options.dummy_weights else "real"
     log.info("arc", revision=revision(), model=options.model_id, family=config.family.name, weights=weights)
-    for warning in filter(None, [*config.warnings, config.fit.crowding()]):
+    for warning in filter(None, [*config.warnings, *config.spec.notices, config.fit.crowding()]):
         log.warning(warning)
     for state in config.flags.states:
         log.info(
@@ -172,16 +172,17 @@ def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         prefix_reason = "" if config.paged else "the eager cache has no prefix cache"
     lowered = options.max_seqs is None and config.max_seqs < DEFAULT_MAX_SEQS[config.device]
     seqs_reason = f"lowered, since each sequence's exact window takes {gigabytes(config.fit.ring_bytes)}"
+    length_reason = config.spec.default_seq_len[1] if config.spec.default_seq_len else "the model's own limit"
     seed_reason = "requests without a seed differ from run to run" if options.seed is None else ""
     return [
         ("device", config.device, config.device_reason),
         ("dtype", config.dtype, config.dtype_reason),
         ("paged_attn", show(config.paged), ""),
-        ("pa_block_size", config.page_size, ""),
+        ("pa_block_size", config.page_size, config.page_size_reason),
         cache_size,
         ("prefix_cache_n", show(config.prefix_cache), prefix_reason),
         ("max_seqs", config.max_seqs, seqs_reason if lowered else ""),
-        ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else "the model's own limit"),
+        ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else length_reason),
         ("max_step_tokens", config.max_step_tokens, ""),
         ("seed", show(options.seed), seed_reason),
     ]

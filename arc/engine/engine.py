@@ -38,6 +38,7 @@ class Engine:
             steps=1,
             turboquant_steps=int(config.cache_type.packed),
             eager_turboquant_steps=int(config.cache_type.packed and not config.paged),
+            pinned_steps=int(self._cache_status.rings == "PINNED"),
         )
 
     @property
@@ -88,6 +89,7 @@ class Engine:
             max_seqs=config.max_seqs,
             weight_bytes_per_step=config.spec.parameters_per_step * getattr(torch, config.dtype).itemsize,
             flags=list(config.flags.states),
+            unused_flags=config.unused_flags,
             cache=replace(self._cache_status, pages_used=used),
             counters=Counters(**self._counts),
             running=len(self.scheduler.running),
@@ -108,6 +110,8 @@ class Engine:
 
     def _launch(self, step: Step) -> Readback:
         masks = self._grammars.masks
+        if self._cache_status.rings == "RESIZING":
+            self._resize_rings(step)
         readback = self.runner.launch(step, masks)
         if step.segments:
             step.counts.update(self._every_step, overlapped_steps=int(self._in_flight is not None))
@@ -115,6 +119,12 @@ class Engine:
             if segment.samples and masks.pop(segment.request.id, None) is not None:
                 self.scheduler.paused.add(segment.request.id)
         return readback
+
+    def _resize_rings(self, step: Step) -> None:
+        """The host knows only bounds on the lengths that rows have before and after the step."""
+        bounds = [(min(s.scheduled, len(s.tokens) - 1), s.scheduled) for s in self.scheduler.running]
+        bounds += [(segment.start, segment.start) for segment in step.segments]
+        step.counts["ring_resizes"] += self.runner.cache.resize_rings(bounds, self.runner.rows.lengths)
 
     def _record(self, step: Step, readback: Readback) -> list[Output]:
         outputs = self.scheduler.record(step, readback.wait())

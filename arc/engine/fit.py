@@ -1,6 +1,8 @@
 """Whether a model fits, by arithmetic on its config. The engine's own figures come from what it allocates."""
 
 import os
+from bisect import bisect_right
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,7 @@ from arc.types.model import ModelSpec
 from arc.types.stream import CacheType
 
 DEFAULT_MAX_SEQS = {"cuda": 256, "cpu": 16}
+DEFAULT_MAX_STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 DEFAULT_GPU_MEMORY_FRACTION = 0.9
 DEFAULT_CPU_CACHE_MB = 2048
 MEGABYTE = 2**20
@@ -26,6 +29,14 @@ class Fit:
     spec: ModelSpec
     cache_type: CacheType
     itemsize: int
+    rollback: int = 0
+
+    @property
+    def footprint(self) -> Footprint:
+        has_heads = any(stream.row == "heads" for stream in self.spec.streams)
+        return Footprint(
+            self.cache_type, self.setup.page_size, self.itemsize, self.rollback, has_heads, self.setup.pinned
+        )
 
     @property
     def memory_bytes(self) -> int:
@@ -38,12 +49,14 @@ class Fit:
 
     @property
     def page_bytes(self) -> int:
-        return sum(map(self._footprint.page_bytes, self.spec.streams))
+        """Of each page that a long context adds: windowed streams count only if there are no others."""
+        lasting = [stream for stream in self.spec.streams if stream.window is None]
+        return sum(map(self.footprint.page_bytes, lasting or self.spec.streams))
 
     @property
     def ring_bytes(self) -> int:
         """Of one sequence."""
-        return sum(map(self._footprint.ring_bytes, self.spec.streams))
+        return sum(map(self.footprint.ring_bytes, self.spec.streams))
 
     @property
     def max_seqs(self) -> int:
@@ -59,16 +72,47 @@ class Fit:
         return count
 
     @property
+    def max_seq_len(self) -> int:
+        default = self.spec.default_seq_len
+        return self.setup.options.max_seq_len or (default[0] if default else self.spec.max_positions)
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.setup.options.max_step_tokens or DEFAULT_MAX_STEP_TOKENS[self.setup.device]
+
+    @property
     def tokens(self) -> int:
         """About how many the cache will hold."""
         options, page_size = self.setup.options, self.setup.page_size
         if options.pa_context_len:
             return options.pa_context_len
-        budget = self._cache_budget(GPU_WORKSPACE_BYTES)
-        tokens = max(0, budget - self.max_seqs * self.ring_bytes) // self.page_bytes * page_size
-        if self.setup.gpu or options.pa_memory_mb:
-            return tokens
-        return min(tokens, self.max_seqs * (options.max_seq_len or self.spec.max_positions))
+        pages = self.pages_within(self._cache_budget(GPU_WORKSPACE_BYTES))
+        return max(0, pages - self.footprint.head_pages) * page_size
+
+    def pages_for(self, tokens: int) -> int:
+        return self.footprint.head_pages + -(-tokens // self.setup.page_size)
+
+    def share(self, pages: int, window: int | None) -> int:
+        """A group's pages. A windowed one never needs more than every row's window and one step's tokens."""
+        if window is None or not self.setup.paged:
+            return pages
+        per_row = self.pages_for(window + self.rollback) + 2
+        return min(pages, self.max_seqs * per_row + self.pages_for(self.max_step_tokens))
+
+    def cache_bytes(self, pages: int) -> int:
+        """Of a cache whose longest-lived group has this many pages."""
+        sizes = Counter[int | None]()
+        for stream in self.spec.streams:
+            sizes[stream.window] += self.footprint.page_bytes(stream)
+        paged = sum(self.share(pages, window) * size for window, size in sizes.items())
+        return self.max_seqs * self.ring_bytes + paged
+
+    def pages_within(self, budget: int) -> int:
+        # Pages beyond every row's full context only serve the prefix cache, which a default CPU run forgoes.
+        frugal = self.setup.gpu is None and not self.setup.options.pa_memory_mb
+        bounded = frugal or all(stream.window for stream in self.spec.streams)
+        most = self.max_seqs * self.pages_for(self.max_seq_len) if bounded else 2**31 - 1
+        return bisect_right(range(most + 1), budget, key=self.cache_bytes) - 1
 
     def obstacle(self) -> str | None:
         """Why this is certain not to fit, or None."""
@@ -82,8 +126,8 @@ class Fit:
 
         rings = self.max_seqs * self.ring_bytes
         if options.pa_context_len:
-            cache = rings + options.pa_context_len // self.setup.page_size * self.page_bytes
-        elif (cache := self._cache_budget(0)) < rings + self.page_bytes:
+            cache = self.cache_bytes(self.pages_for(options.pa_context_len))
+        elif (cache := self._cache_budget(0)) < self.cache_bytes(1):
             if cache <= 0:
                 return f"{weights} and {memory}, which leaves no cache within --pa-memory-fraction"
             windows = f" beside {gigabytes(rings)} of exact windows; lower --max-seqs" if rings else ""
@@ -101,10 +145,6 @@ class Fit:
             f"the weights take {gigabytes(self.weight_bytes)}, and only {gigabytes(gpu.free_bytes)} "
             "of the GPU is free: nvidia-smi shows what is using it"
         )
-
-    @property
-    def _footprint(self) -> Footprint:
-        return Footprint(self.cache_type, self.setup.page_size, self.itemsize)
 
     def _cache_budget(self, workspace_bytes: int) -> int:
         options = self.setup.options

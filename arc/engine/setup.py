@@ -1,15 +1,18 @@
 """The choices that need no model: the device, the flags, and which of the two caches is in use."""
 
+import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from arc.engine.gpu import Gpu, NoGpu, usable_gpu
 from arc.engine.options import EngineOptions
-from arc.plugins.discovery import all_flags, failures
+from arc.plugins.discovery import all_families, all_flags, failures, foreign_flags
+from arc.plugins.family import Family
 from arc.types.errors import UsageError
-from arc.types.stream import CACHE_TYPES, DEFAULT_PAGE_SIZE, CacheType, Stream, why_not_packed
+from arc.types.model import ModelSpec
+from arc.types.stream import CACHE_TYPES, DEFAULT_PAGE_SIZE, PAGE_SIZES, CacheType, Stream, why_not_packed
 from flags import CUDA_GRAPHS, TURBOQUANT_KV, FlagError, FlagSet
 
 
@@ -23,6 +26,10 @@ class Setup:
     paged: bool
     page_size: int
     warnings: tuple[str, ...]
+    # These depend on the model: see `suit_model`.
+    page_size_reason: str = ""
+    pinned: bool = True
+    unused_flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,10 @@ def resolve_setup(options: EngineOptions, environ: Mapping[str, str] = os.enviro
                 "--pa-memory-fraction is a share of a GPU's memory; on the CPU use --pa-memory-mb"
             )
         flags = flags.override(CUDA_GRAPHS, False, "the CPU has no CUDA graphs")
+    for family in all_families():
+        if flags[CUDA_GRAPHS] and family.ring_pin and not flags[family.ring_pin]:
+            reason = f"graph capture needs a constant width; {CUDA_GRAPHS.name}=0 lets it resize"
+            flags = flags.override(family.ring_pin, True, reason)
 
     paged = options.paged_attn != "off"
     if paged:
@@ -80,15 +91,35 @@ def _choose_gpu(options: EngineOptions, environ: Mapping[str, str]) -> tuple[Gpu
     return gpu, gpu.name
 
 
+def suit_model(setup: Setup, family: Family, spec: ModelSpec) -> Setup:
+    """Gives pages the size that the model's strides need, and settles which flags bear on it."""
+    multiple = math.lcm(*(stream.page_multiple for stream in spec.streams))
+    if setup.page_size % multiple:
+        sizes = [size for size in PAGE_SIZES if size % multiple == 0]
+        reason = f"a page must hold whole groups of {multiple} tokens, which this model compresses together"
+        if setup.options.pa_block_size or not sizes:
+            accepted = ", ".join(map(str, sizes)) or "none"
+            raise UsageError(f"--pa-block-size is {setup.page_size}, but {reason}; it accepts {accepted}")
+        setup = replace(setup, page_size=sizes[0], page_size_reason=reason)
+
+    flags, unused = setup.flags, foreign_flags(family)
+    if family.ring_pin and not any(stream.ring for stream in spec.streams):
+        unused.append(family.ring_pin)
+    for flag in unused:
+        flags = flags.override(flag, flags[flag], f"{flags.state(flag).reason}; no effect on this model")
+    pinned = family.ring_pin is None or flags[family.ring_pin]
+    return replace(setup, flags=flags, pinned=pinned, unused_flags=tuple(flag.name for flag in unused))
+
+
 def packing_obstacle(setup: Setup, streams: tuple[Stream, ...]) -> str | None:
     return next(filter(None, (why_not_packed(stream, setup.page_size) for stream in streams)), None)
 
 
-def choose_cache(setup: Setup, streams: tuple[Stream, ...] | None) -> CacheChoice:
-    """A request is honoured or refused, never replaced. `streams` is None if the model is not at hand."""
+def choose_cache(setup: Setup, spec: ModelSpec | None) -> CacheChoice:
+    """A request is honoured or refused, never replaced. `spec` is None if the model is not at hand."""
     turboquant, unquantised = CACHE_TYPES["turboquant"], CACHE_TYPES["auto"]
-    obstacle = packing_obstacle(setup, streams or ())
-    proviso = ", if the model's heads allow it" if streams is None else ""
+    obstacle = packing_obstacle(setup, spec.streams if spec else ())
+    proviso = ", if the model's heads allow it" if spec is None else ""
 
     if not setup.paged:
         if not setup.flags[TURBOQUANT_KV]:
@@ -98,6 +129,9 @@ def choose_cache(setup: Setup, streams: tuple[Stream, ...] | None) -> CacheChoic
         asked, request = turboquant, f"{TURBOQUANT_KV.name}=1"
     elif name := setup.options.pa_cache_type:
         asked, request = CACHE_TYPES[name], f"--pa-cache-type {name}"
+    elif spec and spec.default_cache_type:
+        name, reason = spec.default_cache_type
+        return CacheChoice(CACHE_TYPES[name], "default", f"unset means {name} for this model: {reason}")
     elif setup.device == "cpu":
         return CacheChoice(unquantised, "default", "unset means auto on the CPU, and turboquant on a GPU")
     elif obstacle:

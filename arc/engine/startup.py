@@ -32,7 +32,7 @@ log = structlog.get_logger()
 @torch.inference_mode()
 def start(config: EngineConfig, model: CausalLM | None) -> tuple[Runner, Scheduler, CacheStatus]:
     device, dtype = torch.device(config.device), getattr(torch, config.dtype)
-    footprint = Footprint(config.cache_type, config.page_size, dtype.itemsize)
+    footprint = config.fit.footprint
     policy = _policy(config, footprint)
     limits = Limits(
         vocab_size=config.spec.vocab_size,
@@ -49,7 +49,7 @@ def start(config: EngineConfig, model: CausalLM | None) -> tuple[Runner, Schedul
         runner = Runner(model, cache, Rows(config.max_seqs, config.max_seq_len, device), limits)
         gpu_bytes = _measure_room(config, runner) if config.gpu else None
     with _phase("cache"):
-        groups, max_seq_len = size_groups(config, footprint, cache.windows, gpu_bytes)
+        groups, max_seq_len = size_groups(config, cache.windows, gpu_bytes)
         cache.allocate([group.pool.total for group in groups])
     if config.flags[CUDA_GRAPHS]:
         with _phase("graphs"):
@@ -87,7 +87,7 @@ def _load_model(config: EngineConfig) -> CausalLM:
 
 
 def _policy(config: EngineConfig, footprint: Footprint) -> Policy:
-    packed = config.cache_type.packed
+    packed = footprint.packs_pages
     # On a GPU only single tokens reach the decode kernels. The references agree with each other, as long
     # as a chunk does not cross into a page whose queries would see one more page packed.
     score_span = 1 if config.gpu else footprint.page_size if packed else None
@@ -128,6 +128,7 @@ def _capacity(config: EngineConfig, cache: Cache, groups: list[Group]) -> CacheS
         bytes_per_token=cache.bytes / tokens,
         page_bytes_per_token=cache.page_bytes / slots,
         bf16_bytes_per_token=2 * sum(stream.values_per_token for stream in config.spec.streams),
+        rings=("PINNED" if config.pinned else "RESIZING") if cache.rings else None,
     )
     log.info(
         "cache capacity",
@@ -136,5 +137,6 @@ def _capacity(config: EngineConfig, cache: Cache, groups: list[Group]) -> CacheS
         megabytes=round(status.bytes / 2**20),
         bytes_per_token=round(status.bytes_per_token),
         ratio_to_bf16=round(status.bf16_bytes_per_token / status.bytes_per_token, 2),
+        **{"rings": status.rings} if status.rings else {},
     )
     return status

@@ -77,11 +77,19 @@ def all_flags() -> list[Flag[Any]]:
     return [*CORE_FLAGS, *(flag for plugin in plugins() for flag in plugin.flags)]
 
 
+def all_families() -> list[Family]:
+    return [family for plugin in plugins() for family in plugin.families]
+
+
+def foreign_flags(family: Family) -> list[Flag[Any]]:
+    """The flags of plugins that serve other families, and not this one."""
+    others = [plugin for plugin in plugins() if plugin.families and family not in plugin.families]
+    return [flag for plugin in others for flag in plugin.flags]
+
+
 def find_family(model_type: str) -> Family:
     """The family that serves a config.json's `model_type`."""
-    served = {
-        name: family for plugin in plugins() for family in plugin.families for name in family.model_types
-    }
+    served = {name: family for family in all_families() for name in family.model_types}
     if model_type in served:
         return served[model_type]
     supported = ", ".join(sorted(served)) or "none (is Arc installed? Plugins are found by entry point)"

@@ -8,6 +8,7 @@ from arc.chat.format import ChatFormat
 from arc.chat.generic import generic_format
 from arc.chat.template import Template
 from arc.types.model import ModelSpec
+from flags import Flag
 
 if TYPE_CHECKING:
     from arc.layers.model import CausalLM
@@ -22,3 +23,4 @@ class Family:
     describe: Callable[[Mapping[str, Any]], ModelSpec]  # must not import torch
     build: Callable[[Mapping[str, Any]], "CausalLM"]  # called on the meta device
     chat: Callable[[Template], ChatFormat] = generic_format  # given the checkpoint's template, if any
+    ring_pin: Flag[bool] | None = None  # while this flag is off, the model's rings resize; see `Ring`

@@ -41,4 +41,5 @@ class Rows:
             )
         rows, lengths, seeds = upload(np.transpose(numbers), self.device)
         self.lengths[rows], self.resumed[rows], self.seeds[rows] = lengths, lengths, seeds
+        cache.resume(rows, lengths)
         self.settings[rows] = upload(settings, self.device, np.float32)

@@ -5,6 +5,8 @@ from itertools import accumulate
 
 from arc.types.stream import CacheType, Stream
 
+FP8_GROUP = 64  # channels of a latent that share a scale
+
 
 @dataclass(frozen=True)
 class PageLayout:
@@ -40,23 +42,45 @@ class Footprint:
     page_size: int
     itemsize: int
     rollback: int = 0  # how far a row may be written past a position that is then fed again
+    has_heads: bool = True  # whether any stream holds keys and values per head
+    pinned: bool = True  # rings keep their full width, rather than follow what the sequences need
+
+    @property
+    def packs_pages(self) -> bool:
+        """Heads are packed a page at a time, beside exact tokens. A latent is packed as it is written."""
+        return self.cache_type.packed and self.has_heads
 
     @property
     def head_pages(self) -> int:
         """Pages that a sequence holds ahead of its tokens': TurboQuant keeps the exact sinks in one."""
-        return int(self.cache_type.packed)
+        return int(self.packs_pages)
 
     @property
     def ring_tokens(self) -> int:
         """The exact window that each row owns: its current page, the one before, and its drafts."""
-        return 2 * self.page_size + self.rollback if self.cache_type.packed else 0
+        return 2 * self.page_size + self.rollback if self.packs_pages else 0
 
     def layout(self, stream: Stream) -> PageLayout:
         return PageLayout.of(
             self.page_size, stream.head_dim, self.cache_type.key_bits, self.cache_type.value_bits
         )
 
+    def vector_bytes(self, stream: Stream) -> int:
+        width = stream.head_dim
+        if stream.ring:
+            return 4 * width
+        if stream.row == "plain" or self.cache_type.name == "auto":
+            return self.itemsize * width
+        if self.cache_type.packed:
+            return width * self.cache_type.key_bits // 8 + 4  # codes, and a float32 scale
+        rounded = width - stream.rotary_dim
+        size = rounded + 2 * stream.rotary_dim + -(-rounded // FP8_GROUP)
+        return size + -size % 8
+
     def page_bytes(self, stream: Stream) -> int:
+        if stream.row != "heads":
+            rows = stream.ring.needed(0) if stream.ring else self.page_size // stream.stride
+            return rows * self.vector_bytes(stream)
         if self.cache_type.packed:
             return stream.kv_heads * self.layout(stream).size
         return (
@@ -67,4 +91,8 @@ class Footprint:
 
     def ring_bytes(self, stream: Stream) -> int:
         """Per row, that is per --max-seqs."""
+        if stream.ring:  # while a ring is resized, the old buffer and the new one both exist
+            return stream.ring.width * self.vector_bytes(stream) * (1 if self.pinned else 2)
+        if stream.row != "heads":
+            return 0
         return self.ring_tokens * stream.values_per_token * self.itemsize

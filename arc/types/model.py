@@ -11,3 +11,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     streams: tuple[Stream, ...]  # in the order of the layers that own them
     parameters: int  # held in memory; tied tensors count once
     parameters_per_step: int  # read by one decode step, so without an untied embedding table
+    mtp: "ModelSpec | None" = None  # the checkpoint's own drafting block, which is loaded only when asked for
+    # Defaults that suit this model better than Arc's own, each with the reason that start-up gives.
+    default_cache_type: tuple[str, str] | None = None
+    default_seq_len: tuple[int, str] | None = None
+    notices: tuple[str, ...] = ()  # what else start-up should say of this checkpoint
+
+    @property
+    def max_rollback(self) -> int | None:
+        """How far a row may be written past a position that is then fed again; None if there is no limit."""
+        return min((stream.ring.margin for stream in self.streams if stream.ring), default=None)

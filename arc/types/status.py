@@ -1,5 +1,7 @@
 """What an engine says about itself."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from flags import FlagState
@@ -36,6 +38,8 @@ class Counters(Struct, kw_only=True):
     overlapped_steps: int = 0  # launched before the step ahead of them was read
     turboquant_steps: int = 0  # on TurboQuant storage, paged or eager
     eager_turboquant_steps: int = 0
+    pinned_steps: int = 0  # on rings of a constant width
+    ring_resizes: int = 0  # times that an unpinned ring took another width
 
 
 class CacheStatus(Struct, frozen=True, kw_only=True):
@@ -51,6 +55,7 @@ class CacheStatus(Struct, frozen=True, kw_only=True):
     bytes_per_token: float  # bytes / tokens
     page_bytes_per_token: float  # the pages' share, which is what a long context reads
     bf16_bytes_per_token: int
+    rings: Literal["PINNED", "RESIZING"] | None = None  # None if no stream of the model is a ring
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -64,6 +69,7 @@ class Status(Struct, frozen=True, kw_only=True):
     max_seqs: int
     weight_bytes_per_step: int
     flags: list[FlagState]
+    unused_flags: tuple[str, ...] = ()  # those that have no bearing on this model
     cache: CacheStatus
     counters: Counters
     running: int

@@ -1,0 +1,109 @@
+"""Rows that wait for their group to close, in a buffer per request: position p lies at p % width."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from arc.cache.tokens import Tokens
+from arc.cache.vectors import BLANK, DISCARD
+from arc.types.footprint import Footprint
+from arc.types.stream import Ring
+
+
+class RingPlan(NamedTuple):
+    # These three are [closing tokens, span].
+    fed: Tensor  # whether this step feeds the position
+    step_index: Tensor  # if so, its place in the step
+    read_slots: Tensor  # if not, its place in the buffer
+    write_slots: Tensor
+    tail_slots: Tensor
+
+
+class RingStore:
+    """A page keeps the tail of rows that the group after it reads, so that a prefix hit can resume there."""
+
+    def __init__(self, ring: Ring, dim: int, layers: int, footprint: Footprint, table: Tensor) -> None:
+        self.ring, self.table = ring, table[:, footprint.head_pages :]
+        self.page_size, self.rollback, self.tail = footprint.page_size, footprint.rollback, ring.needed(0)
+        self.rows, self.width = len(table) - 1, ring.width  # the table's last row is padding
+        self.buffer = table.new_zeros(layers, self.rows * self.width + 2, dim, dtype=torch.float32)
+
+    @property
+    def bytes(self) -> int:
+        return self.pages.nbytes + self.buffer.nbytes
+
+    def allocate(self, pages: int) -> None:
+        layers, _, dim = self.buffer.shape
+        self.pages: Tensor = self.buffer.new_zeros(layers, pages * self.tail + 2, dim)
+
+    def resume(self, rows: Tensor, lengths: Tensor) -> None:
+        if self.tail:
+            rows, positions = rows[:, None], lengths[:, None] + self._range(-self.tail, 0)
+            tails = self.pages[:, self._tail_slots(rows, positions, BLANK)]
+            self.buffer[:, self._slots(rows, positions, DISCARD)] = tails
+
+    def resize(self, bounds: Sequence[tuple[int, int]], lengths: Tensor) -> bool:
+        """Takes the least width that serves every length within these inclusive bounds; True if it is new.
+
+        `lengths` are the rows' true ones, whose last positions move to the new buffer.
+        """
+        period = self.ring.period
+        fullest = (min(high, low - low % period + period - 1) for low, high in bounds)
+        width = max(1, max(map(self.ring.needed, fullest), default=0) + self.rollback)
+        if width == self.width:
+            return False
+        last = lengths[: self.rows, None] - 1
+        positions = last - (last - self._range(0, width)) % width
+        sources = self._slots(self._range(0, self.rows)[:, None], positions, BLANK).flatten()
+        self.buffer, self.width = self.buffer[:, torch.cat([sources, self._range(BLANK, 0)])], width
+        return True
+
+    def plan(self, tokens: Tokens) -> RingPlan:
+        (starts, ends), closing = tokens.extents(), tokens.closing(self.ring.period)
+        back = self._range(1 - self.ring.span, 1)
+        positions = closing.positions[:, None] + back
+        # A long chunk laps the buffer, so only its last tokens are written there.
+        kept = tokens.positions.masked_fill(tokens.positions < ends - self.width, -1)
+        return RingPlan(
+            (positions >= starts[closing.index, None]) & (positions >= 0),
+            (closing.index[:, None] + back).clamp_min_(0),
+            self._slots(closing.rows[:, None], positions, BLANK),
+            self._slots(tokens.rows, kept, DISCARD),
+            self._tail_slots(tokens.rows, tokens.positions, DISCARD),
+        )
+
+    def _slots(self, rows: Tensor, positions: Tensor, absent: int) -> Tensor:
+        return (rows * self.width + positions % self.width).masked_fill_(positions < 0, absent)
+
+    def _tail_slots(self, rows: Tensor, positions: Tensor, absent: int) -> Tensor:
+        pages = self.table[rows, positions.clamp_min(0) // self.page_size].long()
+        offsets = positions % self.page_size - (self.page_size - self.tail)
+        return (pages * self.tail + offsets).masked_fill_((positions < 0) | (offsets < 0), absent)
+
+    def _range(self, start: int, end: int) -> Tensor:
+        return torch.arange(start, end, device=self.table.device)
+
+
+@dataclass(frozen=True)
+class RingLayer:
+    """One layer's ring during one step."""
+
+    store: RingStore
+    layer: int
+    tokens: Tokens
+
+    def exchange(self, rows: Tensor) -> Tensor:
+        """Remembers a row per token, and returns the last `span` rows at each of `tokens.closing(period)`.
+
+        They are [closing tokens, span, dim], oldest first, and zeros before position 0.
+        """
+        store, buffer = self.store, self.store.buffer[self.layer]
+        plan = self.tokens.once(store, lambda: store.plan(self.tokens))
+        spans = torch.where(plan.fed[..., None], rows[plan.step_index], buffer[plan.read_slots])
+        buffer[plan.write_slots] = rows
+        if store.tail:
+            store.pages[self.layer][plan.tail_slots] = rows
+        return spans

@@ -1,0 +1,111 @@
+"""TurboQuant for single vectors that are already rotated.
+
+A packed vector is a little-endian stream of codes, `bits` each, and then a float32 scale. The scale is
+|x|²/⟨x, levels⟩, under which inner products are unbiased.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels.dispatch import kernel_for
+from arc.kernels.packed_format import codebook
+
+GATHER_BLOCK = 8
+
+
+def pack_vectors_reference(vectors: Tensor, bits: int) -> Tensor:
+    """[n, dim] as bytes [n, dim * bits / 8 + 4]."""
+    book, x = codebook(bits), vectors.float()
+    energy = x.square().sum(1, keepdim=True)
+    rms = (energy / x.shape[1]).sqrt()
+    index = (x.abs()[..., None] > rms[..., None] * x.new_tensor(book.edges)).sum(-1)
+    overlap = (x.abs() * x.new_tensor(book.magnitudes)[index]).sum(1, keepdim=True) * book.unit
+    codes = (index + (x < 0) * len(book.magnitudes)).unflatten(1, (-1, 8))
+    words = (codes << bits * torch.arange(8, device=x.device)).sum(2, keepdim=True)
+    packed = (words >> 8 * torch.arange(bits, device=x.device) & 255).to(torch.uint8).flatten(1)
+    return torch.cat([packed, (energy / overlap.clamp_min(1e-30)).view(torch.uint8)], 1)
+
+
+def gather_packed_reference(pages: Tensor, slots: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    """The vectors in these slots of `pages` [slots, bytes]. A negative slot counts from the end."""
+    book, device = codebook(bits), pages.device
+    used, inverse = slots.unique(return_inverse=True)
+    packed = pages[used]
+    words = (packed[:, :-4].unflatten(1, (-1, bits)).long() << 8 * torch.arange(bits, device=device)).sum(2)
+    codes = (words[..., None] >> bits * torch.arange(8, device=device) & (1 << bits) - 1).flatten(1)
+    scales = packed.view(torch.float32)[:, -1:] * book.unit
+    return (torch.tensor(book.levels, device=device)[codes] * scales).to(dtype)[inverse]
+
+
+@triton.jit
+def _magnitude(index: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    magnitude = tl.zeros(index.shape, tl.float32)
+    for i in tl.static_range(1 << BITS - 1):
+        magnitude = tl.where(index == i, _level(BITS, i), magnitude)
+    return magnitude
+
+
+@triton.constexpr_function
+def _level(bits: int, index: int) -> float:
+    return codebook(bits).magnitudes[index] * codebook(bits).unit
+
+
+@triton.constexpr_function
+def _edge(bits: int, index: int) -> float:
+    return codebook(bits).edges[index]
+
+
+@triton.jit
+def _pack_vectors(Vectors: tl.tensor, Out: tl.tensor, DIM: tl.constexpr, BITS: tl.constexpr) -> None:
+    word, place = tl.arange(0, DIM // 8)[:, None], tl.arange(0, 8)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    x = tl.load(Vectors + row * DIM + word * 8 + place).to(tl.float32)
+    energy = tl.sum(tl.sum(x * x, 1), 0)
+    rms = tl.sqrt(energy / DIM)
+    index = tl.zeros(x.shape, tl.int32)
+    for i in tl.static_range((1 << BITS - 1) - 1):
+        index += (tl.abs(x) > rms * _edge(BITS, i)).to(tl.int32)
+    overlap = tl.sum(tl.sum(tl.abs(x) * _magnitude(index, BITS), 1), 0)
+    codes = index + tl.where(x < 0, 1 << BITS - 1, 0)
+    words = tl.sum(codes << place * BITS, 1)[:, None]
+    Out += row * (DIM * BITS // 8 + 4)
+    tl.store(Out + word * BITS + place, (words >> place % 4 * 8 & 255).to(tl.uint8), place < BITS)
+    tl.store((Out + DIM * BITS // 8).to(tl.pointer_type(tl.float32)), energy / tl.maximum(overlap, 1e-30))
+
+
+@kernel_for(pack_vectors_reference)
+def pack_vectors(vectors: Tensor, bits: int) -> Tensor:
+    count, dim = vectors.shape
+    out = vectors.new_empty(count, dim * bits // 8 + 4, dtype=torch.uint8)
+    _pack_vectors[(count,)](vectors.contiguous(), out, dim, bits, num_warps=1)
+    return out
+
+
+@triton.jit(do_not_specialize=["count", "total"], do_not_specialize_on_alignment=["Pages"])
+def _gather_packed(
+    Pages: tl.tensor, Slots: tl.tensor, Out: tl.tensor, count: int, total: int,
+    DIM: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    channel = tl.arange(0, DIM)[None, :]
+    slots = tl.load(Slots + row, row < count, 0)
+    Packed = Pages + tl.where(slots < 0, slots + total, slots) * (DIM * BITS // 8 + 4)
+    pair = tl.load(Packed + channel * BITS // 8).to(tl.int32)
+    if 8 % BITS:  # a code may straddle two bytes
+        pair |= tl.load(Packed + channel * BITS // 8 + 1).to(tl.int32) << 8
+    codes = pair >> channel * BITS % 8
+    magnitudes = _magnitude(codes & (1 << BITS - 1) - 1, BITS)
+    scales = tl.load((Packed + DIM * BITS // 8).to(tl.pointer_type(tl.float32)))
+    values = tl.where(codes >> BITS - 1 & 1 != 0, -magnitudes, magnitudes) * scales
+    tl.store(Out + row * DIM + channel, values, row < count)
+
+
+@kernel_for(gather_packed_reference)
+def gather_packed(pages: Tensor, slots: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    dim, count = (pages.shape[1] - 4) * 8 // bits, slots.numel()
+    out = pages.new_empty(*slots.shape, dim, dtype=dtype)
+    grid = (triton.cdiv(count, GATHER_BLOCK),)
+    _gather_packed[grid](pages, slots.contiguous(), out, count, len(pages), dim, bits, GATHER_BLOCK)
+    return out
