@@ -1,39 +1,10 @@
-"""Tiny checkpoints, written by transformers, in which every parameter is random."""
+"""Tiny checkpoints, and changes to them."""
 
 import torch
 
-SHAPE = {
-    "vocab_size": 512,
-    "hidden_size": 128,
-    "intermediate_size": 192,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "max_position_embeddings": 2048,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
+from arc.testing.checkpoints import SHAPE, write
 
-
-def write(folder, model_type, sharpness=2.0, edit=None, shard_size="1GB", **config):
-    """`sharpness` is the deviation of attention scores: near 0 attention is a mean, and any cache passes."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | config))
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.dim() == 2:
-                parameter.normal_(0, parameter.shape[1] ** -0.5, generator=generator)
-            else:
-                parameter.normal_(1 if "norm" in name else 0, 0.2, generator=generator)
-            if "q_proj" in name or "q_norm" in name:
-                parameter *= sharpness
-        if edit:
-            edit(model)
-    model.save_pretrained(folder, max_shard_size=shard_size)
-    return folder
+__all__ = ["SHAPE", "add_key_outliers", "write"]
 
 
 def add_key_outliers(model, factor=30):

@@ -38,6 +38,7 @@ class Chunk(NamedTuple):
     end: int
     resumed: int
     base: int
+    logits_from: int | None = None  # the first position whose hidden state is used; by default, the last
 
 
 class Prefills(NamedTuple):

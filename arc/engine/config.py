@@ -44,8 +44,8 @@ class EngineConfig(Setup):
             return f"{self.options.model_id} does not fit: {obstacle}"
         if self.checkpoint.commit is None or self.options.dummy_weights:
             return None
-        # No supported checkpoint stores a parameter in under two bytes.
-        missing = 2 * self.spec.parameters - hub.cached_bytes(self.options.model_id)
+        # No supported checkpoint stores a plain parameter in under two bytes.
+        missing = self.spec.weight_bytes(2) - hub.cached_bytes(self.options.model_id)
         folder, free = hub.cache_space()
         if missing > free:
             return (
@@ -101,10 +101,11 @@ def _describe(checkpoint: Checkpoint) -> tuple[Family, ModelSpec]:
         method = (
             quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
         )
-        raise ArcError(
-            f"{checkpoint.model_id} has quantised weights (quantization_config: {method}); "
-            f"supported: unquantised weights in {', '.join(DTYPE_BYTES)}"
-        )
+        if method not in family.quantisations or not isinstance(quantization, dict):
+            raise ArcError(
+                f"{checkpoint.model_id} has quantised weights (quantization_config: {method}); "
+                f"supported: {', '.join([*DTYPE_BYTES, *family.quantisations])}"
+            )
     return family, family.describe(config)
 
 

@@ -87,7 +87,7 @@ class Engine:
             device=config.gpu.name if config.gpu else "cpu",
             dtype=config.dtype,
             max_seqs=config.max_seqs,
-            weight_bytes_per_step=config.spec.parameters_per_step * getattr(torch, config.dtype).itemsize,
+            weight_bytes_per_step=config.spec.weight_bytes_per_step(getattr(torch, config.dtype).itemsize),
             flags=list(config.flags.states),
             unused_flags=config.unused_flags,
             cache=replace(self._cache_status, pages_used=used),

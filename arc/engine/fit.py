@@ -45,7 +45,7 @@ class Fit:
 
     @property
     def weight_bytes(self) -> int:
-        return self.spec.parameters * self.itemsize
+        return self.spec.weight_bytes(self.itemsize)
 
     @property
     def page_bytes(self) -> int:

@@ -76,13 +76,20 @@ def _phase(name: str) -> Iterator[None]:
 
 
 def _load_model(config: EngineConfig) -> CausalLM:
-    with torch.device("meta"):
-        model = config.family.build(config.checkpoint.config).to(getattr(torch, config.dtype))
+    # As a default, not a cast, so that a parameter that names its own type keeps it.
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(getattr(torch, config.dtype))
+    try:
+        with torch.device("meta"):
+            model = config.family.build(config.checkpoint.config)
+    finally:
+        torch.set_default_dtype(usual)
     model.to_empty(device=config.device).requires_grad_(False)
     if config.options.dummy_weights:
         fill_dummy(model.checkpoint_tensors(), config.options.seed or 0)
+        model.finish_dummy()
     else:
-        load_weights(config.checkpoint, model.checkpoint_tensors(), model.ignores)
+        load_weights(config.checkpoint, model.checkpoint_tensors(), model.ignores, model.conversions)
     return model
 
 

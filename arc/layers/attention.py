@@ -5,8 +5,10 @@ from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.kernels.heads import Heads
+from arc.kernels.weight_formats import expand
 from arc.layers.linear import Linear
 from arc.layers.norm import RMSNorm
+from arc.types.packing import Packing
 from arc.types.stream import Stream
 
 
@@ -14,13 +16,19 @@ class Attention(nn.Module):
     """`layer` is the stream's place in the model's spec. `head_norm_eps` adds per-head q and k norms."""
 
     def __init__(
-        self, hidden: int, stream: Stream, layer: int, bias: bool = False, head_norm_eps: float | None = None
+        self,
+        hidden: int,
+        stream: Stream,
+        layer: int,
+        bias: bool = False,
+        head_norm_eps: float | None = None,
+        packing: Packing | None = None,
     ) -> None:
         super().__init__()
         self.stream, self.layer = stream, layer
         queries, keys = stream.query_heads * stream.head_dim, stream.kv_heads * stream.head_dim
-        self.qkv_proj = Linear(hidden, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, bias)
-        self.o_proj = Linear(queries, hidden, bias)
+        self.qkv_proj = Linear(hidden, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, bias, packing)
+        self.o_proj = Linear(queries, hidden, bias, packing)
         self.q_norm = None if head_norm_eps is None else RMSNorm(stream.head_dim, head_norm_eps)
         self.k_norm = None if head_norm_eps is None else RMSNorm(stream.head_dim, head_norm_eps)
 
@@ -39,7 +47,7 @@ class Attention(nn.Module):
         input as white noise times `input_gain`.
         """
         heads, kv_heads, dim = self.stream.query_heads, self.stream.kv_heads, self.stream.head_dim
-        energy = (self.qkv_proj.weight.float() * input_gain).square().sum(1)
+        energy = (expand(self.qkv_proj.matrix, torch.float32) * input_gain).square().sum(1)
         if self.qkv_proj.bias is not None:
             energy += self.qkv_proj.bias.float().square()
 

@@ -56,9 +56,8 @@ class Decoder(CausalLM):
         block = self._blocks[layer]
         return block.self_attn.key_balance(block.input_layernorm.weight)
 
-    def checkpoint_tensors(self) -> dict[str, Tensor]:
-        targets = super().checkpoint_tensors().items()
-        return {name if name.startswith("lm_head.") else f"model.{name}": target for name, target in targets}
+    def stored_name(self, path: str) -> str:
+        return path if path.startswith("lm_head") else f"model.{path}"
 
     def ignores(self, name: str) -> bool:
         return name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and self.lm_head is None)

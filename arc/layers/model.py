@@ -1,11 +1,14 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.layers.linear import Linear
+from arc.weights.load import Conversion
+from arc.weights.shard import StoredTensor
 
 
 class CausalLM(nn.Module, ABC):
@@ -22,21 +25,37 @@ class CausalLM(nn.Module, ABC):
     def key_balance(self, layer: int) -> Tensor:
         """See `Attention.key_balance`."""
 
+    def stored_name(self, path: str) -> str:
+        """A checkpoint's name for a module or parameter. By default they are named alike."""
+        return path
+
     def checkpoint_tensors(self) -> dict[str, Tensor]:
-        """Where each tensor of a checkpoint goes. By default, modules are named as the checkpoint's are."""
-        targets: dict[str, Tensor] = {}
+        """Where each tensor of a checkpoint goes."""
+        targets: dict[str, Tensor | None] = {}
         for path, module in self.named_modules():
-            for name, parameter in module.named_parameters(recurse=False):
-                if isinstance(module, Linear) and module.parts:
-                    pieces = parameter.data.split(list(module.parts.values()))
-                    parent = path[: path.rfind(".") + 1]
-                    targets |= {
-                        f"{parent}{part}.{name}": piece
-                        for part, piece in zip(module.parts, pieces, strict=True)
-                    }
-                else:
-                    targets[f"{path}.{name}"] = parameter.data
-        return targets
+            if isinstance(module, Linear):
+                for name, part, bias in module.stored_parts(path):
+                    targets |= {f"{name}.weight": part.weight, f"{name}.bias": bias}
+                    if module.format:
+                        targets[f"{name}.{module.format.scales_name}"] = part.scales
+            else:
+                targets |= dict(module.named_parameters(path, recurse=False))
+        return {self.stored_name(name): x.detach() for name, x in targets.items() if x is not None}
+
+    def conversions(self, stored: Mapping[str, StoredTensor]) -> dict[str, Conversion]:
+        """Those of `checkpoint_tensors` that are not plain copies, given the checkpoint's headers."""
+        conversions: dict[str, Conversion] = {}
+        for path, module in self.named_modules():
+            if isinstance(module, Linear) and module.format:
+                for name, part, _ in module.stored_parts(path):
+                    conversions |= module.format.conversions(self.stored_name(name), part)
+        return conversions
+
+    def finish_dummy(self) -> None:
+        """Called once every tensor is random, to mend those that cannot hold just any value."""
+        for module in self.modules():
+            if isinstance(module, Linear) and module.format:
+                module.format.finish_dummy(module.matrix)
 
     def ignores(self, name: str) -> bool:
         """Whether a checkpoint may hold this tensor although the model has no place for it."""

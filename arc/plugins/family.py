@@ -22,5 +22,6 @@ class Family:
     model_types: tuple[str, ...]
     describe: Callable[[Mapping[str, Any]], ModelSpec]  # must not import torch
     build: Callable[[Mapping[str, Any]], "CausalLM"]  # called on the meta device
+    quantisations: tuple[str, ...] = ()  # the values of `quant_method` that it reads; others are refused
     chat: Callable[[Template], ChatFormat] = generic_format  # given the checkpoint's template, if any
     ring_pin: Flag[bool] | None = None  # while this flag is off, the model's rings resize; see `Ring`

@@ -24,6 +24,7 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
         Family(
             name="llama",
             model_types=("llama",),
+            quantisations=("fp8", "awq"),
             describe=lambda config: LlamaConfig.read(config).spec(),
             build=_build,
             chat=chat_format,

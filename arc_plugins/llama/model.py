@@ -10,7 +10,11 @@ class Llama(Decoder):
 
 
 def _layer(config: LlamaConfig, index: int) -> DecoderLayer:
-    attention = Attention(config.hidden_size, config.stream(index), index, config.attention_bias)
+    attention = Attention(
+        config.hidden_size, config.stream(index), index, config.attention_bias, packing=config.packing
+    )
     return DecoderLayer(
-        config, attention, GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        config,
+        attention,
+        GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias, config.packing),
     )

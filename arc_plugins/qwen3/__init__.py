@@ -1,4 +1,4 @@
-"""Qwen3's dense models."""
+"""Qwen3: the dense models and the mixtures of experts."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from arc.plugins import hookimpl
 from arc.plugins.family import Family
 from arc_plugins.qwen3.chat import chat_format
-from arc_plugins.qwen3.config import Qwen3Config
+from arc_plugins.qwen3.config import read_config
 
 if TYPE_CHECKING:
     from arc.layers.model import CausalLM
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def _build(config: Mapping[str, Any]) -> "CausalLM":
     from arc_plugins.qwen3.model import Qwen3
 
-    return Qwen3(Qwen3Config.read(config))
+    return Qwen3(read_config(config))
 
 
 @hookimpl
@@ -23,8 +23,9 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
     register(
         Family(
             name="qwen3",
-            model_types=("qwen3",),
-            describe=lambda config: Qwen3Config.read(config).spec(),
+            model_types=("qwen3", "qwen3_moe"),
+            quantisations=("fp8", "awq"),
+            describe=lambda config: read_config(config).spec(),
             build=_build,
             chat=chat_format,
         )

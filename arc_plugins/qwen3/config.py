@@ -1,6 +1,7 @@
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from arc.types.decoder import DecoderConfig, Size
+from arc.types.decoder import DecoderConfig, Mlp, Size
 
 
 class Qwen3Config(DecoderConfig, frozen=True, kw_only=True):
@@ -20,3 +21,30 @@ class Qwen3Config(DecoderConfig, frozen=True, kw_only=True):
             else layer >= self.max_window_layers
         )
         return self.sliding_window if self.use_sliding_window and slides else None
+
+
+class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
+    num_experts: Size
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.num_experts_per_tok <= self.num_experts > 1:
+            raise ValueError("num_experts must be at least 2, and at least num_experts_per_tok")
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def mlp(self, layer: int) -> Mlp:
+        if layer in self.mlp_only_layers or (layer + 1) % self.decoder_sparse_step:
+            return Mlp(self.intermediate_size)
+        return Mlp(self.moe_intermediate_size, self.num_experts, self.num_experts_per_tok)
+
+
+def read_config(raw: Mapping[str, Any]) -> Qwen3Config:
+    if raw.get("model_type") != "qwen3_moe":
+        return Qwen3Config.read(raw)
+    return Qwen3MoeConfig.read({"num_experts": raw.get("num_local_experts"), **raw})  # transformers 5's name

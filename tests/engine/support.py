@@ -1,76 +1,23 @@
-import functools
-import random
+from arc.testing.harness import (
+    LENGTHS,
+    distributions,
+    engine_for,
+    kl,
+    oracle,
+    oracle_logprobs,
+    prompts_of,
+    requests_for,
+    worst_error,
+)
 
-import torch
-
-from arc.engine.config import resolve
-from arc.engine.engine import Engine
-from arc.engine.options import EngineOptions
-from arc.types.request import Request
-
-LENGTHS = (1, 7, 33, 64, 65, 100, 129, 200)
-
-
-def engine_for(model, flags=None, **options):
-    defaults = {"device": "cpu", "max_seqs": 8, "pa_context_len": 4096, "max_step_tokens": 512}
-    return Engine(resolve(EngineOptions(model_id=str(model), **defaults | options), flags or {}))
-
-
-def prompts_of(lengths=LENGTHS, seed=0, vocab=512):
-    rng = random.Random(seed)
-    return [[rng.randrange(3, vocab) for _ in range(length)] for length in lengths]
-
-
-def requests_for(prompts, max_tokens=12, **fields):
-    fields = {"ignore_eos": True, "logprobs": 3} | fields
-    return [
-        Request(id=str(i), prompt=prompt, max_tokens=max_tokens, **fields) for i, prompt in enumerate(prompts)
-    ]
-
-
-@functools.cache
-def oracle(model):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
-
-
-@functools.cache
-def oracle_logprobs(model, tokens):
-    """Row i is transformers' distribution of tokens[i + 1], for this sequence alone."""
-    with torch.no_grad():
-        return oracle(model)(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
-
-
-def worst_error(model, requests, outputs):
-    """The largest gap between transformers and any logprob that the engine reported."""
-    worst = 0.0
-    for request, output in zip(requests, outputs, strict=True):
-        assert [entry.token for entry in output.logprobs] == output.tokens
-        assert len(output.tokens) == request.max_tokens
-        entries = output.prompt_logprobs + output.logprobs
-        expected = oracle_logprobs(str(model), tuple(request.prompt + output.tokens))[-len(entries) :]
-        for entry, row in zip(entries, expected, strict=True):
-            pairs = [(entry.token, entry.logprob), *entry.top]
-            worst = max(worst, *(abs(row[token].item() - value) for token, value in pairs))
-    return worst
-
-
-def distributions(engine, prompts, score_from, as_decoding=True, **fields):
-    """Teacher-forced logprobs [tokens, vocab] of each prompt from `score_from` on."""
-    seen = {str(i): {} for i in range(len(prompts))}
-
-    def observe(request_id, first, logprobs):
-        seen[request_id].update(enumerate(logprobs.cpu(), first))
-
-    engine.runner.observer = observe
-    engine.generate(requests_for(prompts, 1, score_from=score_from, score_as_decoding=as_decoding, **fields))
-    return torch.stack(
-        [seen[str(i)][at] for i, prompt in enumerate(prompts) for at in range(score_from, len(prompt))]
-    )
-
-
-def kl(reference, other):
-    return (reference.exp() * (reference - other)).sum(-1).mean().item()
+__all__ = [
+    "LENGTHS",
+    "distributions",
+    "engine_for",
+    "kl",
+    "oracle",
+    "oracle_logprobs",
+    "prompts_of",
+    "requests_for",
+    "worst_error",
+]

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from arc.kernels import packed_codes
+from arc.kernels import packed_codes, weight_formats
 from arc.kernels.dispatch import Op
 from arc.kernels.heads import finish_heads
 
@@ -43,10 +43,30 @@ def portable_permute_bytes(low, high, selectors):
     return out
 
 
+@triton.jit
+def portable_mask_and_set(words, mask, bits):
+    return words & mask | bits
+
+
+@triton.jit
+def half_of(words, shift):
+    return (words >> shift).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def portable_multiply_add(pairs, factor, addend, BF16: tl.constexpr):
+    out = tl.zeros_like(pairs)
+    for shift in tl.static_range(0, 32, 16):
+        result = half_of(pairs, shift) * half_of(factor, shift) + half_of(addend, shift)
+        out |= result.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) << shift
+    return out
+
+
 if TARGET == "interpreter":
     from triton.runtime import interpreter
 
     packed_codes._permute_bytes = portable_permute_bytes
+    weight_formats._mask_and_set, weight_formats._multiply_add = portable_mask_and_set, portable_multiply_add
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_for_numpy_2_4(tensor, scope):
@@ -63,6 +83,10 @@ elif TARGET:
         assert compile_and_launch(self, *args, warmup=True, **kwargs).metadata.shared <= SHARED_BYTES[TARGET]
 
     triton.JITFunction.run = compile_only
+
+
+def on_gpu_only(*values):
+    return pytest.param(*values, marks=pytest.mark.skipif(bool(TARGET), reason="too slow without a GPU"))
 
 
 def assert_close(got, expected, before, tolerance, name):

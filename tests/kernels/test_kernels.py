@@ -1,19 +1,15 @@
 """Each kernel against its reference: the `device` fixture compares the two on every call."""
 
-import importlib
-import pkgutil
 
 import pytest
 import torch
 
-import arc.kernels
 from arc.cache.batch import Batch
 from arc.cache.cache import Cache
 from arc.cache.store import Chunk, Decodes, Prefills
 from arc.kernels.decode_dense import TILE, dense_attention
 from arc.kernels.decode_packed import PackedLayer, packed_attention
 from arc.kernels.decode_plan import Reads, plan_splits
-from arc.kernels.dispatch import Op
 from arc.kernels.heads import Heads, Writes, finish_heads
 from arc.kernels.linear import linear
 from arc.kernels.lookup import look_up
@@ -22,11 +18,7 @@ from arc.kernels.packed_pages import PageJobs, pack_pages
 from arc.kernels.sample import sample
 from arc.types.footprint import Footprint, PageLayout
 from arc.types.stream import CACHE_TYPES, Stream
-from tests.kernels.conftest import TARGET, checked
-
-
-def on_gpu_only(*values):
-    return pytest.param(*values, marks=pytest.mark.skipif(bool(TARGET), reason="too slow without a GPU"))
+from tests.kernels.conftest import TARGET, on_gpu_only
 
 
 def random_heads(tokens, stream, dtype, device, normed=True):
@@ -200,11 +192,3 @@ def test_prompt_lookup(device):
     tokens[2, :3] = tokens.new_tensor([5, 6, 6])
     rows, lengths = tokens.new_tensor([[1, 2, 0, 3, 4], [4900, 8, 2, 0, -1]]).long()
     assert look_up(tokens, rows, lengths, 3)[:2].tolist() == [[5, 9, 6], [6, 6, 6]]
-
-
-@pytest.mark.skipif(not TARGET, reason="needs the tests above to have run in this process")
-def test_every_operation_was_checked():
-    modules = [
-        importlib.import_module(f"arc.kernels.{m.name}") for m in pkgutil.iter_modules(arc.kernels.__path__)
-    ]
-    assert {op for module in modules for op in vars(module).values() if isinstance(op, Op)} == checked

@@ -1,0 +1,147 @@
+"""Mixtures of experts. A pair is one token with one of its experts; pairs are numbered token by token."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.product import Routes, Tiling, product
+from arc.kernels.weight_formats import Matrix, expand_reference
+
+
+def choose_experts_reference(logits: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    """Each token's `count` likeliest experts and their probabilities, which sum to 1 if normalised."""
+    chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, :count].contiguous()
+    weights = logits.float().softmax(-1).gather(1, chosen)
+    return chosen, weights / weights.sum(-1, keepdim=True) if normalise else weights
+
+
+@triton.jit
+def _choose_experts(
+    Logits: tl.tensor, Chosen: tl.tensor, Weights: tl.tensor,
+    EXPERTS: tl.constexpr, COUNT: tl.constexpr, NORMALISE: tl.constexpr,
+) -> None:  # fmt: skip
+    token, expert = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    await_inputs()
+    release_next()
+    logits = tl.load(Logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
+    # Integers in the floats' order. Unlike floats they always have a maximum, so even NaNs choose experts.
+    bits = logits.to(tl.int32, bitcast=True)
+    TAKEN: tl.constexpr = -(2**31)
+    keys = tl.where(expert < EXPERTS, tl.maximum(bits ^ bits >> 31 & 0x7FFFFFFF, TAKEN + 1), TAKEN)
+    places = tl.full(expert.shape, COUNT, tl.int32)
+    for place in tl.static_range(COUNT):
+        best = expert == tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
+        keys, places = tl.where(best, TAKEN, keys), tl.where(best, place, places)
+    weights = tl.exp(logits - tl.max(logits))
+    weights /= tl.sum(tl.where(places < COUNT, weights, 0.0) if NORMALISE else weights)
+    tl.store(Chosen + token * COUNT + places, expert, places < COUNT)
+    tl.store(Weights + token * COUNT + places, weights, places < COUNT)
+
+
+@kernel_for(choose_experts_reference)
+def choose_experts(logits: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    chosen, weights = (logits.new_empty(len(logits), count, dtype=t) for t in (torch.int64, torch.float32))
+    _choose_experts[(len(logits),)](
+        logits, chosen, weights, logits.shape[1], count, normalise, num_warps=1, launch_pdl=dependent_launch()
+    )
+    return chosen, weights
+
+
+def run_experts_reference(
+    x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, limit: float | None = None
+) -> Tensor:
+    """The weighted sum of each token's chosen SwiGLU experts. Each matrix stacks every expert's rows."""
+    out, hidden = torch.zeros_like(x, dtype=torch.float32), x.shape[1]
+    rows = gate_up.rows // (down.rows // hidden)
+    for expert in chosen.unique().tolist():
+        tokens, places = torch.where(chosen == expert)
+        first = expand_reference(gate_up.part(expert * rows, rows), x.dtype)
+        gate, up = F.linear(x[tokens], first).float().chunk(2, -1)
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        second = expand_reference(down.part(expert * hidden, hidden), x.dtype)
+        y = F.linear((F.silu(gate) * up).to(x.dtype), second)
+        out.index_add_(0, tokens, y * weights[tokens, places, None].float())
+    return out.to(x.dtype)
+
+
+@triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["Chosen"])
+def _sort_pairs(
+    Chosen: tl.tensor, Experts: tl.tensor, Spans: tl.tensor, Order: tl.tensor, pairs: int,
+    TOKENS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program per expert. With n pairs ahead of its own, expert e starts at block n // TOKENS + e.
+
+    That leaves some blocks empty, and needs no sum over the other experts' blocks.
+    """
+    expert, lane = tl.program_id(0), tl.arange(0, STEP)
+    await_inputs()
+    release_next()
+    ahead = tl.zeros([STEP], tl.int32)
+    for start in range(0, pairs, STEP):
+        ahead += tl.load(Chosen + start + lane, start + lane < pairs, expert) < expert
+    first = tl.sum(ahead)
+    end = first
+    for start in range(0, pairs, STEP):
+        mine = tl.load(Chosen + start + lane, start + lane < pairs, -1) == expert
+        tl.store(Order + end + tl.cumsum(mine.to(tl.int32), 0) - 1, start + lane, mine)
+        end += tl.sum(mine.to(tl.int32))
+    blocks = end // TOKENS - first // TOKENS + 1
+    for start in range(0, blocks, STEP):
+        block, live = first // TOKENS + expert + start + lane, start + lane < blocks
+        tl.store(Experts + block, expert, live)
+        tl.store(Spans + 2 * block, first + (start + lane) * TOKENS, live)
+        tl.store(Spans + 2 * block + 1, end, live)
+
+
+@triton.jit(do_not_specialize_on_alignment=["Weights"])
+def _weighted_sum(
+    Pairs: tl.tensor, Weights: tl.tensor, Out: tl.tensor,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs()
+    release_next()
+    total = tl.zeros([BLOCK], tl.float32)
+    for place in tl.static_range(COUNT):
+        pair = token * COUNT + place
+        total += tl.load(Pairs + pair * WIDTH + channel, channel < WIDTH).to(tl.float32) * tl.load(
+            Weights + pair
+        )
+    tl.store(Out + token * WIDTH + channel, total, channel < WIDTH)
+
+
+def _tiling(tokens_per_expert: float, bits: int, dtype: torch.dtype, gated: bool) -> Tiling:
+    if dtype == torch.float32:
+        return Tiling(16, 32, 2, depth=32)
+    if tokens_per_expert > 64:
+        return Tiling(128, 128, 3, warps=8, depth=64)
+    if tokens_per_expert > 12:
+        return Tiling(64, 128, 3, warps=8, depth=64)
+    return Tiling(16, 64, 4)
+
+
+@kernel_for(run_experts_reference)
+def run_experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, limit: float | None = None
+) -> Tensor:
+    (tokens, hidden), count, pairs = x.shape, chosen.shape[1], chosen.numel()
+    experts, chosen = down.rows // hidden, chosen.contiguous().flatten()
+    first, second = (_tiling(pairs / experts, down.bits, x.dtype, gated) for gated in (True, False))
+    routes = Routes(chosen, None, None, experts)
+    if pairs > experts // 8:  # fewer so seldom share an expert that sorting them costs more than it saves
+        blocks = pairs // first.tokens + experts
+        owners, spans, order = (chosen.new_empty(n, dtype=torch.int32) for n in (blocks, 2 * blocks, pairs))
+        _sort_pairs[(experts,)](
+            chosen, owners, spans, order, pairs, first.tokens, 1024, launch_pdl=dependent_launch()
+        )
+        routes = Routes(owners, spans, order, experts)
+    inner = product(x, gate_up, first, True, limit, routes._replace(fan_out=count))
+    outer, out = product(inner, down, second, routes=routes), torch.empty_like(x)
+    _weighted_sum[tokens, triton.cdiv(hidden, 1024)](
+        outer, weights.contiguous(), out, count, hidden, 1024, launch_pdl=dependent_launch()
+    )
+    return out

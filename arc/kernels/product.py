@@ -1,0 +1,157 @@
+"""The kernel behind packed linears and grouped experts: a block of tokens times some rows of a `Matrix`.
+
+The weights are the tensor cores' left operand, whose tiles are 16 or 64 rows tall, so that few tokens waste
+little. It is tested through `packed_linear` and `run_experts`, against their references.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels.dispatch import await_inputs, dependent_launch, prefetch, release_next
+from arc.kernels.weight_formats import GROUP, STRIP, Matrix, load_group
+
+MOST_SPLIT_TILES = 4096
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    rows: int  # of the weight, per program
+    stages: int
+    warps: int = 4
+    splits: int = 1  # programs that share a tile's inputs, so that a narrow output still fills the GPU
+    depth: int = 128  # inputs per turn of the loop; of a packed matrix, at least one group
+    prefetch: int = 2
+    early: bool = True
+
+
+class Routes(NamedTuple):
+    """Which of a stack of matrices each output row uses. Output row r reads input row r // fan_out."""
+
+    experts: Tensor  # per block
+    spans: Tensor | None  # [blocks, 2]: its range of `order`; without them, block r is output row r alone
+    order: Tensor | None
+    count: int  # of experts
+    fan_out: int = 1
+
+
+@triton.jit
+def _first_rows(tile: tl.tensor, COUNT: tl.constexpr, OUT: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """A tile's rows or strips, of which the matrix has OUT. Gated: half are gates, and half their ups."""
+    i = tl.arange(0, COUNT)
+    if GATED:
+        return (tile * (COUNT // 2) + i % (COUNT // 2)) % OUT + i // (COUNT // 2) * OUT
+    return (tile * COUNT + i) % OUT
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["Experts"])
+def _product(
+    X: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, Experts: tl.tensor, Spans: tl.tensor,
+    Order: tl.tensor, Partials: tl.tensor, Arrivals: tl.tensor, tokens: int, OUT: tl.constexpr,
+    IN: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, FAN_OUT: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    TILES: tl.constexpr = triton.cdiv(OUT * (1 + GATED), ROWS)
+    TURNS: tl.constexpr = triton.cdiv(IN, DEPTH)
+    UNIT: tl.constexpr = STRIP if BITS else 1
+    split, program = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
+    if Experts is None:  # programs that run together share their weights
+        blocks = tl.cdiv(tokens, TOKENS)
+        block, tile = program % blocks, program // blocks
+    else:
+        block, tile = program // TILES, program % TILES
+    first, end = split * TURNS // SPLITS, (split + 1) * TURNS // SPLITS
+    rows, lane = _first_rows(tile, ROWS // UNIT, OUT // UNIT, GATED), tl.arange(0, TOKENS)
+    if Experts is None and PREFETCH:  # weights can stream while the kernel ahead ends
+        line = tl.arange(0, 2 * BITS * PREFETCH)[None, :] % (IN // SPLITS * BITS // 64)
+        prefetch(Weight + (rows[:, None].to(tl.int64) * IN + first * DEPTH) * BITS // 2 + line * 32)
+    await_inputs()
+    if EARLY and not GATED:  # as in `linear`
+        release_next()
+    if Experts is None:
+        token = block * TOKENS + lane
+        live = token < tokens
+    else:
+        rows += tl.load(Experts + block).to(tl.int32) * (OUT * (1 + GATED) // UNIT)
+        if Spans is None:
+            token, live = block + lane, lane == 0
+        else:
+            start, stop = tl.load(Spans + 2 * block), tl.load(Spans + 2 * block + 1)
+            if start >= stop:
+                return
+            live = start + lane < stop
+            token = tl.load(Order + start + lane, live, 0)
+
+    k = tl.arange(0, GROUP if BITS else DEPTH)[None, :]
+    Inputs = X + (token // FAN_OUT).to(tl.int64)[:, None] * IN + k
+    sums = tl.zeros([ROWS, TOKENS], tl.float32)
+    for turn in tl.range(first, end, num_stages=STAGES):  # named here, it covers the scales' loads too
+        if BITS:
+            for i in tl.static_range(DEPTH // GROUP):
+                group = turn * (DEPTH // GROUP) + i
+                x = tl.trans(tl.load(Inputs + group * GROUP, live[:, None], 0.0))
+                values, scales = load_group(Weight, Scales, rows, group, IN // GROUP, BITS, x.dtype)
+                sums += tl.dot(values, x, input_precision="ieee") * scales[:, None]
+        else:
+            within = k >= 0 if IN % DEPTH == 0 else turn * DEPTH + k < IN
+            x = tl.trans(tl.load(Inputs + turn * DEPTH, live[:, None] & within, 0.0))
+            values = tl.load(Weight + rows[:, None].to(tl.int64) * IN + turn * DEPTH + k, within, 0.0)
+            sums = tl.dot(values, x, sums, input_precision="ieee")
+    release_next()
+
+    if SPLITS > 1:  # the last to arrive adds the parts, always in the same order
+        Parts = Partials + (program * SPLITS * TOKENS + lane[None, :]) * ROWS + tl.arange(0, ROWS)[:, None]
+        tl.store(Parts + split * TOKENS * ROWS, sums, live[None, :])
+        tl.debug_barrier()
+        if tl.atomic_add(Arrivals + program, 1) < SPLITS - 1:
+            return
+        tl.store(Arrivals + program, 0)
+        sums = tl.zeros_like(sums)
+        for part in tl.static_range(SPLITS):
+            sums += tl.load(Parts + part * TOKENS * ROWS, live[None, :], 0.0, cache_modifier=".cg")
+    if GATED:
+        gate, up = tl.split(tl.permute(tl.reshape(sums, (2, ROWS // 2, TOKENS)), (1, 2, 0)))
+        if LIMIT is not None:
+            gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+        sums = gate * tl.sigmoid(gate) * up
+    column = tile * sums.shape[0] + tl.arange(0, sums.shape[0])[:, None]
+    tl.store(Out + token[None, :].to(tl.int64) * OUT + column, sums, live[None, :] & (column < OUT))
+
+
+@functools.cache
+def _arrivals(device: torch.device) -> Tensor:
+    """One counter per tile. A launch leaves them at zero, and launches on a device never overlap."""
+    return torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+
+
+def product(
+    x: Tensor,
+    matrix: Matrix,
+    tiling: Tiling,
+    gated: bool = False,
+    limit: float | None = None,
+    routes: Routes | None = None,
+) -> Tensor:
+    """A gated matrix stacks a gate on an up projection, and gives silu(gate) * up."""
+    (tokens, inputs), rows = x.shape, matrix.rows // (routes.count if routes else 1)
+    fan_out, tables = (routes.fan_out, routes[:3]) if routes else (1, (None, None, None))
+    out = x.new_empty(tokens * fan_out, rows // (1 + gated))
+    blocks = len(routes.experts) if routes else triton.cdiv(tokens, tiling.tokens)
+    tiles = blocks * triton.cdiv(rows, tiling.rows)
+    depth = max(GROUP.value if matrix.bits else 16, min(tiling.depth, inputs & -inputs))
+    shared: tuple[Tensor | None, ...] = (None, None)
+    if tiling.splits > 1:
+        assert tiles <= MOST_SPLIT_TILES
+        size = tiles * tiling.splits * tiling.tokens * tiling.rows
+        shared = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
+    _product[(tiles * tiling.splits,)](
+        x, *matrix, out, *tables, *shared, tokens, out.shape[1], inputs, matrix.bits, gated, limit, fan_out,
+        tiling.tokens, tiling.rows, depth, tiling.splits, tiling.stages, tiling.prefetch, tiling.early,
+        num_stages=tiling.stages, num_warps=tiling.warps, launch_pdl=dependent_launch(),
+    )  # fmt: skip
+    return out

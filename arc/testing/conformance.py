@@ -1,0 +1,146 @@
+"""What every family must do. Subclass `Conformance` as `Test...`, and give it a `checkpoint` fixture.
+
+Each test also asserts, by a counter, that the mechanism that it is named after really ran.
+"""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pytest
+import torch
+
+from arc.engine.engine import Engine
+from arc.testing.harness import (
+    LENGTHS,
+    distributions,
+    engine_for,
+    kl,
+    oracle_logprobs,
+    prompts_of,
+    requests_for,
+    worst_error,
+)
+from arc.types.errors import ArcError
+from arc.types.status import Counters
+from arc.types.stream import CACHE_TYPES
+
+SAME = 1e-3  # in float32 with the unquantised cache, no logprob is further than this from transformers'
+AGREE = 2e-3  # in 16 bits or under a quantised type, two modes agree when their KL is below this
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+LONG_PROMPTS = prompts_of((215, 170))  # beyond TurboQuant's exact window
+
+Run = Callable[..., Counters]
+
+
+class Parity:
+    """However a batch is scheduled, each sequence gets the logprobs that transformers gives it alone."""
+
+    page_size: ClassVar[int] = 8  # small, so that short prompts span many pages
+    lengths: ClassVar[tuple[int, ...]] = LENGTHS  # the longest must exceed any window
+
+    @pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
+    def device(self, request: pytest.FixtureRequest) -> str:
+        return request.param
+
+    @pytest.fixture
+    def twin(self, checkpoint: Path) -> Path:
+        """What transformers loads. Override it for a quantised checkpoint, with the dequantised one."""
+        return checkpoint
+
+    @pytest.fixture
+    def run(self, checkpoint: Path, twin: Path, device: str) -> Run:
+        """Runs unequal prompts at once, checks them, and returns the counters."""
+
+        def run(
+            repeats: int = 1, lengths: Iterable[int] = self.lengths, fields: Any = None, **options: Any
+        ) -> Counters:
+            options = {"pa_cache_type": "auto", "pa_block_size": self.page_size} | options
+            engine = engine_for(checkpoint, device=device, dtype="float32", **options)
+            requests = requests_for(prompts_of(lengths), **fields or {})
+            for _ in range(repeats):
+                assert worst_error(twin, requests, engine.generate(requests)) < SAME
+            status = engine.status()
+            assert status.cache.pages_used == 0
+            assert (status.counters.graph_steps > 0) == (device == "cuda")
+            return status.counters
+
+        return run
+
+    def test_ragged_batch(self, run: Run) -> None:
+        counters = run(max_step_tokens=sum(self.lengths), fields={"score_from": 1})
+        assert counters.decoded_sequences == len(self.lengths) * counters.decode_steps > 0
+        assert counters.partial_chunks == counters.prefix_hit_tokens == counters.preemptions == 0
+
+    def test_small_chunks_mixed_with_decoding(self, run: Run) -> None:
+        counters = run(max_step_tokens=37, fields={"score_from": 1})
+        assert counters.partial_chunks > 8
+        assert counters.mixed_steps > 8
+
+    def test_prefix_hits(self, run: Run) -> None:
+        size = self.page_size
+        assert run(repeats=2).prefix_hit_tokens == sum((n - 1) // size * size for n in self.lengths) > 0
+
+    @pytest.mark.parametrize("prefix_cache_n", [None, 0])
+    def test_preemption(self, run: Run, prefix_cache_n: int | None) -> None:
+        """The prompts fit together, but each grows past a page's end."""
+        size = self.page_size
+        counters = run(
+            lengths=range(size - 6, size + 2),
+            fields={"max_tokens": 30},
+            pa_context_len=9 * size + 88,
+            prefix_cache_n=prefix_cache_n,
+        )
+        assert counters.preemptions > 0
+        assert counters.generated_tokens == 8 * 30
+
+
+class Conformance(Parity):
+    cache_types: ClassVar[tuple[str, ...]] = tuple(CACHE_TYPES)  # the others must be refused
+
+    @pytest.fixture
+    def exact(self, twin: Path) -> torch.Tensor:
+        return torch.cat([oracle_logprobs(str(twin), tuple(prompt)) for prompt in LONG_PROMPTS])
+
+    def test_prompt_lookup_rejects_drafts_without_a_trace(self, run: Run) -> None:
+        counters = run(draft="ngram", mtp_depth=3, fields={"max_tokens": 30})
+        assert counters.accepted_tokens < counters.draft_tokens
+
+    def test_a_model_accepts_its_own_drafts(self, run: Run, checkpoint: Path) -> None:
+        counters = run(draft=str(checkpoint), mtp_depth=3)
+        assert counters.accepted_tokens > 0.5 * counters.draft_tokens > 0
+
+    @pytest.mark.parametrize("cache_type", [name for name in CACHE_TYPES if name != "auto"])
+    def test_cache_type(self, checkpoint: Path, exact: torch.Tensor, device: str, cache_type: str) -> None:
+        """It loses something but not much, and the same in a chunked batch as alone on the plain path."""
+
+        def engine(flags: dict[str, str], **options: Any) -> Engine:
+            return engine_for(
+                checkpoint, flags, device=device, dtype="float32", pa_cache_type=cache_type, **options
+            )
+
+        if cache_type not in self.cache_types:
+            with pytest.raises(ArcError, match=cache_type):
+                engine({})
+            return
+        together = engine({}, max_step_tokens=50)
+        batched = distributions(together, LONG_PROMPTS, 1)
+        alone = distributions(
+            engine({"ARC_CUDA_GRAPHS": "0", "ARC_OVERLAP": "0"}, max_seqs=1), LONG_PROMPTS, 1
+        )
+        assert (together.status().counters.graph_steps > 0) == (device == "cuda")
+        assert kl(alone, batched) < AGREE
+        assert 1e-7 < kl(exact, batched) < 0.25
+
+    @pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
+    @pytest.mark.parametrize("as_decoding", [True, False])
+    def test_16_bits_lose_no_more_on_the_gpu(
+        self, checkpoint: Path, exact: torch.Tensor, device: str, as_decoding: bool
+    ) -> None:
+        """Most products reach their kernels only in 16 bits. The CPU shows what the rounding alone costs."""
+        engines = (
+            engine_for(checkpoint, device=name, dtype="bfloat16", pa_cache_type="auto")
+            for name in ("cpu", device)
+        )
+        cpu, gpu = (kl(exact, distributions(engine, LONG_PROMPTS, 1, as_decoding)) for engine in engines)
+        assert 0 < gpu < max(AGREE, 2 * cpu)

@@ -1,0 +1,88 @@
+"""Running an engine on token ids, and comparing what it reports with transformers."""
+
+import functools
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from arc.engine.config import resolve
+from arc.engine.engine import Engine
+from arc.engine.options import EngineOptions
+from arc.types.request import Output, Request
+
+LENGTHS = (1, 7, 33, 64, 65, 100, 129, 200)
+
+
+def engine_for(model: Path | str, flags: Mapping[str, str] | None = None, **options: Any) -> Engine:
+    defaults: dict[str, Any] = {
+        "device": "cpu",
+        "max_seqs": 8,
+        "pa_context_len": 4096,
+        "max_step_tokens": 512,
+    }
+    return Engine(resolve(EngineOptions(model_id=str(model), **defaults | options), flags or {}))
+
+
+def prompts_of(lengths: Iterable[int] = LENGTHS, seed: int = 0, vocab: int = 512) -> list[list[int]]:
+    rng = random.Random(seed)
+    return [[rng.randrange(3, vocab) for _ in range(length)] for length in lengths]
+
+
+def requests_for(prompts: Sequence[list[int]], max_tokens: int = 12, **fields: Any) -> list[Request]:
+    fields = {"ignore_eos": True, "logprobs": 3} | fields
+    return [
+        Request(id=str(i), prompt=prompt, max_tokens=max_tokens, **fields) for i, prompt in enumerate(prompts)
+    ]
+
+
+@functools.cache
+def oracle(model: str) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+@functools.cache
+def oracle_logprobs(model: str, tokens: tuple[int, ...]) -> Tensor:
+    """Row i is transformers' distribution of tokens[i + 1], for this sequence alone."""
+    with torch.no_grad():
+        return oracle(model)(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+
+
+def worst_error(model: Path | str, requests: Sequence[Request], outputs: Sequence[Output]) -> float:
+    """The largest gap between transformers and any logprob that the engine reported."""
+    gaps = []
+    for request, output in zip(requests, outputs, strict=True):
+        assert [entry.token for entry in output.logprobs] == output.tokens
+        assert len(output.tokens) == request.max_tokens
+        entries = output.prompt_logprobs + output.logprobs
+        expected = oracle_logprobs(str(model), (*request.prompt, *output.tokens))[-len(entries) :]
+        for entry, row in zip(entries, expected, strict=True):
+            gaps += [row[token].item() - value for token, value in [(entry.token, entry.logprob), *entry.top]]
+    return torch.tensor(gaps).abs().max().item()
+
+
+def distributions(
+    engine: Engine, prompts: Sequence[list[int]], score_from: int, as_decoding: bool = True, **fields: Any
+) -> Tensor:
+    """Teacher-forced logprobs [tokens, vocab] of each prompt from `score_from` on."""
+    seen: dict[str, dict[int, Tensor]] = {str(i): {} for i in range(len(prompts))}
+
+    def observe(request_id: str, first: int, logprobs: Tensor) -> None:
+        seen[request_id].update(enumerate(logprobs.cpu(), first))
+
+    engine.runner.observer = observe
+    engine.generate(requests_for(prompts, 1, score_from=score_from, score_as_decoding=as_decoding, **fields))
+    return torch.stack(
+        [seen[str(i)][at] for i, prompt in enumerate(prompts) for at in range(score_from, len(prompt))]
+    )
+
+
+def kl(reference: Tensor, other: Tensor) -> float:
+    return (reference.exp() * (reference - other)).sum(-1).mean().item()
