@@ -59,6 +59,8 @@ class LLM:
         if not structlog.is_configured():
             configure_logging()
         options = EngineOptions(model_id=model) if isinstance(model, str) else model
+        if options.simulated_acceptance is not None:
+            raise UsageError("simulated_acceptance gives wrong answers, and is only for arc bench")
         given = {flag_name(name): str(value) for name, value in (flags or {}).items()}
         known = [flag.name for flag in all_flags()]
         if unknown := sorted(given.keys() - known):

@@ -25,6 +25,17 @@ RAGGED_ADMISSION = Flag(
     counter="ragged_steps",
 )
 
+PER_SEQ_ADVANCE = Flag(
+    name="ARC_PER_SEQ_ADVANCE",
+    default=True,
+    help="Let each sequence keep all the drafts that it accepted.",
+    explanation=(
+        "Off, every sequence rolls back to the smallest acceptance in its batch. That is a control arm for "
+        "arc bench. Without speculation the flag has nothing to act on."
+    ),
+    counter="per_seq_steps",
+    occasion="draft_tokens",
+)
 CUDA_GRAPHS = Flag(
     name="ARC_CUDA_GRAPHS",
     default=True,
@@ -44,4 +55,4 @@ OVERLAP = Flag(
     counter="overlapped_steps",
 )
 
-CORE_FLAGS = (TURBOQUANT_KV, RAGGED_ADMISSION, CUDA_GRAPHS, OVERLAP)
+CORE_FLAGS = (TURBOQUANT_KV, RAGGED_ADMISSION, PER_SEQ_ADVANCE, CUDA_GRAPHS, OVERLAP)

@@ -27,6 +27,7 @@ class Flag(Generic[T]):
     default: T
     help: str  # one line
     counter: str  # the field of `Counters` that shows it engaged
+    occasion: str = "decode_steps"  # the field that must move for the flag to have anything to act on
     explanation: str = ""
     choices: tuple[str, ...] = ()  # the values of a string flag, in lower case
     flip: "Flip | None" = None  # the experiment that decides its default

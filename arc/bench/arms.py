@@ -64,6 +64,10 @@ class Arm(Struct, frozen=True, kw_only=True):
             Limits(vocab_size=1, max_seq_len=2, eos_token_ids=()).check(probe)
         except RequestError as error:
             raise UsageError(f"arm {self.name}: {error}") from None
+        if self.options.simulated_acceptance is not None and self.transport != "in-process":
+            raise UsageError(
+                f"arm {self.name}: --simulated-acceptance runs only in-process; no server has it"
+            )
         if self.client.url is None:
             return
         if not re.match(r"https?://[^/]", self.client.url) or urlsplit(self.client.url).username:

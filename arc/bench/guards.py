@@ -103,10 +103,10 @@ def engaged(status: Status, window: Counters) -> tuple[str, ...]:
 
 
 def check_engagement(status: Status, window: Counters) -> None:
-    if not window.decode_steps:  # a job of one token per request; these mechanisms belong to decoding
-        return
-    counts = structs.asdict(window)
+    counts, occasions = structs.asdict(window), {flag.name: flag.occasion for flag in all_flags()}
     for name, (counter, expected) in _mechanisms(status).items():
+        if not counts[occasions.get(name, "decode_steps")]:
+            continue
         if counter not in counts:
             raise Void("counters", f"no counter known here shows whether {name} engaged")
         if bool(counts[counter]) != expected:

@@ -78,6 +78,7 @@ class ArmRecord(Struct, frozen=True, kw_only=True):
     model: str
     device: str
     dummy_weights: bool
+    simulated_acceptance: float | None = None
     startup_seconds: float | None  # from the start of its process to ready; None for --url
     cache: CacheStatus
     flags: dict[str, FlagValue]  # effective

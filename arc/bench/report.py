@@ -76,6 +76,11 @@ def caption(record: Record) -> list[str]:
     if record.gpu and record.foreign_processes != "none":
         lines[0] += f" Foreign processes: {record.foreign_processes}."
     lines.append(f"`{record.command}`")
+    for chance in sorted(
+        {arm.simulated_acceptance for arm in record.arms if arm.simulated_acceptance is not None}
+    ):
+        arms = ", ".join(arm.name for arm in record.arms if arm.simulated_acceptance == chance)
+        lines.append(f"Acceptance is simulated, at {chance:.0%} per draft, in: {arms}.")
     lines += [f"{arm.name} is an A/A run of {record.control}." for arm in record.arms if arm.same_as_control]
     if any(result.unresolved for result in record.cells):
         lines.append("Unresolved: an effect under 10% that `--isolate` has not measured again.")

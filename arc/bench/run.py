@@ -181,6 +181,7 @@ class Run:
             model=status.model,
             device=status.device,
             dummy_weights=status.dummy_weights,
+            simulated_acceptance=status.simulated_acceptance,
             startup_seconds=seconds,
             cache=status.cache,
             flags={state.name: state.effective for state in status.flags},

@@ -106,6 +106,12 @@ class Bench(click.Group):
 @option(
     "--no-gpu-check", is_flag=True, help="Do not look for other processes on the GPU. The record says so."
 )
+@option(
+    "--simulated-acceptance",
+    type=float,
+    metavar="SHARE",
+    help="Keep each draft with this chance, drawn per sequence, whatever the model says. The answers are wrong.",
+)
 @option("--json", "json_file", type=FILE, help="Write the record, again after each cell; - is stdout.")
 @markdown_option
 @svg_option

@@ -97,6 +97,19 @@ ENGINE_OPTIONS = (
         help="0 turns the prefix cache off; otherwise free pages are its only bound.",
     ),
     click.option(
+        "--draft",
+        metavar="MODEL|ngram|mtp",
+        help="Speculate, with drafts from a smaller model, from prompt lookup, or from the model's own "
+        "MTP block. Default: no speculation, or mtp if --mtp-depth is given.",
+    ),
+    click.option(
+        "--mtp-depth",
+        type=int,
+        metavar="N",
+        help="Drafts per step; 0 turns speculation off. Default: from 0 to 3, whichever is fastest for "
+        "the batch and the acceptance seen.",
+    ),
+    click.option(
         "--seed", type=int, metavar="N", help="The seed of requests that bring none, and of dummy weights."
     ),
     config_option,

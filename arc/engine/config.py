@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from arc.engine.drafting import Drafting, choose_drafting
 from arc.engine.fit import DEFAULT_CPU_CACHE_MB, DEFAULT_GPU_MEMORY_FRACTION, DEFAULT_MAX_SEQS, Fit, gigabytes
 from arc.engine.options import CACHE_SIZES, EngineOptions, option_name
 from arc.engine.revision import revision
@@ -28,6 +29,7 @@ class EngineConfig(Setup):
     dtype: str
     dtype_reason: str
     cache: CacheChoice
+    drafting: Drafting | None
     fit: Fit
     prefix_cache: bool
     max_seqs: int
@@ -73,9 +75,13 @@ def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
             f"but {options.model_id} has only {spec.max_positions} positions"
         )
     dtype, dtype_reason = _choose_dtype(setup, checkpoint)
+    if drafting := choose_drafting(options, checkpoint, spec, _describe):
+        spec = drafting.joined_to(spec)
     setup = suit_model(setup, family, spec)
     cache = choose_cache(setup, spec)
-    fit = Fit(setup, spec, cache.type, DTYPE_BYTES[dtype])
+    fit = Fit(setup, spec, cache.type, DTYPE_BYTES[dtype], drafting.rollback if drafting else 0)
+    if drafting and fit.max_step_tokens <= drafting.depth:
+        raise UsageError(f"--max-step-tokens must be above {drafting.depth}, to hold a token and its drafts")
     return EngineConfig(
         **vars(setup),
         checkpoint=checkpoint,
@@ -84,6 +90,7 @@ def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
         dtype=dtype,
         dtype_reason=dtype_reason,
         cache=cache,
+        drafting=drafting,
         fit=fit,
         prefix_cache=setup.paged and options.prefix_cache_n != 0,
         max_seqs=fit.max_seqs,
@@ -156,7 +163,7 @@ def announce(config: EngineConfig) -> None:
 
 def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
     """(field of `EngineOptions`, value in effect, reason)."""
-    options = config.options
+    options, drafting = config.options, config.drafting
     if size := next((field for field in CACHE_SIZES if getattr(options, field) is not None), None):
         cache_size = (size, getattr(options, size), "")
     elif config.gpu:
@@ -185,5 +192,11 @@ def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         ("max_seqs", config.max_seqs, seqs_reason if lowered else ""),
         ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else length_reason),
         ("max_step_tokens", config.max_step_tokens, ""),
+        ("draft", (options.draft or "mtp") if drafting else "none", ""),
+        (
+            "mtp_depth",
+            drafting.depth if drafting else 0,
+            "at most: it adapts" if drafting and drafting.adaptive else "",
+        ),
         ("seed", show(options.seed), seed_reason),
     ]

@@ -17,7 +17,7 @@ from arc.runner.readback import Readback
 from arc.types.request import Output, Request
 from arc.types.status import Counters, Status
 from arc.types.step import Step
-from flags import OVERLAP
+from flags import OVERLAP, PER_SEQ_ADVANCE
 
 
 class Engine:
@@ -84,6 +84,7 @@ class Engine:
             revision=self._revision,
             model=config.options.model_id,
             dummy_weights=config.options.dummy_weights,
+            simulated_acceptance=config.options.simulated_acceptance if config.drafting else None,
             device=config.gpu.name if config.gpu else "cpu",
             dtype=config.dtype,
             max_seqs=config.max_seqs,
@@ -115,6 +116,8 @@ class Engine:
         readback = self.runner.launch(step, masks)
         if step.segments:
             step.counts.update(self._every_step, overlapped_steps=int(self._in_flight is not None))
+        if step.counts["draft_tokens"] and self.config.flags[PER_SEQ_ADVANCE]:
+            step.counts["per_seq_steps"] += 1
         for segment in step.segments if masks else ():
             if segment.samples and masks.pop(segment.request.id, None) is not None:
                 self.scheduler.paused.add(segment.request.id)
@@ -122,13 +125,15 @@ class Engine:
 
     def _resize_rings(self, step: Step) -> None:
         """The host knows only bounds on the lengths that rows have before and after the step."""
-        bounds = [(min(s.scheduled, len(s.tokens) - 1), s.scheduled) for s in self.scheduler.running]
+        bounds = [
+            (min(s.scheduled, len(s.tokens) - 1), s.scheduled + s.unsure) for s in self.scheduler.running
+        ]
         bounds += [(segment.start, segment.start) for segment in step.segments]
         step.counts["ring_resizes"] += self.runner.cache.resize_rings(bounds, self.runner.rows.lengths)
 
     def _record(self, step: Step, readback: Readback) -> list[Output]:
         outputs = self.scheduler.record(step, readback.wait())
-        self._counts.update(step.counts, generated_tokens=len(outputs))
+        self._counts.update(step.counts, generated_tokens=sum(len(output.tokens) for output in outputs))
         for output in outputs:
             if output.finish_reason:
                 self._grammars.forget(output.id)

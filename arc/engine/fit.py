@@ -111,7 +111,7 @@ class Fit:
         # Pages beyond every row's full context only serve the prefix cache, which a default CPU run forgoes.
         frugal = self.setup.gpu is None and not self.setup.options.pa_memory_mb
         bounded = frugal or all(stream.window for stream in self.spec.streams)
-        most = self.max_seqs * self.pages_for(self.max_seq_len) if bounded else 2**31 - 1
+        most = self.max_seqs * self.pages_for(self.max_seq_len + 2 * self.rollback) if bounded else 2**31 - 1
         return bisect_right(range(most + 1), budget, key=self.cache_bytes) - 1
 
     def obstacle(self) -> str | None:

@@ -27,9 +27,16 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_seq_len: int | None = None
     max_step_tokens: int | None = None
     prefix_cache_n: int | None = None
+    draft: str | None = None
+    mtp_depth: int | None = None
+    simulated_acceptance: float | None = None  # only `arc bench` has this option
     seed: int | None = None
     # Not an option: the flags of the --config file, as text. The environment beats them.
     file_flags: dict[str, str] = {}
+
+    @property
+    def speculates(self) -> bool:
+        return self.mtp_depth != 0 and (self.draft is not None or self.mtp_depth is not None)
 
     def check(self) -> None:
         """Refuses what is wrong on any machine and for any model."""
@@ -44,6 +51,13 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             raise UsageError(
                 f"--pa-memory-fraction must be above 0 and at most 1, not {self.pa_memory_fraction}"
             )
+        if self.simulated_acceptance is not None:
+            if not 0 <= self.simulated_acceptance <= 1:
+                raise UsageError(
+                    f"--simulated-acceptance must be from 0 to 1, not {self.simulated_acceptance}"
+                )
+            if self.draft is None and self.mtp_depth is None:
+                raise UsageError("--simulated-acceptance needs drafts: give --draft or --mtp-depth")
         sizes = [option_name(field) for field in CACHE_SIZES if getattr(self, field) is not None]
         if len(sizes) > 1:
             raise UsageError(f"{' and '.join(sizes)} each set the size of the cache; give only one")
@@ -68,6 +82,7 @@ MINIMUMS = {
     "max_seq_len": 2,
     "max_step_tokens": 1,
     "prefix_cache_n": 0,
+    "mtp_depth": 0,
 }
 CACHE_SIZES = ("pa_context_len", "pa_memory_mb", "pa_memory_fraction")
 

@@ -8,13 +8,13 @@ from arc.types.errors import ArcError
 
 
 def size_groups(
-    config: EngineConfig, windows: list[int | None], gpu_bytes: int | None
+    config: EngineConfig, windows: list[int | None], gpu_bytes: int | None, overshoot: int
 ) -> tuple[list[Group], int]:
     """The groups, and the longest sequence that they hold. `gpu_bytes` is what the GPU has left for them."""
     options, fit = config.options, config.fit
     head_pages = fit.footprint.head_pages
     if options.pa_context_len:
-        pages = fit.pages_for(options.pa_context_len)
+        pages = fit.pages_for(options.pa_context_len + overshoot)
     else:
         budget = (options.pa_memory_mb or DEFAULT_CPU_CACHE_MB) * MEGABYTE
         if gpu_bytes is not None and not options.pa_memory_mb:
@@ -28,7 +28,7 @@ def size_groups(
                 "--pa-memory-mb or --pa-memory-fraction, or lower --max-seqs or --max-step-tokens"
             )
 
-    held = (pages - head_pages) * config.page_size
+    held = (pages - head_pages) * config.page_size - overshoot
     if options.max_seq_len and options.max_seq_len > held:
         raise ArcError(f"--max-seq-len is {options.max_seq_len}, but the cache holds only {held} tokens")
     pool = PagePool if config.paged else ContiguousPool

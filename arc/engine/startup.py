@@ -11,55 +11,54 @@ from msgspec.structs import replace
 
 from arc.cache.cache import Cache
 from arc.engine.config import DEFAULT_GPU_MEMORY_FRACTION, EngineConfig
+from arc.engine.loading import load_model
 from arc.engine.sizing import size_groups
 from arc.layers.model import CausalLM
-from arc.runner.graphs import Graphs
+from arc.runner.drafters import Drafter, DraftModel, MtpBlock, PromptLookup
 from arc.runner.rows import Rows
 from arc.runner.runner import Runner
-from arc.runner.warmup import warm_up
+from arc.runner.verifier import Verifier
+from arc.runner.warmup import time_steps, warm_up
+from arc.scheduler.depth import Depth
 from arc.scheduler.group import Group
-from arc.scheduler.scheduler import Policy, Scheduler
+from arc.scheduler.policy import Policy
+from arc.scheduler.scheduler import Scheduler
 from arc.types.errors import ArcError
-from arc.types.footprint import Footprint
 from arc.types.request import Limits
 from arc.types.status import CacheStatus
-from arc.weights.load import fill_dummy, load_weights
-from flags import CUDA_GRAPHS, RAGGED_ADMISSION
+from flags import CUDA_GRAPHS, PER_SEQ_ADVANCE, RAGGED_ADMISSION
 
 log = structlog.get_logger()
 
 
 @torch.inference_mode()
 def start(config: EngineConfig, model: CausalLM | None) -> tuple[Runner, Scheduler, CacheStatus]:
-    device, dtype = torch.device(config.device), getattr(torch, config.dtype)
-    footprint = config.fit.footprint
-    policy = _policy(config, footprint)
-    limits = Limits(
-        vocab_size=config.spec.vocab_size,
-        max_seq_len=config.max_seq_len,
-        eos_token_ids=config.checkpoint.eos_token_ids,
-    )
+    drafting, policy = config.drafting, _policy(config)
+    depth = Depth(drafting.depth if drafting else 0)
+    depths = list(range(depth.most + 1)) if drafting and drafting.adaptive else sorted({0, depth.most})
     with _phase("weights"):
-        model = model or _load_model(config)
+        with_mtp = drafting is not None and drafting.kind == "mtp"
+        model = model or load_model(config, config.family, config.checkpoint, with_mtp)
+        draft_model = load_model(config, *drafting.source) if drafting and drafting.source else None
     with _phase("warm-up"):
-        cache = Cache(
-            config.spec.streams, model.key_balance, footprint, config.max_seqs,
-            config.max_seq_len, policy.scratch_tokens, dtype, device,
-        )  # fmt: skip
-        runner = Runner(model, cache, Rows(config.max_seqs, config.max_seq_len, device), limits)
-        gpu_bytes = _measure_room(config, runner) if config.gpu else None
+        runner = _runner(config, model, draft_model, policy.scratch_tokens, depth.overshoot)
+        gpu_bytes = _measure_room(config, runner, depths) if config.gpu else None
     with _phase("cache"):
-        groups, max_seq_len = size_groups(config, cache.windows, gpu_bytes)
-        cache.allocate([group.pool.total for group in groups])
+        groups, max_seq_len = size_groups(config, runner.cache.windows, gpu_bytes, depth.overshoot)
+        runner.cache.allocate([group.pool.total for group in groups])
     if config.flags[CUDA_GRAPHS]:
         with _phase("graphs"):
-            runner.graphs = Graphs(runner.forward, config.max_seqs, runner.rows.padding, device)
+            runner.capture(depths)
+    if drafting and drafting.adaptive:
+        with _phase("timing each depth"):
+            depth.step_seconds = time_steps(runner, depths)
+            depth.context_seconds = _context_seconds(config, depth.step_seconds[1][0])
     if config.gpu:
         gc.freeze()  # a full collection over torch's own objects would stall many steps
     if max_seq_len < config.max_seq_len:
         log.warning("the context limit is lowered to what the cache holds", max_seq_len=max_seq_len)
-    scheduler = Scheduler(policy, replace(limits, max_seq_len=max_seq_len), groups)
-    return runner, scheduler, _capacity(config, cache, groups)
+    scheduler = Scheduler(policy, replace(runner.limits, max_seq_len=max_seq_len), groups, depth)
+    return runner, scheduler, _capacity(config, runner.cache, groups)
 
 
 @contextmanager
@@ -75,49 +74,75 @@ def _phase(name: str) -> Iterator[None]:
     log.info("start-up", phase=name, seconds=round(time.monotonic() - began, 2))
 
 
-def _load_model(config: EngineConfig) -> CausalLM:
-    # As a default, not a cast, so that a parameter that names its own type keeps it.
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(getattr(torch, config.dtype))
-    try:
-        with torch.device("meta"):
-            model = config.family.build(config.checkpoint.config)
-    finally:
-        torch.set_default_dtype(usual)
-    model.to_empty(device=config.device).requires_grad_(False)
-    if config.options.dummy_weights:
-        fill_dummy(model.checkpoint_tensors(), config.options.seed or 0)
-        model.finish_dummy()
-    else:
-        load_weights(config.checkpoint, model.checkpoint_tensors(), model.ignores, model.conversions)
-    return model
+def _runner(
+    config: EngineConfig, model: CausalLM, draft_model: CausalLM | None, scratch_tokens: int, overshoot: int
+) -> Runner:
+    device, dtype, streams = torch.device(config.device), getattr(torch, config.dtype), config.spec.streams
+    own = sum(not stream.drafter for stream in streams)
+
+    def key_balance(layer: int) -> torch.Tensor:
+        return (
+            draft_model.key_balance(layer - own) if draft_model and layer >= own else model.key_balance(layer)
+        )
+
+    width = config.max_seq_len + overshoot
+    cache = Cache(
+        streams, key_balance, config.fit.footprint, config.max_seqs, width, scratch_tokens, dtype, device
+    )
+    rows, verifier = Rows(config.max_seqs, width, device), None
+    if drafting := config.drafting:
+        drafter: Drafter = PromptLookup(rows)
+        if draft_model:
+            drafter = DraftModel(rows, cache, drafting.lookback, draft_model)
+        elif drafting.kind == "mtp":
+            drafter = MtpBlock(rows, cache, drafting.lookback, model.get_submodule("mtp"))
+        simulated = config.options.simulated_acceptance
+        verifier = Verifier(drafter, cache, drafting.depth, config.flags[PER_SEQ_ADVANCE], simulated)
+    limits = Limits(
+        vocab_size=config.spec.vocab_size,
+        max_seq_len=config.max_seq_len,
+        eos_token_ids=config.checkpoint.eos_token_ids,
+    )
+    return Runner(model, cache, rows, limits, verifier)
 
 
-def _policy(config: EngineConfig, footprint: Footprint) -> Policy:
-    packed = footprint.packs_pages
-    # On a GPU only single tokens reach the decode kernels. The references agree with each other, as long
-    # as a chunk does not cross into a page whose queries would see one more page packed.
-    score_span = 1 if config.gpu else footprint.page_size if packed else None
+def _policy(config: EngineConfig) -> Policy:
+    packed, drafting = config.fit.footprint.packs_pages, config.drafting
+    # Past the end of its first page, a chunk's queries would see a page exactly that decoding sees packed.
+    page_span = config.page_size if packed else None
     return Policy(
         max_seqs=config.max_seqs,
         step_tokens=config.max_step_tokens,
         scratch_tokens=config.max_seq_len + config.max_step_tokens + config.max_seqs,
-        prefix_cache=config.prefix_cache,
-        replayed_pages=int(packed),
-        score_span=score_span,
         ragged=config.flags[RAGGED_ADMISSION],
         eager=not config.paged,
+        prefix_cache=config.prefix_cache,
+        replayed_pages=int(packed),
+        score_span=page_span if config.spec.shares_streams else None,  # such layers read the exact ring
+        decoding_score_span=1 if config.gpu else page_span,  # only single tokens reach the decode kernels
+        lookback=drafting.lookback if drafting else 0,
+        lookahead=MtpBlock.lead if drafting and drafting.kind == "mtp" else 0,
     )
 
 
-def _measure_room(config: EngineConfig, runner: Runner) -> int:
+def _measure_room(config: EngineConfig, runner: Runner, depths: list[int]) -> int:
     """The bytes that the cache may take, if the GPU is to stay within its share during the heaviest step."""
-    working = warm_up(runner, config.max_seqs, config.max_step_tokens, config.page_size)
+    working = warm_up(runner, config.max_step_tokens, config.page_size, depths)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     share = config.options.pa_memory_fraction or DEFAULT_GPU_MEMORY_FRACTION
     log.info("measured working memory", megabytes=working // 2**20)
     return int(share * total) - (total - free) - working + runner.cache.bytes
+
+
+def _context_seconds(config: EngineConfig, step_seconds: float) -> tuple[float, float]:
+    """An estimate: the cache is read at the rate at which a lone sequence's step reads the weights."""
+    per_byte = step_seconds / config.spec.weight_bytes_per_step(config.fit.itemsize)
+    seconds = [0.0, 0.0]
+    for stream in config.spec.streams:
+        if stream.window is None:
+            seconds[stream.drafter] += per_byte * config.fit.footprint.page_bytes(stream) / config.page_size
+    return seconds[0], seconds[1]
 
 
 def _capacity(config: EngineConfig, cache: Cache, groups: list[Group]) -> CacheStatus:

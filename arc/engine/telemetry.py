@@ -12,6 +12,7 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     running_bucket_size: float | None  # sequences really in a step
     buckets_per_step: float | None
     tok_per_step: float | None  # per sequence: 1 without speculation
+    drafts_per_step: float | None  # per sequence: the mean depth
     acceptance: float | None  # the share of drafts that were kept
     per_seq_steps: int
 
@@ -30,6 +31,7 @@ def summarise(span: Counters) -> Telemetry:
         buckets_per_step=_mean(span.length_buckets, span.decode_steps),
         # Not from `generated_tokens`, which also counts the token that each prefill yields.
         tok_per_step=_mean(span.decoded_sequences + span.accepted_tokens, span.decoded_sequences),
+        drafts_per_step=_mean(span.draft_tokens, span.decoded_sequences),
         acceptance=_mean(span.accepted_tokens, span.draft_tokens),
         per_seq_steps=span.per_seq_steps,
     )
@@ -45,7 +47,8 @@ def log_lines(span: Counters) -> list[str]:
         f"running_bucket_size={_show(rates.running_bucket_size)} "
         f"buckets_per_step={_show(rates.buckets_per_step)}",
         f"MTP[agg] steps={span.decode_steps} tok_per_step={_show(rates.tok_per_step)} "
-        f"per_seq_steps={rates.per_seq_steps} acceptance={_show(rates.acceptance)}",
+        f"per_seq_steps={rates.per_seq_steps} acceptance={_show(rates.acceptance)} "
+        f"depth={_show(rates.drafts_per_step)}",
     ]
 
 

@@ -25,6 +25,13 @@ class CausalLM(nn.Module, ABC):
     def key_balance(self, layer: int) -> Tensor:
         """See `Attention.key_balance`."""
 
+    def attach_mtp(self) -> None:
+        """Adds the block that `ModelSpec.mtp` describes, as `self.mtp`, before any weights are loaded.
+
+        `mtp(tokens, hidden, batch)` gives its hidden states, and `mtp.logits(hidden)` their logits.
+        """
+        raise NotImplementedError
+
     def stored_name(self, path: str) -> str:
         """A checkpoint's name for a module or parameter. By default they are named alike."""
         return path

@@ -1,6 +1,7 @@
 """What requests may do to logits before the draw. A step in which none asks pays nothing."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,26 +9,38 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from arc.cache.transfer import upload
-from arc.types.request import Limits
+from arc.types.request import Limits, Request
 from arc.types.step import Segment
 
 # Bit t % 32 of word t // 32 allows token t.
 TokenMask = NDArray[np.int32]
 
 
+class Draws(NamedTuple):
+    """The tokens that a step draws, one per row of logits: several for a segment with drafts."""
+
+    segments: list[Segment]
+    rows: Tensor
+    positions: Tensor  # of the tokens drawn
+    longest: int  # a bound on those positions
+
+
 def adjust(
-    logits: Tensor, segments: list[Segment], tokens: Tensor, limits: Limits, masks: Mapping[str, TokenMask]
+    logits: Tensor, draws: Draws, tokens: Tensor, limits: Limits, masks: Mapping[str, TokenMask]
 ) -> Tensor:
-    """Row i of `logits` belongs to segment i, and is left as it is. `tokens` is the rows' table."""
-    biases: list[tuple[int, int, float]] = []
-    penalised, masked = [], []
-    for i, (request, _, start, size, _, _) in enumerate(segments):
-        sampling = request.sampling
-        biases += [(i, token, bias) for token, bias in sampling.logit_bias.items()]
-        if start + size - len(request.prompt) < request.min_tokens:
-            biases += [
-                (i, token, -np.inf) for token in limits.stop_tokens(request) if token < limits.vocab_size
-            ]
+    """`logits` is left as it is. `tokens` is the rows' table."""
+    biases: list[tuple[int, int, int]] = []  # (draw, token, the position from which it no longer applies)
+    values: list[float] = []
+    segments, penalised, masked = draws.segments, [], []
+    for i, segment in enumerate(segments):
+        request, sampling = segment.request, segment.request.sampling
+        if sampling.logit_bias:
+            biases += [(i, token, draws.longest + 1) for token in sampling.logit_bias]
+            values += sampling.logit_bias.values()
+        if request.min_tokens and segment.start < (shortest := len(request.prompt) + request.min_tokens):
+            stops = [token for token in limits.stop_tokens(request) if token < limits.vocab_size]
+            biases += [(i, token, shortest) for token in stops]
+            values += [-np.inf] * len(stops)
         if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
             penalised.append(i)
         if request.id in masks:
@@ -37,12 +50,14 @@ def adjust(
 
     logits, device = logits.to(torch.float32, copy=True), logits.device
     if biases:
-        index, token, bias = zip(*biases, strict=True)
-        where = upload(np.multiply(index, logits.shape[1]) + token, device)
-        logits.view(-1).index_add_(0, where, upload(bias, device, np.float32))
+        index, token, until = upload(np.transpose(biases), device)
+        bias = upload(values, device, np.float32).masked_fill(draws.positions[index] >= until, 0)
+        logits.view(-1).index_add_(0, index * logits.shape[1] + token, bias)
     if penalised:
-        rows = upload(penalised, device)
-        logits[rows] = _penalise(logits[rows], [segments[i] for i in penalised], tokens)
+        index = upload(penalised, device)
+        history = tokens[draws.rows[index], : draws.longest].long()
+        requests = [segments[i].request for i in penalised]
+        logits[index] = _penalise(logits[index], requests, history, draws.positions[index])
     if masked:
         rows, words = (
             upload(masked, device),
@@ -53,14 +68,12 @@ def adjust(
     return logits
 
 
-def _penalise(logits: Tensor, segments: list[Segment], tokens: Tensor) -> Tensor:
-    """Counts come from the device's own table, since the host has not yet seen the newest token."""
-    spans = [(segment.row, len(segment.request.prompt), segment.start + segment.size) for segment in segments]
-    samplings = [segment.request.sampling for segment in segments]
+def _penalise(logits: Tensor, requests: list[Request], history: Tensor, lengths: Tensor) -> Tensor:
+    """Counts come from the device's own table, since the host has not yet seen the newest tokens."""
+    samplings = [request.sampling for request in requests]
     penalties = [(s.presence_penalty, s.frequency_penalty, s.repetition_penalty) for s in samplings]
-    rows, prompts, lengths = upload(np.transpose(spans), logits.device)
     presence, frequency, repetition = upload(np.transpose(penalties), logits.device, np.float32)[..., None]
-    history = tokens[rows, : max(length for _, _, length in spans)].long()
+    prompts = upload([len(request.prompt) for request in requests], logits.device)
     position = torch.arange(history.shape[1], device=logits.device)
     written = position < lengths[:, None]
     seen = torch.zeros_like(logits).scatter_add_(1, history, written.float()) > 0

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from arc.cache.transfer import upload
 from arc.types.request import LOGPROB_FLOOR, Logprob, Request
 from arc.types.step import StepResult
 
@@ -24,14 +25,19 @@ class Readback:
         self._scores: list[_Scores] = []
         self._done: torch.cuda.Event | None = None
 
-    def add_tokens(self, ids: list[str], tokens: Tensor) -> None:
-        self._ids, self._tokens = ids, tokens.to("cpu", non_blocking=True)
+    def add_draws(self, requests: list[Request], tokens: Tensor, logits: Tensor) -> None:
+        """One request per token. A negative token follows a rejected draft, and is dropped."""
+        self._ids, self._tokens = [request.id for request in requests], tokens.to("cpu", non_blocking=True)
+        if asking := [i for i, request in enumerate(requests) if request.logprobs is not None]:
+            index = upload(asking, tokens.device)
+            logprobs = logits[index].log_softmax(-1, dtype=torch.float32)
+            self.add_logprobs([requests[i] for i in asking], tokens[index], logprobs, of_prompt=False)
 
     def add_logprobs(
         self, requests: list[Request], tokens: Tensor, logprobs: Tensor, of_prompt: bool
     ) -> None:
         top = logprobs.topk(min(max(request.logprobs or 0 for request in requests), logprobs.shape[1]))
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+        chosen = logprobs.gather(1, tokens.long().clamp_min(0)[:, None])[:, 0]
         columns = (tokens, _finite(chosen), top.indices, _finite(top.values))
         self._scores.append(
             _Scores(requests, of_prompt, [column.to("cpu", non_blocking=True) for column in columns])
@@ -46,16 +52,17 @@ class Readback:
         if self._done is not None:
             self._done.synchronize()
         tokens = [] if self._tokens is None else self._tokens.tolist()
-        result = StepResult(dict(zip(self._ids, tokens, strict=True)), {}, {})
+        result = StepResult({}, {}, {})
+        for request_id, token in zip(self._ids, tokens, strict=True):
+            if token >= 0:
+                result.tokens.setdefault(request_id, []).append(token)
         for requests, of_prompt, columns in self._scores:
             for request, token, value, *top in zip(
                 requests, *(column.tolist() for column in columns), strict=True
             ):
                 logprob = Logprob(token, value, list(zip(*top, strict=True))[: request.logprobs or 0])
-                if of_prompt:
-                    result.prompt_logprobs.setdefault(request.id, []).append(logprob)
-                else:
-                    result.logprobs[request.id] = logprob
+                scores = result.prompt_logprobs if of_prompt else result.logprobs
+                scores.setdefault(request.id, []).append(logprob)
         return result
 
 

@@ -2,9 +2,12 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from arc.cache.cache import Cache
+from arc.cache.store import Decodes
 from arc.cache.transfer import upload
+from arc.kernels.sample import sample
 from arc.types.step import Step
 
 
@@ -20,6 +23,23 @@ class Rows:
         self.resumed_on_host = [0] * count
         self.seeds = torch.zeros_like(self.lengths)
         self.settings = torch.zeros(count + 1, 4, device=device)  # as `sample` reads them
+        self.accepts_drafts = torch.zeros_like(self.lengths, dtype=torch.bool)
+
+    def span(self, rows: Tensor, first: int, count: int) -> Tensor:
+        """`count` positions of each row, from its length plus `first`. A padding row's are -1."""
+        lengths = self.lengths[rows, None]
+        if (first, count) == (0, 1):
+            return lengths
+        return (lengths + torch.arange(first, first + count, device=self.device)).masked_fill_(
+            lengths < 0, -1
+        )
+
+    def decodes(self, rows: Tensor, first: int, count: int) -> Decodes:
+        return Decodes(rows, self.span(rows, first, count), self.resumed[rows])
+
+    def draw(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        """The token that each row's settings and seed give at that position."""
+        return sample(logits, rows, self.settings, self.seeds, positions).int()
 
     def apply(self, step: Step, cache: Cache) -> None:
         """Copies only what the step changes: new requests and new pages."""
@@ -33,13 +53,15 @@ class Rows:
             sampling = request.sampling
             self.tokens[row, : len(tokens)] = upload(tokens, self.device, np.int32)
             self.resumed_on_host[row] = cached
-            numbers.append((row, cached, ((sampling.seed or 0) + 2**63) % 2**64 - 2**63))
+            seed = ((sampling.seed or 0) + 2**63) % 2**64 - 2**63
+            numbers.append((row, cached, seed, request.grammar is None))
             # Below this, dividing by the temperature would overflow, and the draw is greedy anyway.
             temperature = sampling.temperature if sampling.temperature > 1e-6 else 0
             settings.append(
                 (temperature, min(sampling.top_k, 2**30), max(sampling.top_p, 1e-30), sampling.min_p)
             )
-        rows, lengths, seeds = upload(np.transpose(numbers), self.device)
+        rows, lengths, seeds, unconstrained = upload(np.transpose(numbers), self.device)
         self.lengths[rows], self.resumed[rows], self.seeds[rows] = lengths, lengths, seeds
+        self.accepts_drafts[rows] = unconstrained.bool()
         cache.resume(rows, lengths)
         self.settings[rows] = upload(settings, self.device, np.float32)

@@ -1,7 +1,7 @@
 """Runs a step on the device. Nothing here waits for it."""
 
-from collections.abc import Callable, Mapping
-from itertools import accumulate, groupby
+from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from arc.cache.batch import Batch
 from arc.cache.cache import Cache
-from arc.cache.store import Chunk, Decodes, Prefills
+from arc.cache.store import Chunk, Prefills
 from arc.cache.transfer import upload
-from arc.kernels.sample import sample
 from arc.layers.model import CausalLM
-from arc.runner.graphs import Graphs
-from arc.runner.logits import TokenMask, adjust
+from arc.runner.graphs import Graphs, Pass
+from arc.runner.logits import Draws, TokenMask, adjust
 from arc.runner.readback import Readback
 from arc.runner.rows import Rows
+from arc.runner.verifier import Verifier
 from arc.types.request import Limits
 from arc.types.step import Segment, Step
 
@@ -24,84 +24,118 @@ SCORE_BLOCK = 256  # prompt positions whose logits exist at once
 
 
 class Runner:
-    def __init__(self, model: CausalLM, cache: Cache, rows: Rows, limits: Limits) -> None:
-        self.model, self.cache, self.rows, self.limits = model, cache, rows, limits
+    def __init__(
+        self, model: CausalLM, cache: Cache, rows: Rows, limits: Limits, verifier: Verifier | None = None
+    ) -> None:
+        self.model, self.cache, self.rows, self.limits, self.verifier = model, cache, rows, limits, verifier
         self.device = rows.device
         self.graphs: Graphs | None = None
         # Shown whole distributions of scored prompts, as (request id, first, logprobs [n, vocab]):
         # row i is that of prompt[first + i].
         self.observer: Callable[[str, int, Tensor], None] | None = None
 
+    def capture(self, depths: Iterable[int]) -> None:
+        passes: list[tuple[Pass, int]] = []
+        for drafts in sorted(depths, reverse=True):
+            passes.append((self.forward, drafts))
+            if self.verifier and drafts:
+                passes.append((self.verifier.accept, drafts))
+        self.graphs = Graphs(passes, self.rows.padding, self.rows.padding, self.device)
+
     @torch.inference_mode()
     def launch(self, step: Step, masks: Mapping[str, TokenMask]) -> Readback:
         self.rows.apply(step, self.cache)
         readback = Readback()
         if step.segments:
-            singles = [segment for segment in step.segments if segment.size == 1]
-            chunks = [segment for segment in step.segments if segment.size > 1]
-            if self.graphs and not chunks:
-                hidden, rows = self.graphs.replay([segment.row for segment in singles])
+            decodes = [segment for segment in step.segments if segment.decodes]
+            chunks = [segment for segment in step.segments if not segment.decodes]
+            drafts, graphs = step.drafts if decodes else 0, None if chunks else self.graphs
+            if graphs:
+                rows = graphs.load([segment.row for segment in decodes])
+                hidden = graphs.replay(self.forward, drafts)
                 step.counts["graph_steps"] += 1
             else:
-                rows = upload([segment.row for segment in singles + chunks], self.device)
-                hidden = self.forward(rows[: len(singles)], chunks)
-            self._score(hidden, singles + chunks, readback)
-            self._draw(hidden, rows, singles + chunks, masks, readback)
+                rows = upload([segment.row for segment in decodes], self.device)
+                hidden = self.forward(rows, drafts, chunks)
+            self._score(hidden, decodes + chunks, readback)
+            if any(segment.samples for segment in step.segments):
+                hidden, draws = self._draws(hidden, rows, decodes + chunks)
+                logits = self.model.logits(hidden)
+                adjusted = adjust(logits, draws, self.rows.tokens, self.limits, masks)
+                tokens = self._keep(
+                    self.rows.draw(adjusted, draws.rows, draws.positions), draws, rows, drafts, graphs
+                )
+                readback.add_draws([segment.request for segment in draws.segments], tokens, logits)
         return readback.seal(self.device)
 
-    def forward(self, decoding: Tensor, chunks: list[Segment] | None = None) -> Tensor:
-        """Feeds one token of each row in `decoding`, then the chunks, and advances the rows' lengths."""
-        rows = self.rows
-        before = rows.lengths[decoding]
-        decodes = Decodes(decoding, before[:, None], rows.resumed[decoding]) if len(decoding) else None
-        batch = Batch(self.cache, decodes, self._prefills(chunks) if chunks else None)
+    def forward(self, decoding: Tensor, drafts: int = 0, chunks: list[Segment] | None = None) -> Tensor:
+        """Feeds the next token and the drafts of each row in `decoding`, then the chunks.
+
+        Lengths advance by all but the drafts, which are not yet verified.
+        """
+        rows, drafter = self.rows, self.verifier and self.verifier.drafter
+        if drafter and drafts:
+            drafter.propose(decoding, drafts)
+        decodes = rows.decodes(decoding, 0, 1 + drafts) if len(decoding) else None
+        prefills = self._prefills(chunks) if chunks else None
+        batch = Batch(self.cache, decodes, prefills)
         hidden = self.model(rows.tokens[batch.rows, batch.positions], batch)
+        if drafter and (drafts or prefills):
+            drafter.follow(batch, prefills, hidden)
         if decodes:
+            before = decodes.positions[:, 0]
             self.cache.settle(decoding, before, before + 1)
-        rows.lengths.index_add_(0, batch.rows, (batch.positions >= 0).long())
+            rows.lengths.index_add_(0, decoding, (before >= 0).long())
+        if prefills:
+            rows.lengths.index_add_(0, prefills.rows, torch.ones_like(prefills.rows))
         return hidden
 
     def _prefills(self, segments: list[Segment]) -> Prefills:
         spans, base = [], 0
-        for _, row, start, size, _, _ in segments:
+        for _, row, start, size, samples, scored, _ in segments:
+            end = start + size
+            logits_from = scored.start if scored else end - samples
             spans.append(
-                (Chunk(row, start, start + size, self.rows.resumed_on_host[row], base), start, start + size)
+                (Chunk(row, start, end, self.rows.resumed_on_host[row], base, logits_from), start, end)
             )
-            base += start + size
+            base += end
         return Prefills.of(spans, self.device)
 
-    def _draw(
-        self,
-        hidden: Tensor,
-        rows: Tensor,
-        segments: list[Segment],
-        masks: Mapping[str, TokenMask],
-        readback: Readback,
-    ) -> None:
-        if len(hidden) > len(segments) or not all(segment.samples for segment in segments):
-            ends = accumulate(segment.size for segment in segments)
-            lasts = [
-                (end - 1, segment.row) for end, segment in zip(ends, segments, strict=True) if segment.samples
-            ]
-            if not lasts:
-                return
-            index, rows = upload(np.transpose(lasts), self.device)
-            hidden, segments = hidden[index], [segment for segment in segments if segment.samples]
-        tables, logits = self.rows, self.model.logits(hidden)
-        adjusted = adjust(logits, segments, tables.tokens, self.limits, masks)
-        tokens = sample(adjusted, rows, tables.settings, tables.seeds, tables.lengths[rows])
-        tables.tokens[rows, tables.lengths[rows]] = tokens.int()
-        readback.add_tokens([segment.request.id for segment in segments], tokens)
-        if asking := [i for i, segment in enumerate(segments) if segment.request.logprobs is not None]:
-            index = upload(asking, self.device)
-            logprobs = logits[index].log_softmax(-1, dtype=torch.float32)
-            readback.add_logprobs(
-                [segments[i].request for i in asking], tokens[index], logprobs, of_prompt=False
-            )
+    def _draws(self, hidden: Tensor, decoding: Tensor, segments: list[Segment]) -> tuple[Tensor, Draws]:
+        """The hidden states from which tokens are drawn: every query of a decode, and a chunk's last."""
+        # A decode's start lacks at most the drafts of the step in flight.
+        longest = max(segment.start + segment.size for segment in segments) + (
+            self.verifier.most if self.verifier else 0
+        )
+        if len(hidden) == len(decoding) and all(segment.samples for segment in segments):
+            return hidden, Draws(segments, decoding, self.rows.lengths[decoding], longest)
+        picks, drawing, end = [], [], 0
+        for segment in segments:
+            end += segment.size
+            count = segment.samples * (segment.size if segment.decodes else 1)
+            picks += [(end - count + query, segment.row, query) for query in range(count)]
+            drawing += [segment] * count
+        index, rows, queries = upload(np.transpose(picks), self.device)
+        return hidden[index], Draws(drawing, rows, self.rows.lengths[rows] + queries, longest)
+
+    def _keep(
+        self, drawn: Tensor, draws: Draws, decoding: Tensor, drafts: int, graphs: Graphs | None
+    ) -> Tensor:
+        """Adds the new tokens to the rows' table. Those after a rejected draft become -1."""
+        verified = len(decoding) * (1 + drafts) if drafts else 0
+        if verified < len(drawn):
+            self.rows.tokens[draws.rows[verified:], draws.positions[verified:]] = drawn[verified:]
+        if self.verifier and drafts:
+            self.verifier.drawn[: len(decoding), : 1 + drafts] = drawn[:verified].view(-1, 1 + drafts)
+            accept = self.verifier.accept
+            drawn[:verified] = (
+                graphs.replay(accept, drafts) if graphs else accept(decoding, drafts)
+            ).flatten()
+        return drawn
 
     def _score(self, hidden: Tensor, segments: list[Segment], readback: Readback) -> None:
         scored, offset = [], 0
-        for request, _, start, size, _, positions in segments:
+        for request, _, start, size, _, positions, _ in segments:
             scored += [(request, position + 1, offset + position - start) for position in positions]
             offset += size
         for first in range(0, len(scored), SCORE_BLOCK):

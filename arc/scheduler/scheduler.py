@@ -2,25 +2,14 @@
 
 import time
 from collections import Counter, deque
-from dataclasses import dataclass
 
+from arc.scheduler.depth import Depth
 from arc.scheduler.group import Group
+from arc.scheduler.policy import Policy
 from arc.scheduler.sequence import Sequence
 from arc.types.errors import RequestError
 from arc.types.request import Limits, Output, Request
 from arc.types.step import Admission, PageWrite, Segment, Step, StepResult
-
-
-@dataclass(frozen=True, kw_only=True)
-class Policy:
-    max_seqs: int
-    step_tokens: int
-    scratch_tokens: int  # the most that the contexts of one step's prefill chunks may add up to
-    prefix_cache: bool = True
-    replayed_pages: int = 0  # full pages that a prefix hit computes again, to refill an exact ring
-    score_span: int | None = None  # a chunk within one aligned span of this size reads as decoding does
-    ragged: bool = True  # off: only sequences of one length decode together
-    eager: bool = False  # reserve every page at admission, so nothing is preempted
 
 
 class Scheduler:
@@ -30,8 +19,11 @@ class Scheduler:
     handed on, and a page indexed, while the last step to touch it is still in flight.
     """
 
-    def __init__(self, policy: Policy, limits: Limits, groups: list[Group]) -> None:
+    def __init__(
+        self, policy: Policy, limits: Limits, groups: list[Group], depth: Depth | None = None
+    ) -> None:
         self.policy, self.limits, self.groups = policy, limits, groups
+        self.depth = depth or Depth()
         self.page_size = groups[0].page_size
         self.sequences: dict[str, Sequence] = {}
         self.waiting: deque[Sequence] = deque()
@@ -73,6 +65,9 @@ class Scheduler:
             turn = min(offered, key=lambda sequence: sequence.last_decoded).scheduled
             buckets = len({sequence.scheduled for sequence in offered})
             ready = [sequence for sequence in ready if not sequence.decoding or sequence.scheduled == turn]
+        if self.depth.most and (decoding := [sequence for sequence in ready if sequence.decoding]):
+            able, context = sum(s.can_draft for s in decoding), sum(s.scheduled for s in decoding)
+            step.drafts = self.depth.choose(len(decoding), able, context)
         for sequence in ready:
             if sequence.row >= 0:  # an older one may have just taken its pages
                 self._advance(sequence)
@@ -80,14 +75,14 @@ class Scheduler:
             self._advance(self.running[-1])
         # Only now: a page that this step writes cannot be read by another row of the same step.
         for segment in step.segments:
-            if segment.start % self.page_size + segment.size >= self.page_size:
-                self._publish(self.sequences[segment.request.id])
+            self._publish(self.sequences[segment.request.id])
 
         if decoded := step.counts["decoded_sequences"]:
             step.counts.update(decode_steps=1, offered_sequences=len(offered), length_buckets=buckets)
             step.counts.update(
                 ragged_steps=int(self.policy.ragged), mixed_steps=int(decoded < len(step.segments))
             )
+            step.counts.update(draft_tokens=decoded * step.drafts)
         if step.segments or step.counts:
             return step
         if (
@@ -106,17 +101,25 @@ class Scheduler:
                 continue  # it ended, or was cancelled, while this step was in flight
             if segment.scored:
                 sequence.prompt_logprobs += result.prompt_logprobs[segment.request.id]
-            if segment.samples:
-                outputs.append(
-                    sequence.accept(
-                        result.tokens[segment.request.id], result.logprobs.get(segment.request.id)
-                    )
-                )
-                if sequence.row >= 0 and len(sequence.tokens) % self.page_size == 0:
-                    self._publish(sequence)
-                if outputs[-1].finish_reason:
-                    self.remove(segment.request.id)
+            if not segment.samples:
+                continue
+            tokens = result.tokens[segment.request.id]
+            if segment.decodes and step.drafts:
+                self._count_drafts(sequence, step, len(tokens) - 1)
+            outputs.append(output := sequence.accept(tokens, result.logprobs.get(segment.request.id, [])))
+            if sequence.row >= 0:
+                self._publish(sequence)
+            if output.finish_reason:
+                self.remove(output.id)
         return outputs
+
+    def _count_drafts(self, sequence: Sequence, step: Step, accepted: int) -> None:
+        sequence.unsure -= step.drafts
+        if sequence.row >= 0:
+            sequence.scheduled += accepted
+        if sequence.can_draft:
+            self.depth.observe(step.drafts, accepted)
+        step.counts["accepted_tokens"] += accepted
 
     def _has_room(self) -> bool:
         spare = self._tokens_left and self._scratch_left and self._free_rows
@@ -127,45 +130,61 @@ class Scheduler:
         return sequence.length < sequence.limit and not held and sequence.request.id not in self.paused
 
     def _advance(self, sequence: Sequence) -> None:
-        start, counts = sequence.scheduled, self._step.counts
-        decoding = sequence.decoding
-        size = min(1, self._tokens_left) if decoding else self._chunk_size(sequence)
-        if size <= 0 or not self._find_pages(sequence, start + size):
+        if sequence.decoding:
+            self._decode(sequence)
+        else:
+            self._prefill(sequence)
+
+    def _decode(self, sequence: Sequence) -> None:
+        start, step = sequence.scheduled, self._step
+        size = 1 + step.drafts
+        if size > self._tokens_left or not self._find_pages(sequence, start + sequence.unsure + size):
             return
         self._tokens_left -= size
-        sequence.scheduled = end = start + size
-        samples, scored = end == sequence.length, range(0)
-        sequence.unread += samples
-        if decoding:
-            sequence.last_decoded = self._planned
-            counts["decoded_sequences"] += 1
-            counts["context_tokens"] += end
-        else:
-            scored = sequence.unscored[: max(0, end - sequence.unscored.start)]
-            sequence.unscored = sequence.unscored[len(scored) :]
-            counts.update(prefill_tokens=size, partial_chunks=int(not samples))
-            if samples:
-                self._leave_cohort(sequence)
-        self._step.segments.append(Segment(sequence.request, sequence.row, start, size, samples, scored))
+        sequence.scheduled += 1
+        sequence.unread += 1
+        sequence.unsure += step.drafts
+        sequence.last_decoded = self._planned
+        if not self.policy.lookback:
+            sequence.settled = start + 1
+        elif not step.drafts:
+            sequence.skipped_drafter = True
+        elif not sequence.skipped_drafter:
+            sequence.settled = start  # the drafter catches up at the start of the step
+        step.counts["decoded_sequences"] += 1
+        step.counts["context_tokens"] += start + 1
+        step.segments.append(Segment(sequence.request, sequence.row, start, size, True, decodes=True))
 
-    def _chunk_size(self, sequence: Sequence) -> int:
-        start, span = sequence.scheduled, self.policy.score_span
+    def _prefill(self, sequence: Sequence) -> None:
+        start, unscored = sequence.scheduled, sequence.unscored
         end = min(sequence.length, start + self._tokens_left)
-        if span and sequence.request.score_as_decoding and sequence.unscored:
-            end = min(
-                end,
-                sequence.unscored.start if start < sequence.unscored.start else (start // span + 1) * span,
-            )
-        if end - start > 1:  # a single token is decoded in place
+        span = self.policy.decoding_score_span if sequence.request.score_as_decoding else None
+        if unscored and (span := span or self.policy.score_span):
+            end = min(end, unscored.start if start < unscored.start else (start // span + 1) * span)
+        # A single token needs no scratch, unless the decode kernels are taken up with drafts.
+        decodes = end - start == 1 and not self.depth.most
+        if not decodes:
             end = min(end, self._scratch_left)
             self._scratch_left -= end
-        return end - start
+        if end <= start or not self._find_pages(sequence, end):
+            return
+        samples, scored = end == sequence.length, unscored[: max(0, end - unscored.start)]
+        self._tokens_left -= end - start
+        sequence.scheduled, sequence.settled = end, end - self.policy.lookahead * samples
+        sequence.unscored = unscored[len(scored) :]
+        if samples:
+            sequence.unread += 1
+            self._leave_cohort(sequence)
+        self._step.counts.update(prefill_tokens=end - start, partial_chunks=int(not samples))
+        self._step.segments.append(
+            Segment(sequence.request, sequence.row, start, end - start, samples, scored, decodes)
+        )
 
     def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
         """Preempts the newest until the pages are there. False if that was this sequence."""
         for number, (group, holding) in enumerate(zip(self.groups, sequence.holdings, strict=True)):
             if group.window and not self.policy.eager:
-                group.slide(holding, sequence.scheduled)
+                group.slide(holding, sequence.scheduled - self.policy.lookback)
             if (missing := group.columns(tokens) - holding.end) <= 0:
                 continue
             while not group.pool.can_take(missing):
@@ -184,9 +203,10 @@ class Scheduler:
         if (keys := self._cached_prefix(sequence)) is None:
             return False
         holdings = [group.cached(keys) for group in self.groups]
+        reserved = sequence.limit + self.depth.overshoot
         for group, holding in zip(self.groups, holdings, strict=True):
             if self.policy.eager:
-                wanted = group.columns(sequence.limit)
+                wanted = group.columns(reserved)
             else:
                 # A spare page for each running sequence keeps this one from being preempted at once.
                 shared = sum(group.pool.references[page] > 0 for page in holding.pages.values())
@@ -196,13 +216,14 @@ class Scheduler:
 
         self.running.append(self.waiting.popleft())
         sequence.row, sequence.holdings = self._free_rows.pop(), holdings
-        sequence.scheduled = cached = len(keys) * self.page_size
+        sequence.skipped_drafter = False
+        sequence.scheduled = sequence.settled = cached = len(keys) * self.page_size
         for number, (group, holding) in enumerate(zip(self.groups, holdings, strict=True)):
             for page in holding.pages.values():
                 group.pool.share(page)
             self._map(number, sequence, holding.pages)
         if self.policy.eager:
-            self._find_pages(sequence, sequence.limit)
+            self._find_pages(sequence, reserved)
         self._step.admissions.append(Admission(sequence.request, sequence.row, list(sequence.tokens), cached))
         counts = Counter(
             prefix_query_tokens=sequence.length * self.policy.prefix_cache, prefix_hit_tokens=cached
@@ -218,21 +239,29 @@ class Scheduler:
         if not self.policy.prefix_cache:
             return []
         first_logits = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        most = max(0, first_logits // self.page_size - self.policy.replayed_pages)
-        keys = sequence.page_keys(most, self.page_size)[:most]
+        most = max(0, (first_logits - self.policy.lookback) // self.page_size - self.policy.replayed_pages)
+        keys = self._keys(sequence, most)[:most]
         hit = max(set.intersection(*(group.resumable(keys) for group in self.groups)))
-        position = hit * self.page_size
         for segment in self._step.segments if hit < most else ():
-            if segment.start < position + self.page_size <= segment.start + segment.size:
-                writer = self.sequences[segment.request.id]
-                if segment.size > 1 and writer.page_keys(hit + 1, self.page_size)[hit] == keys[hit]:
-                    return None
+            writer = self.sequences[segment.request.id]
+            writing = writer.holdings[0].published <= hit < self._final_pages(writer)
+            if writing and self._keys(writer, hit + 1)[hit] == keys[hit]:
+                return None
         return keys[:hit]
 
+    def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
+        return sequence.page_keys(count, self.page_size, self.policy.lookahead)
+
+    def _final_pages(self, sequence: Sequence) -> int:
+        """How many hold only verified tokens that the host has seen."""
+        return min(sequence.settled, len(sequence.tokens) - self.policy.lookahead) // self.page_size
+
     def _publish(self, sequence: Sequence) -> None:
-        full = min(sequence.scheduled, len(sequence.tokens)) // self.page_size
-        if self.policy.prefix_cache and full > sequence.holdings[0].published:
-            keys = sequence.page_keys(full, self.page_size)
+        if (
+            self.policy.prefix_cache
+            and (full := self._final_pages(sequence)) > sequence.holdings[0].published
+        ):
+            keys = self._keys(sequence, full)
             for group, holding in zip(self.groups, sequence.holdings, strict=True):
                 group.publish(holding, keys, full)
 

@@ -5,7 +5,7 @@ import time
 from array import array
 
 from arc.scheduler.group import Holding
-from arc.types.request import FinishReason, Limits, Logprob, Output, Request
+from arc.types.request import Limits, Logprob, Output, Request
 
 
 class Sequence:
@@ -20,6 +20,9 @@ class Sequence:
         self.holdings: list[Holding] = []
         self.scheduled = 0  # positions whose keys and values the launched steps leave in the cache
         self.unread = 0  # tokens that those steps draw
+        self.unsure = 0  # their drafts, each of which may add one to both
+        self.settled = 0  # positions that no later step changes, in any stream
+        self.skipped_drafter = False  # it decoded without the drafter, whose cache now has a gap
         self.last_decoded = 0  # the number of the step
         # The positions whose logits are still wanted for prompt logprobs.
         self.unscored = range((request.score_from or len(self.tokens)) - 1, len(self.tokens) - 1)
@@ -37,31 +40,39 @@ class Sequence:
     def decoding(self) -> bool:
         return len(self.request.prompt) <= self.scheduled == self.length - 1
 
-    def page_keys(self, count: int, page_size: int) -> list[bytes]:
-        """At least `count` keys. Each covers the salt and every token up to its page's end."""
+    @property
+    def can_draft(self) -> bool:
+        """A grammar's mask is known for the next token only."""
+        return not self.skipped_drafter and self.request.grammar is None
+
+    def page_keys(self, count: int, page_size: int, lookahead: int) -> list[bytes]:
+        """At least `count` keys. Each covers the salt and every token up to `lookahead` past its page."""
         while (done := len(self._keys)) < count:
             parent = (
                 self._keys[-1] if done else _digest(self.request.cache_salt.encode(errors="surrogatepass"))
             )
             self._keys.append(
-                _digest(parent + array("i", self.tokens[done * page_size : (done + 1) * page_size]).tobytes())
+                _digest(
+                    parent
+                    + array("i", self.tokens[done * page_size : (done + 1) * page_size + lookahead]).tobytes()
+                )
             )
         return self._keys
 
-    def accept(self, token: int, logprob: Logprob | None) -> Output:
-        self.unread -= 1
-        self.tokens.append(token)
-        finish: FinishReason | None = None
-        if token in self.stop_tokens:
-            finish = "stop"
-        elif len(self.tokens) >= self.limit:
-            finish = "length"
-        output = Output(
-            id=self.request.id, tokens=[token], logprobs=[logprob] if logprob else [], finish_reason=finish
-        )
-        if len(self.tokens) == len(self.request.prompt) + 1:
+    def accept(self, tokens: list[int], logprobs: list[Logprob]) -> Output:
+        """Takes one step's tokens. Those past a stop or the limit appear nowhere."""
+        output = Output(id=self.request.id)
+        if len(self.tokens) == len(self.request.prompt):
             output.prompt_logprobs, output.queued_seconds = self.prompt_logprobs, self.queued_seconds
             output.cached_tokens = self.cached_tokens or 0
+        self.unread -= 1
+        for token in tokens:
+            self.tokens.append(token)
+            output.tokens.append(token)
+            if token in self.stop_tokens or len(self.tokens) >= self.limit:
+                output.finish_reason = "stop" if token in self.stop_tokens else "length"
+                break
+        output.logprobs = logprobs[: len(output.tokens)]
         return output
 
 

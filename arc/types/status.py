@@ -64,6 +64,7 @@ class Status(Struct, frozen=True, kw_only=True):
     revision: str
     model: str
     dummy_weights: bool
+    simulated_acceptance: float | None = None
     device: str  # "cpu", or the GPU's name
     dtype: str
     max_seqs: int

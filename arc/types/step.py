@@ -24,14 +24,15 @@ class PageWrite(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """A row's share of a step. Decoding is a count of 1; anything longer is a prefill chunk."""
+    """A row's share of a step: a prefill chunk, or one token and the step's drafts."""
 
     request: Request
     row: int
-    start: int
+    start: int  # while decoding with drafts, only a lower bound
     size: int
     samples: bool  # it ends at the sequence's last token, so the next one is drawn
     scored: range = range(0)  # the positions whose logits score the prompt's next token
+    decodes: bool = False  # it goes through the decode kernels, at the length that the device knows
 
 
 @dataclass
@@ -39,12 +40,13 @@ class Step:
     admissions: list[Admission] = field(default_factory=list)
     page_writes: list[PageWrite] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+    drafts: int = 0  # for each segment that decodes
     counts: Counter[str] = field(default_factory=Counter)  # added to the engine's counters when it is read
 
 
 class StepResult(NamedTuple):
     """By request id."""
 
-    tokens: dict[str, int]
-    logprobs: dict[str, Logprob]
+    tokens: dict[str, list[int]]
+    logprobs: dict[str, list[Logprob]]  # may go on past the tokens, for rejected drafts
     prompt_logprobs: dict[str, list[Logprob]]

@@ -5,9 +5,11 @@ from collections import Counter, deque
 
 import pytest
 
+from arc.scheduler.depth import Depth
 from arc.scheduler.group import Group
 from arc.scheduler.pages import ContiguousPool, PagePool
-from arc.scheduler.scheduler import Policy, Scheduler
+from arc.scheduler.policy import Policy
+from arc.scheduler.scheduler import Scheduler
 from arc.types.request import Limits, Logprob, Request
 from arc.types.step import StepResult
 
@@ -31,9 +33,10 @@ def answer(request):
 class Device:
     """Runs a step as the runner does: from its own tables, never from the scheduler's."""
 
-    def __init__(self, groups):
-        self.groups = groups
-        self.tables, self.slots, self.tokens, self.lengths = {}, {}, {}, {}
+    def __init__(self, groups, policy=None, rng=None):
+        self.groups, self.rng = groups, rng
+        self.lookback, self.lookahead = (policy.lookback, policy.lookahead) if policy else (0, 0)
+        self.tables, self.slots, self.tokens, self.lengths, self.drafted = {}, {}, {}, {}, {}
 
     def cells(self, row, positions, number):
         """The (group, page, offset) of each position; the first token also lives in the head page."""
@@ -43,33 +46,49 @@ class Device:
 
     def run(self, step):
         for _, row, tokens, cached in step.admissions:
-            self.tokens[row], self.lengths[row] = list(tokens), cached
+            self.tokens[row], self.lengths[row], self.drafted[row] = list(tokens), cached, True
         for group, row, column, page in step.page_writes:
             self.tables[group, row, column] = page
-        result, writers, readers = StepResult({}, {}, {}), {}, []
-        for request, row, start, size, samples, scored in step.segments:
-            assert self.lengths[row] == start
-            tokens = self.tokens[row]
-            self.lengths[row] = end = start + size
-            for number, group in enumerate(self.groups):
-                for cell, position in self.cells(row, range(start, end), number).items():
-                    assert writers.setdefault(cell[:2], row) == row, "a page has two writers"
-                    assert group.pool.references[cell[1]] == 1, "a shared or free page is written"
-                    self.slots[cell] = fingerprint(request, tokens[: position + 1])
-                seen = range(max(0, start - group.window + 1) if group.window else 0, end)
-                readers += [
-                    (cell, row, fingerprint(request, tokens[: p + 1]))
-                    for cell, p in self.cells(row, seen, number).items()
-                ]
-            result.prompt_logprobs[request.id] = [Logprob(tokens[p + 1], p + 1, []) for p in scored]
-            assert samples == (end == len(tokens))
-            if samples:
+        result, self.writers, self.readers = StepResult({}, {}, {}), {}, []
+        for request, row, least, size, samples, scored, decodes in step.segments:
+            start, tokens, drafts = self.lengths[row], self.tokens[row], step.drafts * decodes
+            assert start == least or (decodes and start > least)
+            assert samples == (start + size - drafts == len(tokens))
+            self.drafted[row] &= bool(drafts or not decodes)
+            if (
+                self.lookback and self.drafted[row]
+            ):  # the drafter's own entries, which depend on a later token
+                first, end = (max(0, start - self.lookback), start) if decodes else (start, start + size)
+                self.touch("drafter", request, row, tokens, range(first, end), self.lookahead, again=decodes)
+            accepted = self.rng.randint(0, drafts) if drafts else 0
+            for _ in range(samples + accepted):
                 tokens.append(fingerprint(request, tokens) % LIMITS.vocab_size)
-                result.tokens[request.id] = tokens[-1]
-        for cell, row, expected in readers:
-            assert self.slots[cell] == expected, "a page holds another sequence's token"
-            assert writers.get(cell[:2], row) == row, "a page is read in the step that another row writes it"
+            fed = tokens[: start + size - drafts + accepted] + [-1] * (drafts - accepted)
+            self.touch("model", request, row, fed, range(start, start + size), 0)
+            self.lengths[row] = start + size - drafts + accepted
+            result.prompt_logprobs[request.id] = [Logprob(tokens[p + 1], p + 1, []) for p in scored]
+            result.tokens[request.id] = tokens[self.lengths[row] - accepted :]
+        for cell, row, expected in self.readers:
+            assert self.slots.get(cell) == expected, "a page holds another sequence's token"
+            assert self.writers.get(cell[1:3], row) == row, (
+                "a page is read in the step that another row writes it"
+            )
         return result
+
+    def touch(self, stream, request, row, tokens, positions, lead, again=False):
+        """Writes these positions and reads their context. Feeding one `again` may rewrite an indexed page."""
+        for number, group in enumerate(self.groups):
+            for cell, position in self.cells(row, positions, number).items():
+                entry = fingerprint(request, [*tokens, -2][: position + 1 + lead])
+                if not (again and self.slots.get((stream, *cell)) == entry):
+                    assert self.writers.setdefault(cell[:2], row) == row, "a page has two writers"
+                    assert group.pool.references[cell[1]] == 1, "a shared or free page is written"
+                self.slots[(stream, *cell)] = entry
+            oldest = max(0, positions.start - group.window + 1) if group.window else 0
+            for cell, position in self.cells(row, range(oldest, positions.start), number).items():
+                self.readers.append(
+                    ((stream, *cell), row, fingerprint(request, tokens[: position + 1 + lead]))
+                )
 
 
 def simulate(seed, scheduler_type=Scheduler):
@@ -77,18 +96,24 @@ def simulate(seed, scheduler_type=Scheduler):
     eager, head = rng.random() < 0.15, rng.randint(0, 1)
     pool = ContiguousPool if eager else PagePool
     windows = rng.choice([[None], [None], [None, 6], [9]])
-    groups = [Group(pool(head + rng.randint(12, 24)), PAGE, window, head) for window in windows]
+    drafts, lookahead = rng.choice([0, 0, 3]), rng.randint(0, 1)
+    groups = [Group(pool(head + rng.randint(12 + drafts, 24)), PAGE, window, head) for window in windows]
     policy = Policy(
         max_seqs=rng.randint(1, 8),
-        step_tokens=rng.choice([1, 5, 16, 100]),
+        step_tokens=rng.choice([1 + drafts, 5, 16, 100]),
         scratch_tokens=rng.choice([48, 200]),
         prefix_cache=not eager and rng.random() < 0.8,
         replayed_pages=head,
-        score_span=rng.choice([None, 1, PAGE]),
+        decoding_score_span=rng.choice([None, 1, PAGE]),
+        lookback=drafts and (drafts + 1) * rng.randint(lookahead, 1),
+        lookahead=drafts and lookahead,
         ragged=rng.random() < 0.8,
         eager=eager,
     )
-    scheduler, device = scheduler_type(policy, LIMITS, groups), Device(groups)
+    depth = Depth(drafts)
+    if drafts and rng.random() < 0.5:
+        depth.choose = lambda *_: rng.choice([0, *[1, 2, 3] * 5])
+    scheduler, device = scheduler_type(policy, LIMITS, groups, depth), Device(groups, policy, rng)
     stems = [[rng.randint(1, 19) for _ in range(47)] for _ in range(3)]
     arrivals = deque(
         Request(
@@ -103,7 +128,7 @@ def simulate(seed, scheduler_type=Scheduler):
         for i in range(24)
     )
     requests, received, finished, cancelled = {}, {}, set(), set()
-    in_flight, depth, counts, quiet = deque(), rng.randint(0, 1), Counter(), 0
+    in_flight, overlap, counts, quiet = deque(), rng.randint(0, 1), Counter(), 0
     while arrivals or scheduler.sequences or in_flight:
         while arrivals and rng.random() < 0.4:
             request = arrivals.popleft()
@@ -114,12 +139,14 @@ def simulate(seed, scheduler_type=Scheduler):
             assert scheduler.remove(victim)
         if step := scheduler.schedule():
             assert sum(segment.size for segment in step.segments) <= policy.step_tokens
-            assert sum(s.start + s.size for s in step.segments if s.size > 1) <= policy.scratch_tokens
+            assert sum(s.start + s.size for s in step.segments if not s.decodes) <= policy.scratch_tokens
             in_flight.append((step, device.run(step)))
-            counts += step.counts
         quiet = quiet + 1 if scheduler.sequences else 0
-        while len(in_flight) > (depth if step else 0):
-            for output in scheduler.record(*in_flight.popleft()):
+        while len(in_flight) > (overlap if step else 0):
+            done, result = in_flight.popleft()
+            outputs = scheduler.record(done, result)
+            counts += done.counts
+            for output in outputs:
                 request, quiet = requests[output.id], 0
                 assert output.id not in finished | cancelled
                 if output.id not in received:
@@ -134,7 +161,9 @@ def simulate(seed, scheduler_type=Scheduler):
             assert set(group.pool.free) == set(range(group.pool.total)) - set(held)
         for sequence in scheduler.running if eager else ():
             pages = list(sequence.holdings[0].pages.values())
-            assert pages == list(range(pages[0], pages[0] + groups[0].columns(sequence.limit)))
+            assert pages == list(
+                range(pages[0], pages[0] + groups[0].columns(sequence.limit + depth.overshoot))
+            )
 
     assert finished | cancelled == set(requests)
     for request_id, tokens in received.items():
@@ -146,7 +175,14 @@ def simulate(seed, scheduler_type=Scheduler):
 
 def test_no_page_or_token_is_lost_and_every_request_ends():
     counts = sum((simulate(seed) for seed in range(300)), Counter())
-    for mechanism in ("preemptions", "cancellations", "prefix_hit_tokens", "partial_chunks", "mixed_steps"):
+    for mechanism in (
+        "preemptions",
+        "cancellations",
+        "prefix_hit_tokens",
+        "partial_chunks",
+        "mixed_steps",
+        "accepted_tokens",
+    ):
         assert counts[mechanism] > 100
 
 

@@ -1,0 +1,46 @@
+"""Accepts drafts, by moving each row's length.
+
+The model draws its own token at every drafted position, with the noise that plain decoding would use there,
+and a draft is kept if it is that token. So speculation changes no draw: not its distribution, nor even
+which token a seed gives.
+"""
+
+import torch
+from torch import Tensor
+
+from arc.cache.cache import Cache
+from arc.runner.drafters import Drafter
+from arc.runner.rows import Rows
+
+
+class Verifier:
+    def __init__(
+        self, drafter: Drafter, cache: Cache, most: int, per_sequence: bool, simulated: float | None
+    ) -> None:
+        self.drafter, self.cache, self.most = drafter, cache, most
+        self.rows: Rows = drafter.rows
+        self.per_sequence, self.simulated = per_sequence, simulated
+        # The model's draws [row in the step, query]. A graph reads its input from a fixed place.
+        self.drawn = self.rows.tokens.new_zeros(self.rows.padding, most + 1)
+
+    def accept(self, rows: Tensor, depth: int) -> Tensor:
+        """Each row's new tokens [rows, depth + 1], filled up with -1. Its length already counts one."""
+        tables, drawn = self.rows, self.drawn[: len(rows), : depth + 1]
+        lengths, positions = tables.lengths[rows], tables.span(rows, 0, depth + 1)
+        drafts = tables.tokens[rows[:, None], positions]
+        agreed = self.agrees(drafts[:, :-1], drawn[:, :-1]) & tables.accepts_drafts[rows, None]
+        accepted = agreed.cumprod(1).sum(1)
+        if not self.per_sequence:
+            accepted = accepted.masked_fill(lengths < 0, depth).min().expand_as(accepted)
+        accepted = accepted.masked_fill(lengths < 0, 0)
+        query = torch.arange(depth + 1, device=rows.device)
+        tokens = torch.where(query < accepted[:, None], drafts, drawn)
+        tables.tokens[rows[:, None], positions] = tokens
+        tables.lengths.index_add_(0, rows, accepted)
+        self.cache.settle(rows, lengths, lengths + accepted)
+        return tokens.masked_fill(query > accepted[:, None], -1)
+
+    def agrees(self, drafts: Tensor, drawn: Tensor) -> Tensor:
+        if self.simulated is None:
+            return drafts == drawn
+        return torch.rand(drafts.shape, device=drafts.device) < self.simulated
