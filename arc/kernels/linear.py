@@ -1,10 +1,13 @@
 """Matrix products. A few tokens stream the weights through a Triton kernel; many go to cuBLAS."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, prefetch, release_next
 
@@ -12,8 +15,11 @@ SKINNY_TOKENS = 32
 PREFETCH = tl.constexpr(128)  # columns of each row; more got in the way of the kernel ahead
 
 
+@functools.cache
 def _tiling(rows: int) -> tuple[int, int, int]:
     """A program's rows of the weight, the columns that it loads at once, and how many loads are in flight."""
+    if not cuda_capability_geq(9, 0) or cuda_capability_geq(12, 0):
+        return 32, 128, 4  # deeper queues need more shared memory than many of these GPUs have
     if rows > 8192:  # several programs share a multiprocessor, and hide each other's waits
         return 64, 128, 3
     return (64, 128, 7) if rows >= 4096 else (32 if rows >= 2048 else 16, 256, 5)
