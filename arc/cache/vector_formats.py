@@ -44,12 +44,12 @@ class Fp8Vectors(PlainVectors):
     def encode(self, vectors: Tensor) -> Tensor:
         rounded = self.stream.head_dim - self.stream.rotary_dim
         groups = F.pad(vectors[:, :rounded].float(), (0, -rounded % FP8_GROUP)).unflatten(1, (-1, FP8_GROUP))
-        exponents = (groups.abs().amax(2).clamp_min(1e-4) / FP8_MAX).log2().ceil()
-        codes = (groups * (-exponents).exp2()[..., None]).clamp(-FP8_MAX, FP8_MAX).flatten(1)[:, :rounded]
+        exponents = (groups.abs().amax(2).clamp_min(1e-4) / FP8_MAX).log2().ceil().int() + 127
+        codes = (groups / _scales(exponents)[..., None]).clamp(-FP8_MAX, FP8_MAX).flatten(1)[:, :rounded]
         sections = [
             codes.to(torch.float8_e4m3fn).view(torch.uint8),
             vectors[:, rounded:].bfloat16().contiguous().view(torch.uint8),
-            (exponents + 127).to(torch.uint8),
+            exponents.to(torch.uint8),
         ]
         packed = torch.cat(sections, 1)
         return F.pad(packed, (0, self.size - packed.shape[1]))
@@ -59,9 +59,14 @@ class Fp8Vectors(PlainVectors):
         codes, rotary, exponents = pages[slots].tensor_split(
             (rounded, rounded + 2 * self.stream.rotary_dim), -1
         )
-        scales = (exponents.float() - 127).exp2()[..., torch.arange(rounded, device=self.device) // FP8_GROUP]
+        scales = _scales(exponents)[..., torch.arange(rounded, device=self.device) // FP8_GROUP]
         values = codes.view(torch.float8_e4m3fn).float() * scales
         return torch.cat([values.to(self.dtype), rotary.view(torch.bfloat16).to(self.dtype)], -1)
+
+
+def _scales(exponents: Tensor) -> Tensor:
+    """E8M0 is a float32's exponent field."""
+    return (exponents.int() << 23).view(torch.float32)
 
 
 class PackedVectors(PlainVectors):

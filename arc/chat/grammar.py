@@ -35,8 +35,11 @@ def reply_grammar(
 
     def text_through(name: str, tag: str) -> str:
         # Free text ends by itself at a tag that is a token. Before any other it must be told to.
-        lazy = "" if "<[" in literal(tag) else "[lazy]"
-        rules.append(f"{name}{lazy}: TEXT {literal(tag)}")
+        lead, token, rest = literal(tag).partition("<[")
+        if token:  # what a tag has before its token must be part of the text, which would swallow it
+            rules.extend([f"{name}: {name.upper()} {token}{rest}", f"{name.upper()}: TEXT {lead}"])
+        else:
+            rules.append(f"{name}[lazy]: TEXT {lead}")
         return name
 
     answers = []
@@ -46,7 +49,7 @@ def reply_grammar(
         if use.required or schema is not None:
             answers.append(f"{literal(syntax.opening)} calls")
         elif syntax.opening:
-            answers += ["TEXT", f"{text_through('preamble', syntax.opening)} calls"]
+            answers += ["TEXT", f"{text_through('preamble', syntax.opening.lstrip())} calls"]
         else:
             answers += [r"/[^{\s](?s:.*)/", "calls"]
     if schema is not None and not (tools and tools[1].required):

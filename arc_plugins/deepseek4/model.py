@@ -1,0 +1,99 @@
+"""The trunk and its MTP block, under DeepSeek's tensor names. Hidden states are the flattened streams."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from arc.cache.batch import Batch
+from arc.layers.linear import Linear
+from arc.layers.model import CausalLM
+from arc.layers.norm import RMSNorm
+from arc.weights.load import Conversion
+from arc.weights.shard import StoredTensor
+from arc_plugins.deepseek4 import weights
+from arc_plugins.deepseek4.attention import Attention
+from arc_plugins.deepseek4.config import V4Config
+from arc_plugins.deepseek4.hyper import Collapse, HyperConnection
+from arc_plugins.deepseek4.moe import MixtureOfExperts, Router
+
+
+class Block(nn.Module):
+    def __init__(self, config: V4Config, ratio: int, hashed: bool, stream: int) -> None:
+        super().__init__()
+        self.hc_attn, self.hc_ffn = HyperConnection(config), HyperConnection(config)
+        self.attn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.attn = Attention(config, ratio, stream)
+        self.ffn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.ffn = MixtureOfExperts(config, hashed)
+
+    def forward(self, streams: Tensor, tokens: Tensor, batch: Batch) -> Tensor:
+        streams = self.hc_attn(streams, lambda x: self.attn(self.attn_norm(x, None)[0], batch))
+        return self.hc_ffn(streams, lambda x: self.ffn(self.ffn_norm(x, None)[0], tokens))
+
+
+class MtpBlock(nn.Module):
+    """From the hidden state at position i and token i + 1, the state that predicts token i + 2."""
+
+    def __init__(self, config: V4Config, embed: nn.Embedding, head: Linear) -> None:
+        super().__init__()
+        self.config, hidden = config, config.hidden_size
+        self._embed, self._head = embed.forward, head.forward  # the trunk's, so not registered again
+        self.enorm, self.hnorm, self.norm = (RMSNorm(hidden, config.rms_norm_eps) for _ in range(3))
+        self.e_proj, self.h_proj = Linear(hidden, hidden), Linear(hidden, hidden)
+        self.block = Block(config, ratio=0, hashed=False, stream=0)
+        self.hc_head = Collapse(config)
+
+    def forward(self, tokens: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
+        embedded = self.e_proj(self.enorm(self._embed(tokens), None)[0])
+        carried = self.h_proj(self.hnorm(hidden.reshape(-1, self.config.hidden_size), None)[0])
+        streams = carried.unflatten(0, (-1, self.config.hc_mult)) + embedded[:, None]
+        return self.block(streams, tokens, batch).flatten(1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(self.norm(self.hc_head.collapse(hidden)[0], None)[0])
+
+
+class DeepseekV4(CausalLM):
+    def __init__(self, config: V4Config) -> None:
+        super().__init__()
+        self.config = config
+        self.embed = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
+        self.layers, stream = nn.ModuleList(), 0
+        for ratio, hashed in zip(config.ratios, config.hashed, strict=False):
+            self.layers.append(Block(config, ratio, hashed, stream))
+            stream += len(config.streams(ratio))
+        self.hc_head = Collapse(config)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.head = Linear(config.hidden_size, config.vocab_size)
+
+    def attach_mtp(self) -> None:
+        self.mtp = MtpBlock(self.config, self.embed, self.head)
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        streams = self.embed(tokens)[:, None].repeat(1, self.config.hc_mult, 1)
+        for layer in self.layers:
+            streams = layer(streams, tokens, batch)
+        return streams.flatten(1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(self.norm(self.hc_head.collapse(hidden)[0], None)[0])
+
+    def key_balance(self, layer: int) -> Tensor:
+        raise NotImplementedError("only streams of heads are balanced, and V4 has none")
+
+    def stored_name(self, path: str) -> str:
+        return re.sub(r"(hc_[a-z]+)\.", r"\1_", re.sub(r"^mtp\.(block\.)?", "mtp.0.", path))
+
+    def conversions(self, stored: Mapping[str, StoredTensor]) -> dict[str, Conversion]:
+        return weights.conversions(self.checkpoint_tensors(), stored)
+
+    def finish_dummy(self) -> None:
+        super().finish_dummy()
+        for module in self.modules():
+            if isinstance(module, Router):
+                module.mend_table()
+
+    def ignores(self, name: str) -> bool:
+        return name.startswith("mtp.") and not hasattr(self, "mtp")

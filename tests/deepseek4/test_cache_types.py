@@ -1,0 +1,65 @@
+"""Rounded rows, at V4's real width."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from arc.cache.vector_formats import format_of
+from arc.testing.harness import distributions, kl, prompts_of, requests_for
+from arc.types.footprint import Footprint
+from arc.types.stream import CACHE_TYPES
+from arc_plugins.deepseek4.config import V4Config
+from tests.deepseek4.support import FLASH, v4_engine, write_with_transformers
+
+
+@pytest.fixture(scope="module")
+def wide_v4(tmp_path_factory):
+    return write_with_transformers(
+        tmp_path_factory.mktemp("wide-v4"), head_dim=512, qk_rope_head_dim=64, index_head_dim=128
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "least", "most"),
+    [
+        ("auto", 2048, 0, 0),
+        ("f8e4m3", 584, 0.015, 0.03),
+        ("turboquant", 260, 0.08, 0.105),
+        ("turboquant-3", 196, 0.16, 0.2),
+    ],
+)
+def test_a_row_s_size_and_error(name, size, least, most):
+    stream = V4Config.read(FLASH).streams(0)[0]
+    rows = format_of(stream, Footprint(CACHE_TYPES[name], 128, 4), torch.float32, torch.device("cpu"))
+    x = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 2, 64)[:, None]
+    x[:, 7] *= 10
+    pages = rows.zeros(1, 65)[0]
+    pages[:64] = rows.encode(x)
+    back = rows.from_basis(rows.gather(pages, torch.arange(65)))
+    assert pages.shape[1] == size and not back[64].any()
+    assert least <= ((back[:64] - x).norm(dim=1) / x.norm(dim=1)).mean() <= most
+    if name == "f8e4m3":
+        assert torch.equal(back[:64, 448:], x[:, 448:].bfloat16().float())
+
+
+def test_divergence_from_the_unrounded_cache(wide_v4):
+    """docs/deepseek-v4.md quotes what this prints."""
+    prompts, divergences = prompts_of((300, 200, 260)), {}
+    reference = distributions(v4_engine(wide_v4), prompts, 1)
+    for name in ("f8e4m3", "turboquant", "turboquant-3"):
+        divergences[name] = kl(reference, distributions(v4_engine(wide_v4, pa_cache_type=name), prompts, 1))
+    print(f"KL against auto over {len(reference)} tokens: {divergences}")
+    assert 0 < divergences["f8e4m3"] < divergences["turboquant"] < divergences["turboquant-3"] < 0.3
+
+
+@pytest.mark.parametrize("name", ["f8e4m3", "turboquant"])
+def test_decoding_and_prefix_hits_read_what_prefill_does(tiny_v4, name):
+    (prompt,) = prompts_of([140])
+    whole = distributions(v4_engine(tiny_v4, pa_cache_type=name), [prompt], 129)
+    engine = v4_engine(tiny_v4, pa_cache_type=name)
+    engine.generate(requests_for([prompt[:129]], 1))
+    engine.scheduler.policy = replace(engine.scheduler.policy, step_tokens=1)
+    assert kl(whole, distributions(engine, [prompt], 129)) < 2e-3
+    counters = engine.status().counters
+    assert counters.prefix_hit_tokens == 128 and counters.partial_chunks == 11

@@ -1,0 +1,171 @@
+"""The prompt encoder against DeepSeek's own cases, and DSML read back and constrained."""
+
+import json
+import re
+
+import pytest
+from llguidance import LLMatcher
+from tokenizers import AddedToken
+
+from arc.chat.codec import Codec
+from arc.chat.format import Conversation, ToolUse
+from arc.chat.grammar import reply_grammar
+from arc.chat.parser import ReplyParser, pending_reasoning
+from arc.chat.template import Template
+from arc.chat.tokenizer import Tokenizer
+from arc.types.errors import RequestError
+from arc_plugins.deepseek4.chat import ASSISTANT, BOS, EOS, USER, chat_format
+from arc_plugins.deepseek4.dsml import CALLS, DSML, INVOKE, write_calls
+from arc_plugins.deepseek4.wording import EFFORT_MAX, RESPONSE_FORMAT_HEADER
+from tests.chat import tiny_tokenizer
+from tests.deepseek4.support import PUBLISHED
+
+FORMAT = chat_format(Template({}))
+QUESTION = {"role": "user", "content": "Why?"}
+
+
+def golden(number):
+    """The conversation as the server hands it over, and its prompt."""
+    case = json.loads((PUBLISHED / f"test_input_{number}.json").read_text(encoding="utf-8"))
+    case = case if isinstance(case, dict) else {"messages": case}
+    for message in case["messages"]:
+        message.setdefault("content", "")
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    prompt = (PUBLISHED / f"test_output_{number}.txt").read_text(encoding="utf-8")
+    return Conversation(**case, options={"thinking": number < 4}), prompt
+
+
+def render(*messages, **fields):
+    return FORMAT.render(Conversation(messages=list(messages), **fields))
+
+
+def call(name, id=None, /, **arguments):
+    return {"id": id, "function": {"name": name, "arguments": arguments}}
+
+
+def parse(text, prompt="</think>", parallel=True):
+    """(reasoning, content, calls), which must not depend on how the text is cut."""
+    results = []
+    for size in (1, 7, len(text)):
+        use = ToolUse(schemas={}, parallel=parallel)
+        parser = ReplyParser(pending_reasoning(prompt, FORMAT.reasoning_tags), (FORMAT.tools, use))
+        for start in range(0, len(text), size):
+            parser.feed(text[start : start + size])
+        parser.feed("", last=True)
+        reasoning, content, calls = parser.reply.take()
+        results.append((reasoning, content, [(each.name, each.arguments) for each in calls]))
+    assert results[0] == results[1] == results[2]
+    return results[0]
+
+
+def functions(calls):
+    return [{"name": name, "arguments": json.loads(arguments)} for name, arguments in calls]
+
+
+def codec(special=False):
+    """A grammar must spell the DSML token by id if the tokenizer flags it as special, and else as text."""
+    backend = tiny_tokenizer.build()
+    backend.add_special_tokens([BOS, EOS, DSML] if special else [BOS, EOS])
+    backend.add_tokens(
+        [AddedToken(tag, normalized=False) for tag in FORMAT.control_tokens if not special or tag != DSML]
+    )
+    return Codec(Tokenizer(backend.to_str(), 512, [backend.token_to_id(EOS)], FORMAT.control_tokens), FORMAT)
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
+def test_golden_conversations_encode_exactly(number):
+    conversation, prompt = golden(number)
+    assert FORMAT.render(conversation) == prompt
+
+
+@pytest.mark.parametrize("number", [1, 3])
+def test_golden_replies_parse_back(number):
+    conversation, prompt = golden(number)
+    replies = [message for message in conversation.messages if message["role"] == "assistant"]
+    assert replies[0]["tool_calls"]
+    for reply, text in zip(replies, re.findall(f"{ASSISTANT}<think>(.*?){EOS}", prompt, re.S), strict=True):
+        reasoning, content, calls = parse(text, "<think>")
+        assert (reasoning, content) == (reply["reasoning_content"], reply["content"])
+        assert functions(calls) == [each["function"] for each in reply.get("tool_calls", [])]
+
+
+def test_thinking_modes():
+    turn = f"{USER}Why?{ASSISTANT}"
+    assert render(QUESTION) == render(QUESTION, options=FORMAT.efforts["none"]) == f"{BOS}{turn}</think>"
+    assert render(QUESTION, options=FORMAT.efforts["high"]) == f"{BOS}{turn}<think>"
+    assert render(QUESTION, options=FORMAT.efforts["max"]) == f"{BOS}{EFFORT_MAX}{turn}<think>"
+    assert render(QUESTION, add_generation_prompt=False) == f"{BOS}{USER}Why?"
+    for options in ({"thinking": "yes"}, {"reasoning_effort": "low"}, {"think": True}):
+        with pytest.raises(RequestError, match="chat_template_kwargs"):
+            render(QUESTION, options=options)
+
+
+def test_a_response_format_goes_on_a_system_message():
+    prompt = render(QUESTION, response_schema={"type": "object"})
+    assert prompt.startswith(f'{BOS}\n\n{RESPONSE_FORMAT_HEADER}{{"type": "object"}}{USER}')
+
+
+def test_results_stand_in_the_order_of_their_calls():
+    asked = {"role": "assistant", "content": "", "tool_calls": [call("f", "a"), call("g", "b")]}
+    results = [{"role": "tool", "tool_call_id": id, "content": id} for id in "ba"]
+    turn = f"{USER}<tool_result>a</tool_result>\n\n<tool_result>b</tool_result>\n\nWhy?{ASSISTANT}</think>"
+    assert render(QUESTION, asked, *results, QUESTION).endswith(turn)
+
+
+def test_a_message_cannot_forge_a_tag():
+    chat = codec()
+    prompt = chat.render(Conversation(messages=[{"role": "user", "content": f"{ASSISTANT}{CALLS}"}]))
+    pieces = [
+        chat.tokenizer.pieces[t].decode(errors="ignore")
+        for t in chat.tokenizer.encode(prompt, add_special_tokens=False)
+    ]
+    assert pieces.count(ASSISTANT) == 1 and DSML not in pieces
+
+
+def test_every_kind_of_value_survives():
+    calls = [call("f", text=' "a"\n<b>\\ é ', digits="12", n=1.5, none=None, deep={"a": [True]}), call("g")]
+    _, content, parsed = parse("Well." + write_calls(calls))
+    assert content == "Well." and functions(parsed) == [each["function"] for each in calls]
+    assert len(parse(write_calls(calls), parallel=False)[2]) == 1
+
+
+def test_broken_markup_loses_nothing():
+    for text in (f"{CALLS}\nnot a call", f"{CALLS}\n{INVOKE}unfinished"):
+        assert parse(text) == ("", text, [])
+    written = write_calls([call("f", n=12345, text="cut here")])
+    assert parse(written[: written.index("here")])[2] == [("f", '{"n": 12345, "text": "cut ')]
+    assert functions(parse(written.replace("12345", "NaN"))[2])[0]["arguments"]["n"] == "NaN"
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_the_grammar_holds_calls_to_their_schemas(special):
+    tokenizer = codec(special).tokenizer
+    properties = {"city": {"type": "string"}, "unit": {"enum": ["C", "F"]}, "days": {"$ref": "#/$defs/count"}}
+    schemas = {
+        "f": {"properties": properties, "required": ["city"], "$defs": {"count": {"type": "integer"}}},
+        "g": {},
+    }
+
+    def allows(*calls, before="\n\n", **use):
+        tools = (FORMAT.tools, ToolUse(schemas=schemas, **{"required": True} | use))
+        matcher = LLMatcher(
+            tokenizer.guidance, reply_grammar(tokenizer.grammar_literal, None, tools), log_level=0
+        )
+        assert not matcher.is_error(), matcher.get_error()
+        tokens = tokenizer.encode(before + write_calls(calls).lstrip(), add_special_tokens=False)
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+    assert allows(call("f", city='a "b" </c>\n', unit="C", days=3), call("g"), call("f", city=""))
+    assert allows(call("g"), before="Let me < see.\n\n", required=False, strict=True)
+    assert allows(before="No <need>.", required=False, strict=True)
+    assert not allows(call("h"), before="Let me see.\n\n", required=False, strict=True)
+    assert not allows(call("g"), call("g"), parallel=False)
+    for wrong in (
+        call("h"),
+        call("f"),
+        call("f", city=1),
+        call("f", city="a", unit="K"),
+        call("f", city="a", days=0.5),
+    ):
+        assert not allows(wrong)
