@@ -51,6 +51,7 @@ class Result(Cell, frozen=True, kw_only=True):
     offered_per_step: float | None = None
     running_bucket_size: float | None = None
     buckets_per_step: float | None = None
+    drafts_per_step: float | None = None
     acceptance: float | None = None
     per_seq_steps: int | None = None
     peak_pages: int | None = None
