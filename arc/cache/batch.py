@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from arc.cache.cache import Cache
+from arc.cache.readers import Readers
 from arc.cache.ring import RingLayer
 from arc.cache.store import Decodes, Prefills
 from arc.cache.tokens import Tokens
@@ -28,6 +29,7 @@ class Batch:
         self.tokens = Tokens(decodes, prefills, self.rows, self.positions)
         self._layers = [layer for layer in cache.layers if layer[0].drafter == drafter]
         stores = [(stream, store) for stream, store in cache.stores.items() if stream.drafter == drafter]
+        self._stores, self._chunks = dict(stores), prefills.chunks if prefills else []
         self._decodes = {stream: store.plan_decode(decodes) for stream, store in stores} if decodes else {}
         self._prefills = (
             {stream: store.plan_prefill(prefills) for stream, store in stores} if prefills else {}
@@ -44,6 +46,12 @@ class Batch:
                 store.prefill(index, heads.part(slice(self._decoding, None)), self._prefills[stream], scale)
             )
         return _join(parts)
+
+    def readers(self) -> Readers:
+        """The tokens that need logits, for layers that only read streams. Set `ModelSpec.shares_streams`."""
+        return Readers(
+            self._layers, self._stores, self._decoding, self._decodes, self._chunks, self.rows.device
+        )
 
     def vectors(self, layer: int) -> VectorLayer:
         """The model's `layer`th stream, if that is one of paged vectors."""

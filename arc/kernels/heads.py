@@ -18,9 +18,11 @@ class Heads(NamedTuple):
 
     qkv: Tensor  # [tokens, query heads + 2 * kv heads, dim]
     turns: Tensor  # [tokens, dim / 2, 2]: the cosine and sine that turn channel i with i + dim / 2
-    query_norm: Tensor | None = None  # [dim], given together with key_norm
+    query_norm: Tensor | None = None  # [dim]
     key_norm: Tensor | None = None
     eps: float = 0.0
+    value_norm: bool = False  # it has no weight
+    queries_only: bool = False  # `qkv` has no keys and values, and nothing is written
 
     def part(self, tokens: slice) -> "Heads":
         return self._replace(qkv=self.qkv[tokens], turns=self.turns[tokens])
@@ -42,20 +44,21 @@ def finish_heads_reference(
     heads: Heads, cache: Writes, scratch: Writes | None = None, gains: Tensor | None = None
 ) -> Queries:
     qkv, kv_heads = heads.qkv, cache.storage.shape[1]
-    queries, keys, values = qkv.float().tensor_split((-2 * kv_heads, -kv_heads), 1)
-    if heads.query_norm is not None and heads.key_norm is not None:
-        queries, keys = (
-            rms_norm(queries, heads.query_norm, heads.eps),
-            rms_norm(keys, heads.key_norm, heads.eps),
-        )
     cos, sin = heads.turns[:, None].unbind(-1)
-    queries, keys = (
-        torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-        for a, b in (queries.chunk(2, -1), keys.chunk(2, -1))
-    )
-    rows = torch.stack([keys, values], 2).to(qkv.dtype)
-    for storage, where in filter(None, (cache, scratch)):
-        storage[where[where >= 0]] = slots.narrow(rows[where >= 0], storage.dtype)
+
+    def norm_and_turn(x: Tensor, weight: Tensor | None) -> Tensor:
+        a, b = (x if weight is None else rms_norm(x, weight, heads.eps)).chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    queries = qkv.float()
+    if not heads.queries_only:
+        queries, keys, values = queries.tensor_split((-2 * kv_heads, -kv_heads), 1)
+        if heads.value_norm:
+            values = rms_norm(values, values.new_ones(()), heads.eps)
+        rows = torch.stack([norm_and_turn(keys, heads.key_norm), values], 2).to(qkv.dtype)
+        for storage, where in filter(None, (cache, scratch)):
+            storage[where[where >= 0]] = slots.narrow(rows[where >= 0], storage.dtype)
+    queries = norm_and_turn(queries, heads.query_norm)
     if gains is None:
         return Queries(queries.to(qkv.dtype))
     rotated = queries / gains[:, 0].repeat_interleave(queries.shape[1] // kv_heads, 0)
@@ -76,15 +79,18 @@ def _turn_weights(Weight: tl.tensor, Turns: tl.tensor, DIM: tl.constexpr) -> tup
 
 
 @triton.jit
+def _inverse_rms(x: tl.tensor, eps: float, DIM: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(slots.without_repeats(x * x, DIM), 1, keep_dims=True) / DIM + eps)
+
+
+@triton.jit
 def _norm_and_turn(
     Rows: tl.tensor, own: tl.tensor, other: tl.tensor, eps: float, NORMED: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
     channel = slots.channels(DIM)
     x = tl.load(Rows + channel).to(tl.float32)
     turned = x * own + tl.load(Rows + (channel + DIM // 2) % DIM).to(tl.float32) * other
-    if NORMED:
-        turned *= tl.rsqrt(tl.sum(slots.without_repeats(x * x, DIM), 1, keep_dims=True) / DIM + eps)
-    return turned
+    return turned * _inverse_rms(x, eps, DIM) if NORMED else turned
 
 
 @triton.jit
@@ -107,6 +113,7 @@ def _finish_heads(
     QKV: tl.tensor, Turns: tl.tensor, QueryNorm: tl.tensor, KeyNorm: tl.tensor, eps: float, Cache: tl.tensor,
     CacheSlots: tl.tensor, Scratch: tl.tensor, ScratchSlots: tl.tensor, Gains: tl.tensor, Exact: tl.tensor,
     Rotated: tl.tensor, Steps: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    VALUE_NORM: tl.constexpr, WRITES: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     member, channel = tl.arange(0, triton.next_power_of_2(GROUP)), slots.channels(DIM)
@@ -118,10 +125,13 @@ def _finish_heads(
         query_gains = 1 / tl.load(Gains + head * 2 * DIM + channel)
     await_inputs()
     release_next()
-    Row = QKV + token * (GROUP + 2) * KV_HEADS * DIM
-    Key = Row + (GROUP * KV_HEADS + head + one[:, None]) * DIM
-    value = tl.load(Key + KV_HEADS * DIM + channel)
-    key = _norm_and_turn(Key, *key_weights, eps, KeyNorm is not None, DIM).to(value.dtype)
+    Row = QKV + token * (GROUP + 2 * WRITES) * KV_HEADS * DIM
+    if WRITES:
+        Key = Row + (GROUP * KV_HEADS + head + one[:, None]) * DIM
+        value = tl.load(Key + KV_HEADS * DIM + channel)
+        key = _norm_and_turn(Key, *key_weights, eps, KeyNorm is not None, DIM).to(value.dtype)
+        if VALUE_NORM:
+            value = (value * _inverse_rms(value.to(tl.float32), eps, DIM)).to(value.dtype)
     Group = Row + (head * GROUP + member[:, None] % GROUP) * DIM
     queries = _norm_and_turn(Group, *query_weights, eps, QueryNorm is not None, DIM)
     out = (token * KV_HEADS + head) * GROUP + member
@@ -130,8 +140,9 @@ def _finish_heads(
         tl.store(Rotated + out[:, None] * DIM + channel, rotated, live)
         tl.store(Steps + out, steps, member < GROUP)
     tl.store(Exact + out[:, None] * DIM + channel, queries, live)
-    _write(Cache, slot, head, key, value, KV_HEADS, DIM)
-    if Scratch is not None:
+    if WRITES:
+        _write(Cache, slot, head, key, value, KV_HEADS, DIM)
+    if WRITES and Scratch is not None:
         _write(Scratch, tl.load(ScratchSlots + token + one), head, key, value, KV_HEADS, DIM)
 
 
@@ -141,13 +152,13 @@ def finish_heads(
 ) -> Queries:
     qkv, kv_heads = heads.qkv, cache.storage.shape[1]
     tokens, total_heads, dim = qkv.shape
-    exact = qkv.new_empty(tokens, total_heads - 2 * kv_heads, dim)
+    exact = qkv.new_empty(tokens, total_heads - (0 if heads.queries_only else 2 * kv_heads), dim)
     queries = Queries(exact)
     if gains is not None:
         queries = Queries(exact, torch.empty_like(exact, dtype=torch.int8), gains.new_empty(exact.shape[:2]))
     _finish_heads[tokens, kv_heads](
         qkv, heads.turns, heads.query_norm, heads.key_norm, heads.eps, *cache, *(scratch or (None, None)),
-        gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, num_warps=1,
-        launch_pdl=dependent_launch(),
+        gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, heads.value_norm, not heads.queries_only,
+        num_warps=1, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return queries

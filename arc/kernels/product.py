@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     depth: int = 128  # inputs per turn of the loop; of a packed matrix, at least one group
     prefetch: int = 2
     early: bool = True
+    registers: int | None = None
 
 
 class Routes(NamedTuple):
@@ -152,6 +153,7 @@ def product(
     _product[(tiles * tiling.splits,)](
         x, *matrix, out, *tables, *shared, tokens, out.shape[1], inputs, matrix.bits, gated, limit, fan_out,
         tiling.tokens, tiling.rows, depth, tiling.splits, tiling.stages, tiling.prefetch, tiling.early,
-        num_stages=tiling.stages, num_warps=tiling.warps, launch_pdl=dependent_launch(),
+        num_stages=tiling.stages, num_warps=tiling.warps, maxnreg=tiling.registers,
+        launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out

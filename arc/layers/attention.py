@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
+from arc.cache.readers import Readers
 from arc.kernels.heads import Heads
 from arc.kernels.weight_formats import expand
 from arc.layers.linear import Linear
@@ -13,7 +14,11 @@ from arc.types.stream import Stream
 
 
 class Attention(nn.Module):
-    """`layer` is the stream's place in the model's spec. `head_norm_eps` adds per-head q and k norms."""
+    """`layer` is the stream's place in the model's spec.
+
+    `head_norm_eps` adds per-head norms of queries and keys, and with `value_norm` a weightless one of values.
+    With `queries_only` the stream is another layer's, and `forward` takes `Batch.readers()`.
+    """
 
     def __init__(
         self,
@@ -23,21 +28,29 @@ class Attention(nn.Module):
         bias: bool = False,
         head_norm_eps: float | None = None,
         packing: Packing | None = None,
+        *,
+        output_bias: bool | None = None,  # by default, as `bias`
+        scale: float | None = None,  # of the scores; by default, 1 / sqrt(head size)
+        value_norm: bool = False,
+        queries_only: bool = False,
     ) -> None:
         super().__init__()
-        self.stream, self.layer = stream, layer
+        self.stream, self.layer, self.scale = stream, layer, scale or stream.head_dim**-0.5
+        self._finish = (head_norm_eps or 0.0, value_norm, queries_only)
         queries, keys = stream.query_heads * stream.head_dim, stream.kv_heads * stream.head_dim
-        self.qkv_proj = Linear(hidden, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, bias, packing)
-        self.o_proj = Linear(queries, hidden, bias, packing)
+        parts = {"q_proj": queries} | ({} if queries_only else {"k_proj": keys, "v_proj": keys})
+        self.qkv_proj = Linear(hidden, parts, bias, packing)
+        self.o_proj = Linear(queries, hidden, bias if output_bias is None else output_bias, packing)
         self.q_norm = None if head_norm_eps is None else RMSNorm(stream.head_dim, head_norm_eps)
-        self.k_norm = None if head_norm_eps is None else RMSNorm(stream.head_dim, head_norm_eps)
+        self.k_norm = (
+            None if head_norm_eps is None or queries_only else RMSNorm(stream.head_dim, head_norm_eps)
+        )
 
-    def forward(self, x: Tensor, turns: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, turns: Tensor, batch: Batch | Readers) -> Tensor:
         qkv = self.qkv_proj(x).unflatten(1, (-1, self.stream.head_dim))
-        heads = Heads(qkv, turns)
-        if self.q_norm and self.k_norm:
-            heads = Heads(qkv, turns, self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
-        return self.o_proj(batch.attend(self.layer, heads, self.stream.head_dim**-0.5).flatten(1))
+        query_norm, key_norm = (norm.weight if norm else None for norm in (self.q_norm, self.k_norm))
+        heads = Heads(qkv, turns, query_norm, key_norm, *self._finish)
+        return self.o_proj(batch.attend(self.layer, heads, self.scale).flatten(1))
 
     def key_balance(self, input_gain: Tensor) -> Tensor:
         """Factors [kv_heads, dim] that make each key channel as loud as the query channels that it meets.

@@ -4,6 +4,7 @@ Each test also asserts, by a counter, that the mechanism that it is named after 
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,6 +23,7 @@ from arc.testing.harness import (
     worst_error,
 )
 from arc.types.errors import ArcError
+from arc.types.request import Sampling
 from arc.types.status import Counters
 from arc.types.stream import CACHE_TYPES
 
@@ -97,18 +99,22 @@ class Parity:
 
 class Conformance(Parity):
     cache_types: ClassVar[tuple[str, ...]] = tuple(CACHE_TYPES)  # the others must be refused
+    can_draft: ClassVar[bool] = True  # if not, `--draft` must refuse it
 
     @pytest.fixture
     def exact(self, twin: Path) -> torch.Tensor:
         return torch.cat([oracle_logprobs(str(twin), tuple(prompt)) for prompt in LONG_PROMPTS])
 
-    def test_prompt_lookup_rejects_drafts_without_a_trace(self, run: Run) -> None:
-        counters = run(draft="ngram", mtp_depth=3, fields={"max_tokens": 30})
-        assert counters.accepted_tokens < counters.draft_tokens
+    def test_speculation_by_prompt_lookup(self, run: Run) -> None:
+        """Only two tokens can be drawn, so lookups are often right and often wrong."""
+        sampling = Sampling(temperature=5, seed=0, logit_bias={5: 100, 6: 100})
+        counters = run(draft="ngram", mtp_depth=3, fields={"max_tokens": 30, "sampling": sampling})
+        assert 0 < counters.accepted_tokens < counters.draft_tokens
 
-    def test_a_model_accepts_its_own_drafts(self, run: Run, checkpoint: Path) -> None:
-        counters = run(draft=str(checkpoint), mtp_depth=3)
-        assert counters.accepted_tokens > 0.5 * counters.draft_tokens > 0
+    def test_speculation_as_its_own_draft_model(self, run: Run, checkpoint: Path) -> None:
+        with nullcontext() if self.can_draft else pytest.raises(ArcError, match="draft model"):
+            counters = run(draft=str(checkpoint), mtp_depth=3)
+            assert counters.accepted_tokens > 0.5 * counters.draft_tokens > 0
 
     @pytest.mark.parametrize("cache_type", [name for name in CACHE_TYPES if name != "auto"])
     def test_cache_type(self, checkpoint: Path, exact: torch.Tensor, device: str, cache_type: str) -> None:

@@ -1,6 +1,5 @@
 """Each kernel against its reference: the `device` fixture compares the two on every call."""
 
-
 import pytest
 import torch
 

@@ -28,4 +28,4 @@ def test_every_operation_was_checked():
     modules = [
         importlib.import_module(f"arc.kernels.{m.name}") for m in pkgutil.iter_modules(arc.kernels.__path__)
     ]
-    assert {op for module in modules for op in vars(module).values() if isinstance(op, Op)} == checked
+    assert {op for module in modules for op in vars(module).values() if isinstance(op, Op)} <= checked

@@ -1,0 +1,102 @@
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from arc.types.decoder import DecoderConfig, Mlp, Rope, Size
+from arc.types.errors import ArcError
+from arc.types.model import ModelSpec
+
+STREAMS = 4  # AltUp's parallel residual streams; the layers work on the first
+
+
+class Gemma3nConfig(DecoderConfig, frozen=True, kw_only=True):
+    multimodal: bool
+    local_rope: Rope
+    mlp_widths: tuple[Size, ...]
+    activation_sparsity_pattern: tuple[Annotated[float, msgspec.Meta(ge=0, lt=1)], ...]
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...]
+    num_kv_shared_layers: Annotated[int, msgspec.Meta(ge=0)]
+    vocab_size_per_layer_input: Size = 262144
+    hidden_size_per_layer_input: Size = 256
+    sliding_window: Size = 512
+    laurel_rank: Size = 64
+    final_logit_softcapping: float | None = None
+    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    altup_num_inputs: Literal[4] = 4
+    altup_active_idx: Literal[0] = 0
+    altup_correct_scale: bool = True
+    tie_word_embeddings: bool = True
+
+    def __post_init__(self) -> None:
+        lists = (self.mlp_widths, self.activation_sparsity_pattern, self.layer_types)
+        if {len(values) for values in lists} != {self.num_hidden_layers}:
+            raise ValueError(
+                "intermediate_size, activation_sparsity_pattern and layer_types must have one entry per layer"
+            )
+        if self.owners < 1 or set(self.layer_types) != set(self.layer_types[: self.owners]):
+            raise ValueError("num_kv_shared_layers leaves a layer with no earlier one of its kind to read")
+        if not (self.altup_correct_scale and self.tie_word_embeddings):
+            raise ValueError("altup_correct_scale and tie_word_embeddings must be true")
+
+    @property
+    def owners(self) -> int:
+        """The first layers, which have keys and values of their own."""
+        return self.num_hidden_layers - self.num_kv_shared_layers
+
+    @property
+    def text_vocab_size(self) -> int:
+        """Higher ids mark images and audio. They have no per-layer embedding, so Arc leaves them out."""
+        return min(self.vocab_size, self.vocab_size_per_layer_input)
+
+    def owner(self, layer: int) -> int:
+        """Whose stream a layer reads: its own, or that of the last owner of its kind."""
+        alike = [other for other in range(self.owners) if self.layer_types[other] == self.layer_types[layer]]
+        return layer if layer < self.owners else alike[-1]
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.layer_types[layer] == "sliding_attention" else None
+
+    def mlp(self, layer: int) -> Mlp:
+        return Mlp(self.mlp_widths[layer])
+
+    def spec(self) -> ModelSpec:
+        spec, hidden, layers = super().spec(), self.hidden_size, self.num_hidden_layers
+        added = (
+            layers * (3 * self.hidden_size_per_layer_input + 2 * self.laurel_rank)
+            + 2 * (STREAMS - 1) * hidden
+        )
+        unused = self.num_kv_shared_layers * 2 * self.num_key_value_heads * self.head_dim
+        per_step = spec.parameters_per_step + hidden * (added - unused)
+        notice = "Arc serves this model for text only: its vision and audio towers are not loaded"
+        return msgspec.structs.replace(
+            spec,
+            vocab_size=self.text_vocab_size,
+            streams=spec.streams[: self.owners],
+            shares_streams=self.num_kv_shared_layers > 0,
+            parameters=per_step + self.vocab_size_per_layer_input * layers * self.hidden_size_per_layer_input,
+            parameters_per_step=per_step,
+            notices=(notice,) if self.multimodal else (),
+        )
+
+
+def read_config(raw: Mapping[str, Any]) -> Gemma3nConfig:
+    multimodal = raw.get("model_type") == "gemma3n"
+    try:
+        text = dict(raw["text_config"] if multimodal else raw)
+        widths = text["intermediate_size"]
+        widths = widths if isinstance(widths, list) else [widths] * text["num_hidden_layers"]
+        # transformers 5 writes one entry per kind of layer; before it there were three keys.
+        ropes = text.pop("rope_parameters", None) or {}
+        text |= {
+            "multimodal": multimodal,
+            "mlp_widths": widths,
+            "intermediate_size": max(widths),
+            "rope_theta": text.get("rope_theta", 1e6),
+            "rope_parameters": ropes.get("full_attention"),
+            "local_rope": {"rope_theta": text.get("rope_local_base_freq", 1e4)}
+            | ropes.get("sliding_attention", {}),
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ArcError(f"Arc cannot serve this config.json: {error!r}") from None
+    return Gemma3nConfig.read(text)
