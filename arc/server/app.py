@@ -159,14 +159,19 @@ class Api:
         too_large = ApiError(413, f"the body is larger than the limit of {wire.MAX_BODY_BYTES} bytes")
         if (request.content_length or 0) > wire.MAX_BODY_BYTES:
             raise too_large
+        # Not `asyncio.wait_for`, which swallows the cancellation if the client hangs up as its body arrives.
+        too_slow = ApiError(408, "the body took too long to arrive")
+        timer = asyncio.get_running_loop().call_later(
+            self._settings.client_timeout, request.content.set_exception, too_slow
+        )
         try:
-            return await asyncio.wait_for(request.read(), self._settings.client_timeout)
+            return await request.read()
         except web.HTTPRequestEntityTooLarge:
             raise too_large from None
-        except asyncio.TimeoutError:
-            raise ApiError(408, "the body took too long to arrive") from None
         except web.RequestPayloadError:
             raise ApiError(400, "the body's encoding is broken") from None
+        finally:
+            timer.cancel()
 
     async def _prepare(self, request: web.Request, kind: type[wire.B], work: Callable[[wire.B], T]) -> T:
         """Parses the body and works on it, off the event loop."""

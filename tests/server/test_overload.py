@@ -39,6 +39,14 @@ def test_hanging_up_cancels_a_request_that_is_still_queued(scripted, stream):
     scripted.wait_idle()
 
 
+def test_hanging_up_straight_after_sending_is_noticed_too(scripted):
+    script = scripted.script(*["wait"] * 100_000)
+    for _ in range(30):
+        scripted.send("/v1/completions", ENDLESS | script).close()
+        scripted.complete(max_tokens=1)
+    scripted.wait_idle()
+
+
 def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(launch):
     server = launch("--client-timeout", 1).ready()
     script = server.script(*[ids("a" * 10)] * 3000)
