@@ -27,7 +27,8 @@ class RingStore:
 
     def __init__(self, ring: Ring, dim: int, layers: int, footprint: Footprint, table: Tensor) -> None:
         self.ring, self.table = ring, table[:, footprint.head_pages :]
-        self.page_size, self.rollback, self.tail = footprint.page_size, footprint.rollback, ring.needed(0)
+        self.page_size, self.tail = footprint.page_size, ring.needed(0)
+        self.rollback = min(footprint.rollback, ring.margin)  # any more is a drafter's, which has no rings
         self.rows, self.width = len(table) - 1, ring.width  # the table's last row is padding
         self.buffer = table.new_zeros(layers, self.rows * self.width + 2, dim, dtype=torch.float32)
 

@@ -22,12 +22,15 @@ def rope(x, position):
     return x
 
 
-def by_definition(tensors, tokens, trunk_streams):
-    """Each position's output streams and logits, from tensors under their published names."""
+def by_definition(tensors, tokens, trunk_streams, remembered):
+    """Each position's output streams and logits, from tensors under their published names.
+
+    `remembered` is the block's cache, a vector for each earlier position, and grows.
+    """
     w = {
         name.removeprefix("mtp.0.").removesuffix(".weight"): x for name, x in tensors.items() if "mtp" in name
     }
-    remembered, limit = [], TINY["swiglu_limit"]
+    limit = TINY["swiglu_limit"]
 
     def attention(x):
         position = len(remembered)
@@ -80,9 +83,7 @@ def test_the_block_matches_its_definition():
         [torch.tensor(text) for text in prompts_of([n + fed + 1 for n in lengths])],
     )
     assert all(stream.drafter for stream in spec.mtp.streams)
-    passes = Passes(
-        spec.streams + spec.mtp.streams, Footprint(CACHE_TYPES["auto"], 128, 4, has_heads=False), 2
-    )
+    passes = Passes(spec.streams + spec.mtp.streams, Footprint(CACHE_TYPES["auto"], 128, 4), 2)
     sizes = [n + fed for n in lengths]
     trunk = model(torch.cat([text[:-1] for text in texts]), passes.prefill(sizes)).split(sizes)
 
@@ -95,7 +96,7 @@ def test_the_block_matches_its_definition():
             torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
 
     expected = [
-        by_definition(model.checkpoint_tensors(), t[1:], h) for t, h in zip(texts, trunk, strict=True)
+        by_definition(model.checkpoint_tensors(), t[1:], h, []) for t, h in zip(texts, trunk, strict=True)
     ]
     run(passes.prefill(lengths, drafter=True))
     for step in (0, 2):
