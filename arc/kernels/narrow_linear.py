@@ -28,8 +28,8 @@ def _narrow_linear(X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, IN: tl.const
 def narrow_linear(x: Tensor, weight: Tensor) -> Tensor:
     if len(x) > MOST_TOKENS:
         return F.linear(x, weight)
-    out = x.new_empty(len(x), len(weight))
+    out, warps = x.new_empty(len(x), len(weight)), min(max(triton.next_power_of_2(x.shape[1]) // 1024, 1), 16)
     _narrow_linear[len(weight), len(x)](
-        x, weight, out, x.shape[1], num_warps=2, launch_pdl=dependent_launch()
+        x.contiguous(), weight, out, x.shape[1], num_warps=warps, launch_pdl=dependent_launch()
     )
     return out

@@ -36,7 +36,7 @@ class Routes(NamedTuple):
     experts: Tensor  # per block
     spans: Tensor | None  # [blocks, 2]: its range of `order`; without them, block r is output row r alone
     order: Tensor | None
-    count: int  # of experts
+    stacked: int  # how many matrices there are
     fan_out: int = 1
 
 
@@ -139,7 +139,7 @@ def product(
     routes: Routes | None = None,
 ) -> Tensor:
     """A gated matrix stacks a gate on an up projection, and gives silu(gate) * up."""
-    (tokens, inputs), rows = x.shape, matrix.rows // (routes.count if routes else 1)
+    (tokens, inputs), rows = x.shape, matrix.rows // (routes.stacked if routes else 1)
     fan_out, tables = (routes.fan_out, routes[:3]) if routes else (1, (None, None, None))
     out = x.new_empty(tokens * fan_out, rows // (1 + gated))
     blocks = len(routes.experts) if routes else triton.cdiv(tokens, tiling.tokens)

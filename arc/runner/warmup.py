@@ -31,6 +31,9 @@ def warm_up(runner: Runner, step_tokens: int, page_size: int, depths: list[int])
     for drafts in depths:
         for size in buckets(max_seqs):
             runner.launch(*_step(runner, [], size, drafts)).wait()
+    # Products choose their tiles by the number of tokens.
+    for size in (2**power for power in range(4, 12) if 2**power <= min(step_tokens, longest)):
+        runner.launch(*_step(runner, [(0, size)], 0, 0, costly=True)).wait()
     # Prompts that fill the token budget, with every other row decoding.
     size = min(step_tokens, longest)
     prompts = [(0, size)] * min(max_seqs, -(-step_tokens // size))

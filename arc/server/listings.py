@@ -8,7 +8,7 @@ from arc.server.settings import ServerSettings
 from arc.server.wire import MAX_STOPS
 from arc.types.request import MAX_TOP_LOGPROBS
 
-_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "fp8": "fp8", "awq": "int4"}
 
 
 def openai_model(service: Service, created: int) -> dict[str, Any]:
@@ -24,6 +24,7 @@ def openai_model(service: Service, created: int) -> dict[str, Any]:
 def openrouter_model(service: Service, settings: ServerSettings, created: int) -> dict[str, Any]:
     """Version 2.4 of the provider schema, which rejects the whole entry for one unknown key."""
     options = service.config.options
+    formats = [part.name for part in service.config.spec.packed if part.name in _PRECISIONS]
     context = service.limits.max_seq_len
 
     def pricing(**prices: str | None) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def openrouter_model(service: Service, settings: ServerSettings, created: int) -
         "name": service.name.rstrip("/").rpartition("/")[2],
         "created": created,
         "hugging_face_id": "" if Path(options.model_id).is_dir() else options.model_id,
-        "quantization": _PRECISIONS[service.config.dtype],
+        "quantization": _PRECISIONS[formats[0] if formats else service.config.dtype],
         # Without prices or real weights there is nothing to sell, and the model stays hidden.
         "is_ready": settings.priced and not options.dummy_weights,
         **(

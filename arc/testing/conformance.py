@@ -57,8 +57,8 @@ class Parity:
         def run(
             repeats: int = 1, lengths: Iterable[int] = self.lengths, fields: Any = None, **options: Any
         ) -> Counters:
-            options = {"pa_cache_type": "auto", "pa_block_size": self.page_size} | options
-            engine = engine_for(checkpoint, device=device, dtype="float32", **options)
+            options.setdefault("pa_block_size", self.page_size)
+            engine = engine_for(checkpoint, device=device, dtype="float32", pa_cache_type="auto", **options)
             requests = requests_for(prompts_of(lengths), **fields or {})
             for _ in range(repeats):
                 assert worst_error(twin, requests, engine.generate(requests)) < SAME

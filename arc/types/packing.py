@@ -1,7 +1,9 @@
 """The quantised weight formats, as far as a config.json tells of them."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from arc.types.errors import ArcError
 
@@ -25,7 +27,7 @@ _SETTINGS: dict[str, dict[str, tuple[object, object]]] = {
 }
 
 
-class PackedWeights(NamedTuple):
+class PackedWeights(Struct, frozen=True):
     """Those of a model's parameters that stay in one packed format."""
 
     name: str
