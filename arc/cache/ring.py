@@ -69,8 +69,8 @@ class RingStore:
         # A long chunk laps the buffer, so only its last tokens are written there.
         kept = tokens.positions.masked_fill(tokens.positions < ends - self.width, -1)
         return RingPlan(
-            (positions >= starts[closing.index, None]) & (positions >= 0),
-            (closing.index[:, None] + back).clamp_min_(0),
+            (positions >= starts[closing.places, None]) & (positions >= 0),
+            (closing.places[:, None] + back).clamp_min_(0),
             self._slots(closing.rows[:, None], positions, BLANK),
             self._slots(tokens.rows, kept, DISCARD),
             self._tail_slots(tokens.rows, tokens.positions, DISCARD),

@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Closing(NamedTuple):
     """The tokens that end a group. Only the device knows where a decoding row is, so each has its places."""
 
-    index: Tensor  # in the step's flat list
+    places: Tensor  # in the step's flat list
     rows: Tensor
     positions: Tensor  # negative in a place that no token fills
 

@@ -122,7 +122,7 @@ class Fit:
         weights = f"the weights take {gigabytes(self.weight_bytes)}"
         if self.weight_bytes >= self.memory_bytes:
             hint = "; --dtype bfloat16 would halve them" if self.itemsize == 4 else ""
-            return f"{weights}, and {memory}{hint}"
+            return "; ".join([f"{weights}, and {memory}{hint}", *self.spec.notices])
 
         rings = self.max_seqs * self.ring_bytes
         if options.pa_context_len:

@@ -18,7 +18,8 @@ from arc_plugins.deepseek4.chat import ASSISTANT, BOS, EOS, USER, chat_format
 from arc_plugins.deepseek4.dsml import CALLS, DSML, INVOKE, write_calls
 from arc_plugins.deepseek4.wording import EFFORT_MAX, RESPONSE_FORMAT_HEADER
 from tests.chat import tiny_tokenizer
-from tests.deepseek4.support import PUBLISHED
+from tests.deepseek4.support import PIN, PUBLISHED, TINY
+from tests.server.harness import Server
 
 FORMAT = chat_format(Template({}))
 QUESTION = {"role": "user", "content": "Why?"}
@@ -63,14 +64,18 @@ def functions(calls):
     return [{"name": name, "arguments": json.loads(arguments)} for name, arguments in calls]
 
 
-def codec(special=False):
+def tokenizer_json(special=False):
     """A grammar must spell the DSML token by id if the tokenizer flags it as special, and else as text."""
     backend = tiny_tokenizer.build()
     backend.add_special_tokens([BOS, EOS, DSML] if special else [BOS, EOS])
     backend.add_tokens(
         [AddedToken(tag, normalized=False) for tag in FORMAT.control_tokens if not special or tag != DSML]
     )
-    return Codec(Tokenizer(backend.to_str(), 512, [backend.token_to_id(EOS)], FORMAT.control_tokens), FORMAT)
+    return backend.to_str()
+
+
+def codec(special=False):
+    return Codec(Tokenizer(tokenizer_json(special), 512, [tiny_tokenizer.EOS], FORMAT.control_tokens), FORMAT)
 
 
 @pytest.mark.parametrize("number", [1, 2, 3, 4])
@@ -169,3 +174,24 @@ def test_the_grammar_holds_calls_to_their_schemas(special):
         call("f", city="a", days=0.5),
     ):
         assert not allows(wrong)
+
+
+def test_a_forced_call_through_the_server(tmp_path):
+    """The weights are random, so the grammar alone makes the call."""
+    config = TINY | {"max_position_embeddings": 2048, "eos_token_id": tiny_tokenizer.EOS}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer.json").write_text(tokenizer_json(), encoding="utf-8")
+    properties = {"unit": {"enum": ["C", "F"]}, "rounded": {"type": "boolean"}}
+    function = {"name": "weather", "parameters": {"properties": properties, "required": [*properties]}}
+    tool = {"type": "function", "function": function}
+    body = {"model": "default", "messages": [QUESTION], "tools": [tool], "tool_choice": "required"}
+    with Server(
+        tmp_path, "--dummy-weights", "--device", "cpu", "--max-seqs", 2, logs=tmp_path, env={PIN: "1"}
+    ) as server:
+        answer = server.ready().fetch("/v1/chat/completions", body | {"parallel_tool_calls": False}).json
+        assert server.fetch("/v1/arc/status").json["cache"]["rings"] == "PINNED"
+    (choice,) = answer["choices"]
+    (made,) = choice["message"]["tool_calls"]
+    arguments = json.loads(made["function"]["arguments"])
+    assert (choice["finish_reason"], made["function"]["name"]) == ("tool_calls", "weather")
+    assert arguments["unit"] in ("C", "F") and isinstance(arguments["rounded"], bool)

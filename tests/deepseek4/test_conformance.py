@@ -1,11 +1,11 @@
 import pytest
 
 from arc.testing.conformance import Conformance
-from arc.types.errors import UsageError
 
 
 class TestDeepseekV4(Conformance):
     page_size = 128
+    can_draft = False
 
     @pytest.fixture
     def checkpoint(self, tiny_v4):
@@ -17,7 +17,3 @@ class TestDeepseekV4(Conformance):
         options = {"pa_context_len": 11 * 128, "prefix_cache_n": prefix_cache_n}
         flags = {"ARC_V4_XS_PIN_WINDOW": pin}
         assert run(lengths=(250, 253, 254, 255), flags=flags, **options).preemptions
-
-    def test_a_model_accepts_its_own_drafts(self, run, checkpoint):
-        with pytest.raises(UsageError, match="cannot be a draft model"):
-            run(draft=str(checkpoint), mtp_depth=3)

@@ -137,7 +137,7 @@ def test_defaults_on_a_gpu(tmp_path, monkeypatch):
     assert "compressed already" in config.cache.reason and "expanded" in config.spec.notices[0]
     with pytest.raises(UsageError, match=r"--pa-block-size is 64.*accepts 128, 256"):
         resolve(EngineOptions(model_id=config.options.model_id, pa_block_size=64), {})
-    with pytest.raises(ArcError, match=r"the weights take 568\.\d GB"):
+    with pytest.raises(ArcError, match=r"the weights take 568\.\d GB.*expanded"):
         resolve(EngineOptions(model_id=model_folder(tmp_path, FLASH)), {})
 
 
