@@ -79,9 +79,5 @@ class Cache:
     def bytes(self) -> int:
         return sum(store.bytes for store in self._all_stores().values())
 
-    @property
-    def page_bytes(self) -> int:
-        return sum(store.pages.nbytes for store in self._all_stores().values())
-
     def _all_stores(self) -> dict[Stream, Store[Any, Any] | VectorStore | RingStore]:
         return {**self.stores, **self.vectors, **self.rings}

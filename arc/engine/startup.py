@@ -147,8 +147,11 @@ def _context_seconds(config: EngineConfig, step_seconds: float) -> tuple[float, 
 
 def _capacity(config: EngineConfig, cache: Cache, groups: list[Group]) -> CacheStatus:
     largest = max(groups, key=lambda group: group.pool.total)
-    slots = largest.pool.total * largest.page_size
-    tokens = slots - largest.head_pages * largest.page_size
+    tokens = (largest.pool.total - largest.head_pages) * largest.page_size
+    streams = config.spec.streams
+    lasting = [
+        stream for stream in streams if stream.window is None
+    ]  # a window does not grow with the context
     status = CacheStatus(
         type=config.cache_type.name,
         paged=config.paged,
@@ -158,8 +161,8 @@ def _capacity(config: EngineConfig, cache: Cache, groups: list[Group]) -> CacheS
         tokens=tokens,
         bytes=cache.bytes,
         bytes_per_token=cache.bytes / tokens,
-        page_bytes_per_token=cache.page_bytes / slots,
-        bf16_bytes_per_token=2 * sum(stream.values_per_token for stream in config.spec.streams),
+        page_bytes_per_token=config.fit.page_bytes / config.page_size,
+        bf16_bytes_per_token=2 * sum(stream.values_per_token for stream in lasting or streams),
         rings=("PINNED" if config.pinned else "RESIZING") if cache.rings else None,
     )
     log.info(
