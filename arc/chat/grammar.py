@@ -14,9 +14,23 @@ THREAD_STACK_BYTES = 128 << 20
 # Unbounded white space would let a model pad an answer for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 
+_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
+_REAL_DATE = f"^([0-9]{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)"
+
+
+def _with_real_dates(schema: Any) -> Any:
+    """llguidance's date formats allow 29 February in any year."""
+    if isinstance(schema, list):
+        return [_with_real_dates(item) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    pattern = {"pattern": _REAL_DATE} if schema.get("format") in ("date", "date-time") else {}
+    # `const` and `enum` hold data, not schemas.
+    return pattern | {k: v if k in ("const", "enum") else _with_real_dates(v) for k, v in schema.items()}
+
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, separators=(",", ":"))
+    text = json.dumps({**_with_real_dates(schema), "x-guidance": _JSON_OPTIONS}, separators=(",", ":"))
     if len(text) > MAX_SCHEMA_BYTES:
         raise RequestError(f"it has {len(text)} bytes, and the limit is {MAX_SCHEMA_BYTES}")
     return f"%json {text}"

@@ -55,6 +55,13 @@ def tokenizer(request):
             ["hi", "<think>x</think>\n\nhi", f"<think>x</think>\n\n{CALL}"],
             ["a<tool_call>b"],
         ),
+        (
+            {"type": "array", "items": {"type": "string", "format": "date"}},
+            None,
+            None,
+            ['["2024-02-29", "2000-02-29", "2022-02-28", "2022-12-31"]'],
+            ['["2022-02-29"]', '["1900-02-29"]', '["2022-04-31"]'],
+        ),
         (SCHEMA, OPTIONAL, None, ['{"n": 5}', CALL], ["prose"]),
         (None, BARE, None, ["prose {", '{"name": "f", "parameters": {"n": 5}}'], ['{"name": "h"}']),
     ],
