@@ -107,11 +107,26 @@ def outdated(root: Path) -> dict[Path, str]:
     }
 
 
+def _quality(path: Path) -> report.Table:
+    from arc.bench.quality import record as quality  # it imports torch
+
+    record = read_json(path, quality.Record)
+    header, *rows = quality.table(record.results)
+    weights = ", dummy weights" if record.dummy_weights else ""
+    notes = [
+        f"{record.model}{weights}, in {record.dtype} on {record.hardware}, at revision {record.revision}."
+    ]
+    header = [title if title == "KL" else title.lower() for title in header]
+    return report.Table([header, *rows], [*notes, f"`{record.command}`"])
+
+
 def _block(words: str, page: Path, root: Path, files: dict[Path, str]) -> str:
     name, *rest = shlex.split(words)
     options = dict(word.partition("=")[::2] for word in rest)
     if unknown := options.keys() - {"view", "arms", "cells", "model", "svg"}:
         raise ArcError(f"a marker takes view=, arms=, cells=, model= and svg=, not {', '.join(unknown)}")
+    if format_of(root / MEASUREMENTS / name) != FORMAT:
+        return _quality(root / MEASUREMENTS / name).markdown()
     record = select(load(root / MEASUREMENTS / name), options.get("arms"), options.get("cells"))
     table = view(record, options.get("view", "rates"), root / MEASUREMENTS, options.get("model")).markdown()
     if "svg" not in options:

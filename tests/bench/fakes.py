@@ -10,7 +10,7 @@ from arc.engine.config import resolve
 from arc.plugins.discovery import all_flags
 from arc.types.request import Limits, Output, Request
 from arc.types.status import CacheStatus, Counters, Status
-from flags import RAGGED_ADMISSION
+from flags import PER_SEQ_ADVANCE, RAGGED_ADMISSION
 
 PAGE = 16
 
@@ -95,7 +95,9 @@ class FakeEngine:
         return [self.emit(sequence, 1 + self.accepted) for sequence in batch]
 
     def mechanisms(self):
-        return {flag.counter: 1 for flag in all_flags() if self.config.flags[flag]}
+        return {
+            flag.counter: 1 for flag in all_flags() if self.config.flags[flag] and flag is not PER_SEQ_ADVANCE
+        }
 
     def emit(self, sequence, count):
         before = len(sequence.tokens)
@@ -121,6 +123,7 @@ class FakeEngine:
             max_seqs=self.config.max_seqs,
             weight_bytes_per_step=15_000_000_000,
             flags=self.config.flags.states,
+            unused_flags=self.config.unused_flags,
             cache=CacheStatus(
                 type=self.config.cache_type.name,
                 paged=self.config.paged,
