@@ -114,11 +114,11 @@ def _weighted_sum(
     tl.store(Out + token * WIDTH + channel, total, channel < WIDTH)
 
 
-def _tiling(tokens_per_expert: float, bits: int, dtype: torch.dtype, gated: bool) -> Tiling:
+def _tiling(tokens_per_expert: float, bits: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(16, 32, 2, depth=32)
     if tokens_per_expert > 64:
-        return Tiling(128, 128, 3, warps=8, depth=64)
+        return Tiling(128, 64, 3) if bits else Tiling(128, 128, 3, warps=8, depth=64)
     if tokens_per_expert > 12:
         return Tiling(64, 128, 3, warps=8, depth=64)
     return Tiling(16, 64, 4)
@@ -130,17 +130,17 @@ def run_experts(
 ) -> Tensor:
     (tokens, hidden), count, pairs = x.shape, chosen.shape[1], chosen.numel()
     experts, chosen = down.rows // hidden, chosen.contiguous().flatten()
-    first, second = (_tiling(pairs / experts, down.bits, x.dtype, gated) for gated in (True, False))
+    tiling = _tiling(pairs / experts, down.bits, x.dtype)
     routes = Routes(chosen, None, None, experts)
     if pairs > experts // 8:  # fewer so seldom share an expert that sorting them costs more than it saves
-        blocks = pairs // first.tokens + experts
+        blocks = pairs // tiling.tokens + experts
         owners, spans, order = (chosen.new_empty(n, dtype=torch.int32) for n in (blocks, 2 * blocks, pairs))
         _sort_pairs[(experts,)](
-            chosen, owners, spans, order, pairs, first.tokens, 1024, launch_pdl=dependent_launch()
+            chosen, owners, spans, order, pairs, tiling.tokens, 1024, launch_pdl=dependent_launch()
         )
         routes = Routes(owners, spans, order, experts)
-    inner = product(x, gate_up, first, True, limit, routes._replace(fan_out=count))
-    outer, out = product(inner, down, second, routes=routes), torch.empty_like(x)
+    inner = product(x, gate_up, tiling, True, limit, routes._replace(fan_out=count))
+    outer, out = product(inner, down, tiling, routes=routes), torch.empty_like(x)
     _weighted_sum[tokens, triton.cdiv(hidden, 1024)](
         outer, weights.contiguous(), out, count, hidden, 1024, launch_pdl=dependent_launch()
     )

@@ -1,13 +1,21 @@
-"""A few tokens times a few rows, as in a router. Its time is all latency, so every row gets a program."""
+"""Products with far fewer outputs than inputs, whose rows alone would leave most of a GPU idle."""
 
+import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.linear import SKINNY_TOKENS
+from arc.kernels.product import Tiling, product
+from arc.kernels.weight_formats import Matrix
 
-MOST_ROWS, MOST_TOKENS = 256, 32
+MOST_SUMS = 1024  # up to here, each output gets a program of its own
+
+
+def is_narrow(weight: Tensor) -> bool:
+    return 4 * len(weight) <= weight.shape[1]
 
 
 def narrow_linear_reference(x: Tensor, weight: Tensor) -> Tensor:
@@ -26,10 +34,11 @@ def _narrow_linear(X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, IN: tl.const
 
 @kernel_for(narrow_linear_reference)
 def narrow_linear(x: Tensor, weight: Tensor) -> Tensor:
-    if len(x) > MOST_TOKENS:
+    x, tokens, (rows, inputs) = x.contiguous(), len(x), weight.shape
+    if tokens * rows <= MOST_SUMS and rows <= 256:  # as in a router, where all the time is latency
+        out, warps = x.new_empty(tokens, rows), min(max(triton.next_power_of_2(inputs) // 1024, 1), 16)
+        _narrow_linear[rows, tokens](x, weight, out, inputs, num_warps=warps, launch_pdl=dependent_launch())
+        return out
+    if tokens > SKINNY_TOKENS or x.dtype == torch.float32:
         return F.linear(x, weight)
-    out, warps = x.new_empty(len(x), len(weight)), min(max(triton.next_power_of_2(x.shape[1]) // 1024, 1), 16)
-    _narrow_linear[len(weight), len(x)](
-        x.contiguous(), weight, out, x.shape[1], num_warps=warps, launch_pdl=dependent_launch()
-    )
-    return out
+    return product(x, Matrix(weight), Tiling(16 if tokens <= 16 else 32, 64, 4).filling(tokens, rows, inputs))

@@ -1,7 +1,6 @@
 """Products with a packed matrix. Activations keep their type, so no GPU needs FP8 arithmetic."""
 
 import torch
-import triton
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
@@ -10,14 +9,16 @@ from arc.kernels.product import Tiling, product
 from arc.kernels.weight_formats import Matrix, expand, expand_reference
 
 FUSED_TOKENS = 512  # beyond this, cuBLAS repays expanding one matrix at a time into scratch
-PROGRAMS = 528  # how many fill the GPU
 
 
-def _tiling(tokens: int, rows: int, groups: int, bits: int) -> Tiling:
-    block = min(max(16, triton.next_power_of_2(tokens)), 128)
-    if block == 128:
-        return Tiling(block, 128, 3, warps=8)
-    return Tiling(block, 64, 4, splits=max(1, min(PROGRAMS * 64 // rows, groups // 4)))
+def _tiling(tokens: int, bits: int) -> Tiling:
+    """As measured on an H100, in Qwen3-32B's shapes."""
+    if tokens > 32:
+        return Tiling(64 if tokens <= 64 else 128, 64, 3)
+    if tokens > 16:
+        return Tiling(32, 128, 4)
+    # At 4 bits instructions are the limit, not memory, and a taller tile has fewer of them per weight.
+    return Tiling(16, 128, 3, registers=128) if bits == 4 else Tiling(16, 64, 5)
 
 
 def packed_linear_reference(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
@@ -28,4 +29,4 @@ def packed_linear_reference(x: Tensor, matrix: Matrix, gated: bool = False) -> T
 def packed_linear(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
     if len(x) > FUSED_TOKENS or x.dtype == torch.float32:
         return linear(x, expand(matrix, x.dtype), gated)
-    return product(x, matrix, _tiling(len(x), matrix.rows, matrix.weight.shape[1], matrix.bits), gated)
+    return product(x, matrix, _tiling(len(x), matrix.bits).filling(len(x), matrix.rows, x.shape[1]), gated)

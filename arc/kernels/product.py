@@ -1,7 +1,7 @@
-"""The kernel behind packed linears and grouped experts: a block of tokens times some rows of a `Matrix`.
+"""The kernel behind packed linears, narrow ones and experts: a block of tokens times some rows of a `Matrix`.
 
 The weights are the tensor cores' left operand, whose tiles are 16 or 64 rows tall, so that few tokens waste
-little. It is tested through `packed_linear` and `run_experts`, against their references.
+little. It is tested through `packed_linear`, `narrow_linear` and `run_experts`.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor
 from arc.kernels.dispatch import await_inputs, dependent_launch, prefetch, release_next
 from arc.kernels.weight_formats import GROUP, STRIP, Matrix, load_group
 
-MOST_SPLIT_TILES = 4096
+PROGRAMS = 264  # two for each multiprocessor of an H100
 
 
 class Tiling(NamedTuple):
@@ -25,9 +25,12 @@ class Tiling(NamedTuple):
     warps: int = 4
     splits: int = 1  # programs that share a tile's inputs, so that a narrow output still fills the GPU
     depth: int = 128  # inputs per turn of the loop; of a packed matrix, at least one group
-    prefetch: int = 2
-    early: bool = True
-    registers: int | None = None
+    registers: int | None = None  # per thread, at most
+
+    def filling(self, tokens: int, rows: int, inputs: int) -> "Tiling":
+        """With as many splits as fill the GPU, while each still has a few turns to make."""
+        tiles = triton.cdiv(tokens, self.tokens) * triton.cdiv(rows, self.rows)
+        return self._replace(splits=max(1, min(PROGRAMS // tiles, inputs // 512)))
 
 
 class Routes(NamedTuple):
@@ -55,7 +58,6 @@ def _product(
     Order: tl.tensor, Partials: tl.tensor, Arrivals: tl.tensor, tokens: int, OUT: tl.constexpr,
     IN: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, FAN_OUT: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
-    PREFETCH: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES: tl.constexpr = triton.cdiv(OUT * (1 + GATED), ROWS)
     TURNS: tl.constexpr = triton.cdiv(IN, DEPTH)
@@ -68,11 +70,14 @@ def _product(
         block, tile = program // TILES, program % TILES
     first, end = split * TURNS // SPLITS, (split + 1) * TURNS // SPLITS
     rows, lane = _first_rows(tile, ROWS // UNIT, OUT // UNIT, GATED), tl.arange(0, TOKENS)
-    if Experts is None and PREFETCH:  # weights can stream while the kernel ahead ends
-        line = tl.arange(0, 2 * BITS * PREFETCH)[None, :] % (IN // SPLITS * BITS // 64)
-        prefetch(Weight + (rows[:, None].to(tl.int64) * IN + first * DEPTH) * BITS // 2 + line * 32)
+    if Experts is None:  # the first turn's weights can stream while the kernel ahead ends
+        starts = rows[:, None].to(tl.int64) * IN + first * DEPTH
+        if BITS:
+            prefetch(Weight + starts * BITS // 2 + tl.arange(0, 2 * BITS)[None, :] * 32)
+        else:
+            prefetch(Weight + starts + tl.arange(0, 2)[None, :] * (DEPTH // 2))
     await_inputs()
-    if EARLY and not GATED:  # as in `linear`
+    if not GATED:  # as in `linear`
         release_next()
     if Experts is None:
         token = block * TOKENS + lane
@@ -127,7 +132,7 @@ def _product(
 @functools.cache
 def _arrivals(device: torch.device) -> Tensor:
     """One counter per tile. A launch leaves them at zero, and launches on a device never overlap."""
-    return torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+    return torch.zeros(PROGRAMS, dtype=torch.int32, device=device)
 
 
 def product(
@@ -147,12 +152,12 @@ def product(
     depth = max(GROUP.value if matrix.bits else 16, min(tiling.depth, inputs & -inputs))
     shared: tuple[Tensor | None, ...] = (None, None)
     if tiling.splits > 1:
-        assert tiles <= MOST_SPLIT_TILES
+        assert tiles <= PROGRAMS
         size = tiles * tiling.splits * tiling.tokens * tiling.rows
         shared = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
     _product[(tiles * tiling.splits,)](
         x, *matrix, out, *tables, *shared, tokens, out.shape[1], inputs, matrix.bits, gated, limit, fan_out,
-        tiling.tokens, tiling.rows, depth, tiling.splits, tiling.stages, tiling.prefetch, tiling.early,
+        tiling.tokens, tiling.rows, depth, tiling.splits, tiling.stages,
         num_stages=tiling.stages, num_warps=tiling.warps, maxnreg=tiling.registers,
         launch_pdl=dependent_launch(),
     )  # fmt: skip

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from arc.kernels import narrow_linear
 from arc.kernels.linear import linear, silu_gate
+from arc.kernels.narrow_linear import is_narrow, narrow_linear
 from arc.kernels.packed_linear import packed_linear
 from arc.kernels.weight_formats import Matrix
 from arc.types.packing import Packing
@@ -47,8 +47,8 @@ class Linear(nn.Module):
             return silu_gate(y) if gated else y
         if self.format:
             return packed_linear(x, self.matrix, gated)
-        if len(self.weight) <= narrow_linear.MOST_ROWS and not gated:
-            return narrow_linear.narrow_linear(x, self.weight)
+        if is_narrow(self.weight) and not gated:
+            return narrow_linear(x, self.weight)
         return linear(x, self.weight, gated)
 
     def stored_parts(self, path: str) -> Iterator[tuple[str, Matrix, Tensor | None]]:

@@ -41,4 +41,4 @@ def test_normed_values_and_heads_that_are_only_queries(device, random, queries_o
     heads = Heads(qkv, turns, random(64), None if queries_only else random(64), 1e-6, True, queries_only)
     cache = Writes(0 * random(3, 2, 2, 64), torch.arange(3, device=device))
     assert finish_heads(heads, cache).exact.shape == (3, 4, 64)
-    assert cache.storage[:, :, 1].float().square().mean() == pytest.approx(1 - queries_only, abs=0.01)
+    assert cache.storage[:, :, 1].float().square().mean().item() == pytest.approx(1 - queries_only, abs=0.01)

@@ -74,6 +74,19 @@ def test_nans_still_choose_experts_that_exist(device, half):
     assert chosen.tolist() == [[0, 1, 2]] * 2
 
 
-def test_narrow_linear(device, half):
-    x, weight = torch.randn(2, 3, 200, device=device).to(half)
-    assert narrow_linear(x[:2], weight).shape == (2, 3)
+@pytest.mark.parametrize(
+    ("tokens", "rows", "inputs"),
+    [
+        (2, 3, 200),
+        (17, 72, 1056),
+        on_gpu_only(1, 5120, 25600),
+        on_gpu_only(32, 128, 2048),
+        on_gpu_only(9, 2048, 16384),
+    ],
+)
+def test_narrow_linear(device, half, tokens, rows, inputs):
+    x, weight = (
+        torch.randn(tokens, inputs, device=device).to(half),
+        random_matrix(rows, inputs, 0, half, device).weight,
+    )
+    assert narrow_linear(x, weight).shape == (tokens, rows)
