@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 XS_PIN_WINDOW = Flag(
     name="ARC_V4_XS_PIN_WINDOW",
-    default=False,
+    default=True,
     help="Hold DeepSeek V4's compressor window at one constant width.",
     explanation=(
         "Each compressor keeps recent raw rows, to finish its group and to survive a rollback: at most 24 at "

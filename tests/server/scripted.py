@@ -98,6 +98,7 @@ class ScriptedEngine:
             max_seqs=self.config.max_seqs,
             weight_bytes_per_step=1,
             flags=list(self.config.flags.states),
+            unused_flags=self.config.unused_flags,
             cache=cache,
             counters=self.counters,
             running=running,
