@@ -55,7 +55,7 @@ class TestGemma3n(Conformance):
 
 def test_a_long_sequence_holds_few_sliding_pages_and_shared_layers_none(checkpoint):
     engine = engine_for(checkpoint, pa_block_size=8, max_step_tokens=32, prefix_cache_n=0)
-    assert engine.status().cache.bf16_bytes_per_token == 3 * 2 * 2 * 64 * 2  # three of the five layers
+    assert sum(len(store.pages) for store in engine.runner.cache.stores.values()) == 3  # of five layers
     groups, most = {group.window: group for group in engine.scheduler.groups}, {40: 0, None: 0}
     engine.submit(*requests_for(prompts_of([600]), 100))
     while not engine.idle:
