@@ -72,7 +72,8 @@ class Scheduler:
             if sequence.row >= 0:  # an older one may have just taken its pages
                 self._advance(sequence)
         while self.waiting and self._has_room() and self._admit(self.waiting[0]):
-            self._advance(self.running[-1])
+            if self._is_ready(self.running[-1]):
+                self._advance(self.running[-1])
         # Only now: a page that this step writes cannot be read by another row of the same step.
         for segment in step.segments:
             self._publish(self.sequences[segment.request.id])
@@ -198,7 +199,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         # A preempted sequence may still have a token in flight, without which it cannot be resumed.
-        if sequence.unread or sequence.request.id in self.paused:
+        if sequence.unread:
             return False
         if (keys := self._cached_prefix(sequence)) is None:
             return False

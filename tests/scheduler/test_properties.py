@@ -231,3 +231,24 @@ def test_a_cohort_starts_decoding_together_and_lengths_take_turns_only_in_the_co
         assert not step.counts["mixed_steps"]
         decoded += [step.counts["decoded_sequences"]] * step.counts["decode_steps"]
     assert decoded == [together] * (30 // together)
+
+
+def test_a_paused_request_holds_up_none_behind_it():
+    groups = [Group(PagePool(20), PAGE)]
+    scheduler, device = (
+        Scheduler(Policy(max_seqs=2, step_tokens=9, scratch_tokens=48), LIMITS, groups),
+        Device(groups),
+    )
+
+    def finished():
+        outputs = []
+        while step := scheduler.schedule():
+            outputs += scheduler.record(step, device.run(step))
+        return [output.id for output in outputs if output.finish_reason]
+
+    for name in ("slow", "quick"):
+        scheduler.add(Request(id=name, prompt=[3, 4], max_tokens=3))
+    scheduler.paused.add("slow")
+    assert finished() == ["quick"]
+    scheduler.paused.clear()
+    assert finished() == ["slow"]
