@@ -1,8 +1,13 @@
 """Quantised caches: close to the unquantised one, and the same cache however it was filled."""
 
+from importlib.resources import files
+
 import pytest
 import torch
+from msgspec.structs import replace
 
+from arc.engine.config import resolve
+from arc.engine.engine import Engine
 from arc.layers.attention import Attention
 from arc.types.request import Sampling
 from arc.types.stream import CACHE_TYPES
@@ -128,3 +133,27 @@ def test_a_prompt_that_nearly_fills_a_packed_cache_is_scored_in_chunks(tiny_qwen
     assert all(-50 < entry.logprob < 0 for entry in output.prompt_logprobs)
     if device == "cuda":
         assert torch.cuda.max_memory_allocated() <= reserved
+
+
+def test_real_weights_keep_their_quality_after_a_hit_and_after_a_preemption(smollm2):
+    from transformers import AutoTokenizer
+
+    text = files("arc.bench.quality").joinpath("default_text.txt").read_text("utf-8")
+    tokens = AutoTokenizer.from_pretrained(smollm2)(text).input_ids
+    windows, score_from = [tokens[:512], tokens[1500:2012]], 256
+    plain = engine_for(smollm2)
+    exact = distributions(plain, windows, score_from)
+
+    def packed(**options):
+        options = replace(plain.config.options, pa_cache_type="turboquant", **options)
+        return Engine(resolve(options, {}), plain.model)
+
+    roomy, tight = packed(), packed(pa_context_len=960)
+    roomy.generate(requests_for([window[:score_from] for window in reversed(windows)], 1))
+    after_hit = kl(exact, distributions(roomy, windows, score_from))
+    after_preemption = kl(exact, distributions(tight, windows, score_from))
+    print(f"KL after a hit: {after_hit:.4f}; after a preemption: {after_preemption:.4f}")
+    assert roomy.status().counters.prefix_hit_tokens == 2 * 128
+    assert tight.status().counters.preemptions > 0
+    assert 1e-4 < after_hit <= 0.006
+    assert 1e-4 < after_preemption <= 0.006
