@@ -95,9 +95,8 @@ class FakeEngine:
         return [self.emit(sequence, 1 + self.accepted) for sequence in batch]
 
     def mechanisms(self):
-        return {
-            flag.counter: 1 for flag in all_flags() if self.config.flags[flag] and flag is not PER_SEQ_ADVANCE
-        }
+        idle = () if self.accepted else (PER_SEQ_ADVANCE,)
+        return {flag.counter: 1 for flag in all_flags() if self.config.flags[flag] and flag not in idle}
 
     def emit(self, sequence, count):
         before = len(sequence.tokens)

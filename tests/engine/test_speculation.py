@@ -213,9 +213,7 @@ def test_real_weights(model, draft, task, monkeypatch):
         sibling(draft=draft, mtp_depth=3, **packed), requests, monkeypatch
     )
     gap = kl(forced_distributions(sibling(**packed), requests, outputs), drafted)
-    print(
-        f"{draft}: {counters.accepted_tokens} of {counters.draft_tokens} drafts kept; KL under turboquant {gap:.1e}"
-    )
+    print(f"{draft}: {counters.accepted_tokens} of {counters.draft_tokens} drafts kept; packed, KL {gap:.1e}")
     assert gap < AGREE
 
 
