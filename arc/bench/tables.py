@@ -61,6 +61,8 @@ def beside_peer(record: Record, peer: Peer, model: str | None = None) -> report.
         return f"{cell.ms_per_step / result.ms_per_step * per_step:.2f}x"
 
     columns = [peer_figure("ms_per_step"), peer_figure("tok_s"), ("against the peer", advantage)]
+    # Ratios between arms are not shown here, so neither is the doubt about them.
+    record = structs.replace(record, cells=[structs.replace(cell, unresolved=False) for cell in record.cells])
     table = report.by_result(record, [*report.RATES, *columns, ("of limit", report.share)])
     table.notes.append(peer.credit)
     return table

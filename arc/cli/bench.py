@@ -110,7 +110,7 @@ class Bench(click.Group):
     "--simulated-acceptance",
     type=float,
     metavar="SHARE",
-    help="Keep each draft with this chance, drawn per sequence, whatever the model says. The answers are wrong.",
+    help="Keep each draft with this chance, whatever the model says. The answers are then wrong.",
 )
 @option("--json", "json_file", type=FILE, help="Write the record, again after each cell; - is stdout.")
 @markdown_option

@@ -73,13 +73,14 @@ def choose_drafting(
     family, draft_spec = describe(draft)
     if draft_spec.vocab_size != spec.vocab_size:
         raise UsageError(
-            f"--draft {options.draft} has another vocabulary: {draft_spec.vocab_size} tokens, not {spec.vocab_size}"
+            f"--draft {options.draft} has another vocabulary: "
+            f"{draft_spec.vocab_size} tokens, not {spec.vocab_size}"
         )
     if not options.dummy_weights and _tokens_differ(checkpoint, draft):
         raise UsageError(f"--draft {options.draft} has another vocabulary: its tokenizer gives other ids")
     if any(stream.ring for stream in draft_spec.streams) or draft_spec.shares_streams:
         raise UsageError(
-            f"--draft {options.draft} cannot be a draft model: it has ring buffers or layers that share a cache"
+            f"--draft {options.draft} cannot draft: it has ring buffers, or layers that share a cache"
         )
     return Drafting(kind="model", depth=depth, adaptive=adaptive, spec=draft_spec, source=(family, draft))
 

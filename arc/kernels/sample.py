@@ -37,7 +37,7 @@ def sample_reference(
             ranked = ranked[ranked >= ranked[int(top_k) - 1]]
         if top_p < 1:
             mass = ranked.double().softmax(0)
-            ranked = ranked[mass.cumsum(0) - mass < top_p]
+            ranked = ranked[: 1 + int((mass.cumsum(0) < top_p).sum())]  # never empty, even for NaNs
         key = _scramble_reference(_scramble_reference(seeds[row] & _MASK) + positions[i] & _MASK)
         token = torch.arange(len(scaled), device=logits.device)
         bits = _scramble_reference(_scramble_reference(token ^ key) + (seeds[row] >> 32) + key & _MASK)

@@ -95,7 +95,7 @@ class DraftModel(CachedDrafter):
 
 
 class MtpBlock(CachedDrafter):
-    """The model's own block: from its hidden state at p and the token at p + 1, it predicts the one at p + 2."""
+    """The model's own block: its hidden state at p and the token at p + 1 predict the one at p + 2."""
 
     lead = 1
 
