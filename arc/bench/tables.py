@@ -113,6 +113,8 @@ def _quality(path: Path) -> report.Table:
     from arc.bench.quality import record as quality  # it imports torch
 
     record = read_json(path, quality.Record)
+    if not record.complete:
+        raise ArcError(f"{path.name} is from a run that did not finish")
     header, *rows = quality.table(record.results)
     weights = ", dummy weights" if record.dummy_weights else ""
     notes = [

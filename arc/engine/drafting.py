@@ -80,7 +80,7 @@ def choose_drafting(
         raise UsageError(f"--draft {options.draft} has another vocabulary: its tokenizer gives other ids")
     if any(stream.ring for stream in draft_spec.streams) or draft_spec.shares_streams:
         raise UsageError(
-            f"--draft {options.draft} cannot draft: it has ring buffers, or layers that share a cache"
+            f"--draft {options.draft} cannot be a draft model: it has rings or layers that share a cache"
         )
     return Drafting(kind="model", depth=depth, adaptive=adaptive, spec=draft_spec, source=(family, draft))
 
