@@ -1,6 +1,6 @@
 """Writes a copy of a Llama-shaped model whose keys have outlier channels, for `arc eval`.
 
-    python -m scripts.outlier_keys MODEL FOLDER
+    python scripts/outlier_keys.py MODEL FOLDER
 
 Two rotary pairs of every key head become 30 times larger and their query channels 30 times smaller, so
 the model computes what it did before. It needs the test extra.
@@ -11,7 +11,7 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.checkpoints import add_key_outliers
+from arc.testing.checkpoints import add_key_outliers
 
 if __name__ == "__main__":
     name, folder = sys.argv[1:]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests import checkpoints
+from arc.testing import checkpoints
 
 
 def pytest_collection_modifyitems(items):

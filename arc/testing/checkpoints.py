@@ -48,3 +48,21 @@ def write(
             edit(model)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def add_key_outliers(model: Any, factor: float = 30) -> None:
+    """Makes two rotary pairs of every key head loud and their queries quiet, which changes no score."""
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        gain = torch.ones(2, attention.head_dim // 2)
+        gain[:, [3, -2]] = factor
+        if hasattr(attention, "k_norm"):
+            attention.k_norm.weight.data *= gain.flatten()
+            attention.q_norm.weight.data /= gain.flatten()
+        else:
+            attention.k_proj.weight.data.view(-1, attention.head_dim, model.config.hidden_size).mul_(
+                gain.view(-1, 1)
+            )
+            attention.q_proj.weight.data.view(-1, attention.head_dim, model.config.hidden_size).div_(
+                gain.view(-1, 1)
+            )

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from arc.engine.config import resolve
 from arc.engine.engine import Engine
 from arc.layers.attention import Attention
+from arc.testing import checkpoints
+from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for
 from arc.types.request import Sampling
 from arc.types.stream import CACHE_TYPES
-from tests import checkpoints
-from tests.engine.support import distributions, engine_for, kl, prompts_of, requests_for
 
 PROMPTS = prompts_of((330, 400, 290))
 SCORE_FROM = 250

@@ -4,14 +4,14 @@ import pytest
 import torch
 import triton
 
+from arc.testing import checkpoints
+from arc.testing.conformance import AGREE
+from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for
 from arc.types.request import Sampling
 from arc.types.stream import CACHE_TYPES
-from tests import checkpoints
-from tests.engine.support import distributions, engine_for, kl, prompts_of, requests_for
 
 pytestmark = pytest.mark.gpu
 
-AGREE = 2e-3  # in 16 bits or under a quantised type, two modes agree when their KL is below this
 PLAIN = {"ARC_CUDA_GRAPHS": "0", "ARC_OVERLAP": "0"}
 PROMPTS = prompts_of((330, 400, 290))  # three rows, in a graph captured for four
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from arc.testing import checkpoints
 from arc.testing.conformance import Parity
-from tests import checkpoints
-from tests.engine.support import engine_for, prompts_of, requests_for, worst_error
+from arc.testing.harness import engine_for, prompts_of, requests_for, worst_error
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from arc.kernels.sample import sample
+from arc.testing.harness import engine_for, oracle, prompts_of, requests_for
 from arc.types.errors import RequestError
 from arc.types.request import Request, Sampling
-from tests.engine.support import engine_for, oracle, prompts_of, requests_for
 
 PROBABILITIES = [0.4, 0.25, 0.2, 0.1, 0.05]
 

@@ -11,13 +11,13 @@ from arc.engine.config import resolve
 from arc.engine.engine import Engine
 from arc.runner.readback import Readback
 from arc.runner.verifier import Verifier
+from arc.testing import checkpoints
+from arc.testing.conformance import AGREE
+from arc.testing.harness import distributions, engine_for, kl, oracle, prompts_of, requests_for
 from arc.types.errors import UsageError
 from arc.types.request import Request, Sampling
-from tests import checkpoints
-from tests.engine.support import distributions, engine_for, kl, oracle, prompts_of, requests_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-AGREE = 2e-3  # under a quantised type, two modes agree when their KL is below this
 EXACT = {"dtype": "float32", "pa_cache_type": "auto"}
 
 
