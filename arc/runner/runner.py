@@ -46,26 +46,26 @@ class Runner:
     def launch(self, step: Step, masks: Mapping[str, TokenMask]) -> Readback:
         self.rows.apply(step, self.cache)
         readback = Readback()
-        if step.segments:
-            decodes = [segment for segment in step.segments if segment.decodes]
-            chunks = [segment for segment in step.segments if not segment.decodes]
-            drafts, graphs = step.drafts if decodes else 0, None if chunks else self.graphs
-            if graphs:
-                rows = graphs.load([segment.row for segment in decodes])
-                hidden = graphs.replay(self.forward, drafts)
-                step.counts["graph_steps"] += 1
-            else:
-                rows = upload([segment.row for segment in decodes], self.device)
-                hidden = self.forward(rows, drafts, chunks)
-            self._score(hidden, decodes + chunks, readback)
-            if any(segment.samples for segment in step.segments):
-                hidden, draws = self._draws(hidden, rows, decodes + chunks)
-                logits = self.model.logits(hidden)
-                adjusted = adjust(logits, draws, self.rows.tokens, self.limits, masks)
-                tokens = self._keep(
-                    self.rows.draw(adjusted, draws.rows, draws.positions), draws, rows, drafts, graphs
-                )
-                readback.add_draws([segment.request for segment in draws.segments], tokens, logits)
+        if not step.segments:
+            return readback.seal(self.device)
+        decodes = [segment for segment in step.segments if segment.decodes]
+        chunks = [segment for segment in step.segments if not segment.decodes]
+        drafts = step.drafts if decodes else 0
+        if graphs := None if chunks else self.graphs:
+            rows = graphs.load([segment.row for segment in decodes])
+            hidden = graphs.replay(self.forward, drafts)
+            step.counts["graph_steps"] += 1
+        else:
+            rows = upload([segment.row for segment in decodes], self.device)
+            hidden = self.forward(rows, drafts, chunks)
+        self._score(hidden, decodes + chunks, readback)
+        if any(segment.samples for segment in step.segments):
+            hidden, draws = self._draws(hidden, rows, decodes + chunks)
+            logits = self.model.logits(hidden)
+            adjusted = adjust(logits, draws, self.rows.tokens, self.limits, masks)
+            drawn = self.rows.draw(adjusted, draws.rows, draws.positions)
+            tokens = self._keep(drawn, draws, rows, drafts, graphs)
+            readback.add_draws([segment.request for segment in draws.segments], tokens, logits)
         return readback.seal(self.device)
 
     def forward(self, decoding: Tensor, drafts: int = 0, chunks: list[Segment] | None = None) -> Tensor:
@@ -95,18 +95,16 @@ class Runner:
         for _, row, start, size, samples, scored, _ in segments:
             end = start + size
             logits_from = scored.start if scored else end - samples
-            spans.append(
-                (Chunk(row, start, end, self.rows.resumed_on_host[row], base, logits_from), start, end)
-            )
+            chunk = Chunk(row, start, end, self.rows.resumed_on_host[row], base, logits_from)
+            spans.append((chunk, start, end))
             base += end
         return Prefills.of(spans, self.device)
 
     def _draws(self, hidden: Tensor, decoding: Tensor, segments: list[Segment]) -> tuple[Tensor, Draws]:
         """The hidden states from which tokens are drawn: every query of a decode, and a chunk's last."""
         # A decode's start lacks at most the drafts of the step in flight.
-        longest = max(segment.start + segment.size for segment in segments) + (
-            self.verifier.most if self.verifier else 0
-        )
+        in_flight = self.verifier.most if self.verifier else 0
+        longest = max(segment.start + segment.size for segment in segments) + in_flight
         if len(hidden) == len(decoding) and all(segment.samples for segment in segments):
             return hidden, Draws(segments, decoding, self.rows.lengths[decoding], longest)
         picks, drawing, end = [], [], 0
@@ -128,9 +126,8 @@ class Runner:
         if self.verifier and drafts:
             self.verifier.drawn[: len(decoding), : 1 + drafts] = drawn[:verified].view(-1, 1 + drafts)
             accept = self.verifier.accept
-            drawn[:verified] = (
-                graphs.replay(accept, drafts) if graphs else accept(decoding, drafts)
-            ).flatten()
+            kept = graphs.replay(accept, drafts) if graphs else accept(decoding, drafts)
+            drawn[:verified] = kept.flatten()
         return drawn
 
     def _score(self, hidden: Tensor, segments: list[Segment], readback: Readback) -> None:
