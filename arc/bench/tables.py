@@ -129,7 +129,7 @@ def _block(words: str, page: Path, root: Path, files: dict[Path, str]) -> str:
     options = dict(word.partition("=")[::2] for word in rest)
     if unknown := options.keys() - {"view", "arms", "cells", "model", "svg"}:
         raise ArcError(f"a marker takes view=, arms=, cells=, model= and svg=, not {', '.join(unknown)}")
-    if format_of(root / MEASUREMENTS / name) != FORMAT:
+    if str(format_of(root / MEASUREMENTS / name)).startswith("arc-eval/"):
         return _quality(root / MEASUREMENTS / name).markdown()
     record = select(load(root / MEASUREMENTS / name), options.get("arms"), options.get("cells"))
     table = view(record, options.get("view", "rates"), root / MEASUREMENTS, options.get("model")).markdown()

@@ -29,7 +29,8 @@ def tree(tmp_path, ladder):
     folder = tmp_path / "tree/docs/measurements"
     folder.mkdir(parents=True)
     shutil.copy(ROOT / "docs/measurements/peer.json", folder)
-    (folder / "quality.json").write_text('{"format": "arc-eval/1"}')
+    finished = (ROOT / "docs/measurements/quality-135m.json").read_text()
+    (folder / "quality.json").write_text(json.dumps(json.loads(finished) | {"complete": False}))
     record.save(structs.replace(ladder.record, gpu=H100, model="configs/Qwen3-8B"), folder / "ladder.json")
     return tmp_path / "tree"
 
@@ -64,7 +65,8 @@ def test_a_marker_is_filled_and_then_checked(arc, tree):
     ("words", "message"),
     [
         ("absent.json", "cannot read"),
-        ("quality.json", "has the format 'arc-eval/1'"),
+        ("peer.json", "has the format 'arc-peer/1'"),
+        ("quality.json", "did not finish"),
         ("ladder.json view=pie", "no view named pie"),
         ("ladder.json arms=of", "no arm named of"),
         ("ladder.json cells=B=7", "no cell"),
