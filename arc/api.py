@@ -8,7 +8,8 @@ from typing import Any
 
 import structlog
 
-from arc.engine.config import announce, resolve
+from arc.engine.announce import announce
+from arc.engine.config import resolve
 from arc.engine.logs import configure_logging
 from arc.engine.options import DEFAULT_MODEL, EngineOptions
 from arc.plugins.discovery import all_flags

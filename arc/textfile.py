@@ -1,6 +1,9 @@
 """Users' files: read however their editor saved them, and rewritten without risk to what they hold."""
 
 import codecs
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from arc.types.errors import ArcError, UsageError
@@ -37,13 +40,33 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """All or nothing, so that an interruption or a full disk leaves what the file held."""
-    try:
-        if path.exists() and not path.is_file():  # a pipe, or /dev/null
-            path.write_bytes(content)
-            return
-        draft = path.resolve().with_name(f".{path.name}.partial")
+    with replacing(path) as draft:
         draft.write_bytes(content)
-        draft.replace(path.resolve())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write a file or a folder that then takes the place of `path`.
+
+    All or nothing, so that an interruption or a full disk leaves what was there.
+    """
+    draft = path.resolve().with_name(f".{path.resolve().name}.partial")
+    try:
+        if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe, or /dev/null
+            yield path
+            return
+        _remove(draft)  # of a process that was killed
+        try:
+            yield draft
+            draft.replace(path.resolve())
+        finally:
+            _remove(draft)
     except OSError as error:
-        raise ArcError(f"cannot write {path}: {error.strerror}") from None
+        raise ArcError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

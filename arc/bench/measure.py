@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -11,6 +12,7 @@ from arc.bench.cells import Task
 from arc.bench.load import Load
 from arc.bench.record import Percentiles, Result
 from arc.bench.target import Target
+from arc.engine.options import DTYPE_BYTES
 from arc.engine.telemetry import difference, summarise
 from arc.types.status import Counters, Status
 
@@ -65,7 +67,7 @@ def _with_figures(result: Result, load: Load, status: Status, window: Counters) 
     gaps = np.concatenate(
         [np.diff(np.unique(each[(each >= load.start) & (each <= load.end)])) for each in times]
     )
-    figures = {
+    figures: dict[str, Any] = {
         "tok_s": tokens / seconds,
         "seconds": seconds,
         "ms_per_step": _median_step_ms(result, load, gaps, tokens),
@@ -81,6 +83,11 @@ def _with_figures(result: Result, load: Load, status: Status, window: Counters) 
             "peak_tokens": prompt_tokens + sum(int((each <= load.end).sum()) for each in times),
             "bytes_per_step": status.weight_bytes_per_step + context * status.cache.page_bytes_per_token,
         }
+        if (routing := status.routing) and (steps := window.decode_steps - window.mixed_steps):
+            distinct = window.expert_reads / steps / routing.layers
+            fed = (window.decoded_sequences + window.draft_tokens) / window.decode_steps
+            figures |= {"experts_per_layer": distinct, "uniform_experts_per_layer": routing.uniform(fed)}
+            figures["bytes_per_step"] += routing.surplus_bytes(distinct, DTYPE_BYTES[status.dtype])
     else:
         finished = sum(flight.finished and load.start < flight.times[-1] <= load.end for flight in flights)
         figures["requests_per_s"] = finished / seconds

@@ -41,6 +41,8 @@ class Result(Cell, frozen=True, kw_only=True):
     seconds: float | None = None  # the timed window
     bytes_per_step: float | None = None  # arithmetic: the weights, and the pages of every sequence
     bandwidth_share: float | None = None
+    experts_per_layer: float | None = None  # distinct ones that a step read
+    uniform_experts_per_layer: float | None = None  # arithmetic: those of tokens that choose at random
     client_cpu_share: float | None = None  # of one core, taken by an HTTP load generator
 
     ratio: float | None = None  # this arm's tok_s over the control's

@@ -61,6 +61,10 @@ LATENCIES: list[Column] = [
 ]
 PREFILL: Column = ("prefill tok/s", lambda result: rate(result.prefill_tok_s))
 REQUESTS: Column = ("requests/s", lambda result: number(result.requests_per_s))
+EXPERTS: list[Column] = [
+    ("experts read", lambda result: number(result.experts_per_layer, 1)),
+    ("if uniform", lambda result: number(result.uniform_experts_per_layer, 1)),
+]
 SCHEDULING: list[Column] = [
     ("offered", lambda result: number(result.offered_per_step, 1)),
     ("running", lambda result: number(result.running_bucket_size, 1)),
@@ -105,7 +109,8 @@ def by_result(record: Record, columns: list[Column]) -> Table:
 
 
 def full(record: Record) -> Table:
-    return by_result(record, [*RATES, RATIO, ("of limit", share), *SCHEDULING, PREFILL, REQUESTS, *LATENCIES])
+    limit = [("of limit", share), *EXPERTS]
+    return by_result(record, [*RATES, RATIO, *limit, *SCHEDULING, PREFILL, REQUESTS, *LATENCIES])
 
 
 def rates(record: Record) -> Table:

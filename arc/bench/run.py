@@ -157,7 +157,8 @@ class Run:
     ) -> ArmRecord:
         # What the engine reports beats what was asked of it: `--dtype auto` may be no change at all.
         shown = {"model_id": status.model, "pa_cache_type": status.cache.type}
-        shown |= {name: getattr(status, name) for name in ("dummy_weights", "device", "dtype", "max_seqs")}
+        reported = ("dummy_weights", "device", "dtype", "max_seqs", "tp", "expert_bits")
+        shown |= {name: getattr(status, name) for name in reported}
         settings = {
             **structs.asdict(arm.options),
             **(

@@ -24,7 +24,7 @@ class Batch:
             parts.insert(
                 0, (decodes.rows[:, None].expand_as(decodes.positions).flatten(), decodes.positions.flatten())
             )
-        self.rows, self.positions = (_join(list(column)) for column in zip(*parts, strict=True))
+        self.rows, self.positions = (_join(list(column)).contiguous() for column in zip(*parts, strict=True))
         self._cache, self._decoding = cache, decodes.positions.numel() if decodes else 0
         self.tokens = Tokens(decodes, prefills, self.rows, self.positions)
         self._layers = [layer for layer in cache.layers if layer[0].drafter == drafter]

@@ -96,15 +96,24 @@ class RingLayer:
     layer: int
     tokens: Tokens
 
-    def exchange(self, rows: Tensor) -> Tensor:
-        """Remembers a row per token, and returns the last `span` rows at each of `tokens.closing(period)`.
+    @property
+    def plan(self) -> RingPlan:
+        return self.tokens.once(self.store, lambda: self.store.plan(self.tokens))
+
+    @property
+    def buffer(self) -> Tensor:
+        return self.store.buffer[self.layer]
+
+    def spans(self, rows: Tensor) -> Tensor:
+        """Given a row per token, the last `span` rows at each of `tokens.closing(period)`.
 
         They are [closing tokens, span, dim], oldest first, and zeros before position 0.
         """
-        store, buffer = self.store, self.store.buffer[self.layer]
-        plan = self.tokens.once(store, lambda: store.plan(self.tokens))
-        spans = torch.where(plan.fed[..., None], rows[plan.step_index], buffer[plan.read_slots])
-        buffer[plan.write_slots] = rows
-        if store.tail:
-            store.pages[self.layer][plan.tail_slots] = rows
-        return spans
+        plan = self.plan
+        return torch.where(plan.fed[..., None], rows[plan.step_index], self.buffer[plan.read_slots])
+
+    def write(self, rows: Tensor) -> None:
+        """Remembers a row per token. It may overwrite what this step's spans read, so it comes after them."""
+        self.buffer[self.plan.write_slots] = rows
+        if self.store.tail:
+            self.store.pages[self.layer][self.plan.tail_slots] = rows

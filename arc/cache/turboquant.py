@@ -51,8 +51,10 @@ class TurboQuantStore(Store[DecodePlan, PrefillPlan]):
             self.layers, (len(table) - 1) * self.ring, *self.scratch.shape[1:]
         )
         gains = torch.stack([balances, torch.ones_like(balances)], 2)
-        signs = torch.randint(2, gains.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-        self.gains = gains * signs.to(self.device)
+        # Drawn for all the model's heads, so that a head is rotated alike however the ranks share them.
+        heads, generator = stream.kv_heads * stream.kv_ranks.count, torch.Generator().manual_seed(0)
+        signs = torch.randint(2, (self.layers, heads, *gains.shape[2:]), generator=generator) * 2 - 1
+        self.gains = gains * signs[:, stream.kv_ranks.span(heads)].to(self.device)
 
     @property
     def bytes(self) -> int:

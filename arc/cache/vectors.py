@@ -1,4 +1,4 @@
-"""Pages of vectors, one for every `stride` tokens, which the model gathers and reads itself."""
+"""Pages of vectors, one for every `stride` tokens, which the model's own kernels read."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from arc.types.stream import Stream
 
 # Two slots follow the pages, so that no shape depends on which tokens are padding.
 BLANK, DISCARD = -2, -1  # one is never written and reads as zeros; the other is never read
-TILE_BYTES = 512 * 2**20
+TILE_BYTES = 256 * 2**20
 
 
 class VectorStore:
@@ -23,15 +23,16 @@ class VectorStore:
         self, stream: Stream, layers: int, footprint: Footprint, table: Tensor, dtype: torch.dtype
     ) -> None:
         self.stride, self.layers, self.table = stream.stride, layers, table[:, footprint.head_pages :]
-        self.per_page = footprint.page_size // stream.stride
         self.format = format_of(stream, footprint, dtype, table.device)
+        self.per_page = self.format.layout.per_page
 
     @property
     def bytes(self) -> int:
         return self.pages.nbytes
 
     def allocate(self, pages: int) -> None:
-        self.pages: Tensor = self.format.zeros(self.layers, pages * self.per_page + 2)
+        # In fours, so that every layer starts on 16 bytes: a kernel is compiled for each alignment.
+        self.pages: Tensor = self.format.zeros(self.layers, (pages * self.per_page + 5) // 4 * 4)
 
     def slots(self, rows: Tensor, entries: Tensor, absent: int) -> Tensor:
         """A negative entry gets the slot `absent`."""
@@ -47,32 +48,37 @@ class VectorLayer:
     layer: int
     tokens: Tokens
 
+    @property
+    def pages(self) -> Tensor:
+        """With `store.table` and `store.format.layout`, what `load_vectors` reads."""
+        return self.store.pages[self.layer]
+
     def write(self, vectors: Tensor) -> None:
         """Takes one vector for each of `tokens.closing(stride)`."""
         store, (_, rows, positions) = self.store, self.tokens.closing(self.store.stride)
         slots = self.tokens.once(store, lambda: store.slots(rows, positions // store.stride, DISCARD))
         if len(vectors):
-            store.pages[self.layer][slots] = store.format.encode(vectors)
+            self.pages[slots] = store.format.encode(vectors)
 
     def read(self, tile: slice, entries: Tensor) -> Tensor:
         """Entries [tokens, n] of each token's sequence, in the format's basis. A negative one is zeros."""
         slots = self.store.slots(self.tokens.rows[tile, None], entries, BLANK)
-        return self.store.format.gather(self.store.pages[self.layer], slots)
+        return self.store.format.gather(self.pages, slots)
 
-    def complete(self, tile: slice, count: int) -> Tensor:
-        """The first `count` entries, for each token: -1 where it or an earlier token has not closed one."""
-        positions = self.tokens.positions[tile, None]
-        entries = torch.arange(count, device=positions.device)
-        return torch.where(entries < (positions + 1) // self.store.stride, entries, -1)
+    def complete(self, tile: slice) -> Tensor:
+        """For each token, the entries closed up to it, and then -1. It waits for the device."""
+        counts = (self.tokens.positions[tile, None] + 1) // self.store.stride
+        entries = torch.arange(int(counts.max()), device=counts.device)
+        return torch.where(entries < counts, entries, -1)
 
-    def tiles(self, token_bytes: int, entry_bytes: int) -> Iterator[tuple[slice, int]]:
+    def tiles(self, entry_bytes: int) -> Iterator[tuple[slice, int]]:
         """Cuts the step so that working memory is bounded; gives each cut with the most entries it can see.
 
-        The caller needs `token_bytes` for a token, and `entry_bytes` more for each entry that it can see.
+        The caller needs `entry_bytes` for each token and each entry that it can see.
         """
         store = self.store
         for run, longest in self.tokens.parts(store.table.shape[1] * store.per_page * store.stride):
             entries = longest // store.stride
-            size = max(1, TILE_BYTES // (token_bytes + entries * entry_bytes))
+            size = max(1, TILE_BYTES // max(1, entries * entry_bytes))
             for start in run[::size]:
                 yield slice(start, min(start + size, run.stop)), entries

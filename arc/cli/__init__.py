@@ -14,6 +14,7 @@ COMMANDS = {
     "run": "Get one answer, chat in the terminal, or work through a file of requests.",
     "bench": "Measure throughput, and compare settings.",
     "eval": "Measure the quality of each cache type against the unquantised one.",
+    "convert": "Save a model with its experts requantised.",
     "flags": "Show every flag: default, requested and effective.",
     "doctor": "Check this machine, and whether a model fits.",
     "plugins": "List the installed plugins.",

@@ -18,7 +18,15 @@ from flags import suggestion
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 TASK_OPTIONS = {
-    "text": ("text", "window_tokens", "windows", "repeat_trials", "pass_key_trials"),
+    "text": (
+        "text",
+        "window_tokens",
+        "windows",
+        "repeat_trials",
+        "pass_key_trials",
+        "save_logprobs",
+        "against",
+    ),
     "gsm8k": ("data", "limit", "max_tokens"),
 }
 
@@ -46,7 +54,8 @@ def _count(name: str, least: int, default: int | None, help: str) -> Any:
     "--cache-types",
     callback=_cache_types,
     metavar="A,B",
-    help="The types to compare with auto. Default: --pa-cache-type if it is set, or else all.",
+    help="The types to compare with auto. Default: --pa-cache-type if it is set; or else all, but none with "
+    "--save-logprobs or --against.",
 )
 @click.option(
     "--task",
@@ -60,6 +69,14 @@ def _count(name: str, least: int, default: int | None, help: str) -> Any:
 @_count("--windows", 1, None, "How many windows. Default: 8, or as many as the text holds.")
 @_count("--repeat-trials", 0, 4, "Passages of each kind in the repeat test; 0 skips it.")
 @_count("--pass-key-trials", 0, 8, "Keys in the pass-key test; 0 skips it.")
+@click.option(
+    "--save-logprobs",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the text's logprobs under the unquantised cache, for --against.",
+)
+@click.option(
+    "--against", type=FILE, help="Take these saved logprobs as the reference, to compare weight formats."
+)
 @click.option("--data", type=FILE, help="For gsm8k: JSON Lines, each with a question and an answer.")
 @_count("--limit", 1, None, "For gsm8k: only the first N problems.")
 @_count("--max-tokens", 1, 512, "For gsm8k: most tokens in an answer.")
@@ -84,8 +101,9 @@ def command(
     """
     _check(options, cache_types, task, given["data"])
     file = Path(json_path) if json_path not in (None, "-") else None
-    if file and not os.access(file if file.exists() else file.parent, os.W_OK):
-        raise UsageError(f"cannot write {file}")
+    for path in filter(None, [file, given["save_logprobs"]]):
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UsageError(f"cannot write {path}")
 
     from msgspec.structs import replace
 
@@ -94,6 +112,8 @@ def command(
 
     configure_logging()
     cache_types = cache_types or ([options.pa_cache_type] if options.pa_cache_type else None)
+    if given["save_logprobs"] or given["against"]:
+        cache_types = cache_types or ["auto"]
     base = resolve(replace(options, pa_cache_type=None))
 
     from arc.bench.quality.evaluate import evaluate, plan
@@ -111,6 +131,8 @@ def command(
             windows=given["windows"],
             repeats=given["repeat_trials"],
             pass_keys=given["pass_key_trials"],
+            against=given["against"],
+            save_to=given["save_logprobs"],
         )
     configs = plan(base, chosen, cache_types)
     record = Record.begin(base, shlex.join(["arc", *sys.argv[1:]]), task, chosen.method)
@@ -123,7 +145,9 @@ def command(
     if json_path == "-":
         print_json(record)
         return
-    weights = ", dummy weights" if record.dummy_weights else ""
+    weights = ", dummy weights" * record.dummy_weights + f", {record.expert_bits}-bit experts" * bool(
+        record.expert_bits
+    )
     click.echo(f"{record.model} ({record.dtype}{weights}) on {record.hardware}, revision {record.revision}")
     click.echo(", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in record.method.items()) + "\n")
     print_table(table(record.results))

@@ -10,30 +10,44 @@ from click.core import ParameterSource
 from arc.cli.config_file import FILE_FLAGS, config_option
 from arc.engine.options import CACHE_SIZES, CHOICES, DEFAULT_MODEL, EngineOptions
 
+model_option = click.option(
+    "-m",
+    "--model-id",
+    default=DEFAULT_MODEL,
+    show_default=True,
+    metavar="MODEL",
+    help="A hub name or a folder.",
+)
+device_option = click.option(
+    "--device",
+    type=click.Choice(CHOICES["device"]),
+    default="auto",
+    help="auto, the default: a GPU if there is one.",
+)
 ENGINE_OPTIONS = (
-    click.option(
-        "-m",
-        "--model-id",
-        default=DEFAULT_MODEL,
-        show_default=True,
-        metavar="MODEL",
-        help="A hub name or a folder.",
-    ),
+    model_option,
     click.option(
         "--dummy-weights/--no-dummy-weights",
         help="Use random weights, made on the device. Needs only config.json.",
     ),
-    click.option(
-        "--device",
-        type=click.Choice(CHOICES["device"]),
-        default="auto",
-        help="auto, the default: a GPU if there is one.",
-    ),
+    device_option,
     click.option(
         "--dtype",
         type=click.Choice(CHOICES["dtype"]),
         default="auto",
         help="auto, the default: the checkpoint's type on a GPU, float32 on the CPU.",
+    ),
+    click.option(
+        "--tp",
+        type=int,
+        metavar="N",
+        help="Split the model over N GPUs. Default 1; under torchrun, the ranks that it started.",
+    ),
+    click.option(
+        "--expert-bits",
+        type=int,
+        metavar="3|2",
+        help="Requantise the routed experts while loading, which loses accuracy. Default: as stored.",
     ),
     click.option(
         "--pa-cache-type",

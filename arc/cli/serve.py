@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from arc.cli.options import engine_options
+from arc.engine.launch import Launch
 from arc.engine.options import EngineOptions
 from arc.server.settings import ServerSettings
 from arc.types.errors import UsageError
@@ -86,6 +87,10 @@ def command(options: EngineOptions, **values: Any) -> None:
     from arc.engine.logs import configure_logging
     from arc.server.run import serve
 
+    if (launch := Launch.read(os.environ)) and launch.rank:
+        from arc.engine.follower import follow
+
+        follow(launch)
     # Taken out, so that the engine's process does not inherit it.
     from_environment = os.environ.pop(API_KEY_VARIABLE, None)
     settings = ServerSettings(**values)

@@ -18,6 +18,7 @@ from arc.engine.process import (
     Ready,
     Start,
     Stepped,
+    Stop,
     Submit,
     Unframer,
     frame,
@@ -27,6 +28,7 @@ from arc.types.request import Limits, Output, Request
 from arc.types.status import Status
 
 ENGINE_COMMAND = (sys.executable, "-m", "arc.engine.process")
+STOP_SECONDS = 10
 
 
 class Listener(Protocol):
@@ -60,6 +62,10 @@ class EngineClient(asyncio.Protocol):
 
     def close(self) -> None:
         """Returns when the process is gone, and its GPU memory with it."""
+        if self.advancing and self.status().tp > 1:
+            self._transport.write(frame(Stop()))
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(STOP_SECONDS)
         self._fail(ArcError("the server is shutting down"))
         self._transport.abort()
         self._process.kill()

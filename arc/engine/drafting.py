@@ -1,11 +1,11 @@
 """Which drafter the options ask for, and whether it can work with the model. Nothing here imports torch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec.structs import replace
 
+from arc.engine.describe import describe, tailored
 from arc.engine.options import EngineOptions
 from arc.plugins.family import Family
 from arc.types.errors import UsageError
@@ -22,7 +22,7 @@ class Drafting:
     depth: int  # the most drafts in a step
     adaptive: bool
     spec: ModelSpec | None = None
-    source: tuple[Family, Checkpoint] | None = None  # of a draft model
+    source: tuple[Family, Checkpoint] | None = None  # of a draft model, which every rank holds whole
 
     @property
     def lookback(self) -> int:
@@ -38,18 +38,14 @@ class Drafting:
         if self.spec is None:
             return spec
         streams = tuple(replace(stream, drafter=True) for stream in self.spec.streams)
-        packed = tuple(replace(part, parameters_per_step=0) for part in self.spec.packed)
-        parameters = spec.parameters + self.spec.parameters
-        return replace(
-            spec, streams=spec.streams + streams, parameters=parameters, packed=spec.packed + packed
-        )
+        weights = tuple(replace(part, read=0) for part in self.spec.weights)
+        return replace(spec, streams=spec.streams + streams, weights=spec.weights + weights)
 
 
 def choose_drafting(
     options: EngineOptions,
     checkpoint: Checkpoint,
     spec: ModelSpec,
-    describe: Callable[[Checkpoint], tuple[Family, ModelSpec]],
 ) -> Drafting | None:
     if not options.speculates:
         return None
@@ -82,7 +78,9 @@ def choose_drafting(
         raise UsageError(
             f"--draft {options.draft} cannot be a draft model: it has rings or layers that share a cache"
         )
-    return Drafting(kind="model", depth=depth, adaptive=adaptive, spec=draft_spec, source=(family, draft))
+    return Drafting(
+        kind="model", depth=depth, adaptive=adaptive, spec=draft_spec, source=(family, tailored(draft))
+    )
 
 
 def _tokens_differ(first: Checkpoint, second: Checkpoint) -> bool:

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from arc.engine.config import EngineConfig
 from arc.engine.grammar import Grammars
+from arc.engine.orders import brief, encode_step
 from arc.engine.revision import revision
 from arc.engine.startup import start
+from arc.engine.team import Team
 from arc.layers.model import CausalLM
 from arc.runner.readback import Readback
 from arc.types.request import Output, Request
@@ -26,7 +28,15 @@ class Engine:
     def __init__(self, config: EngineConfig, model: CausalLM | None = None) -> None:
         """Loads the model, unless another engine's is given, and is ready when it returns."""
         self.config = config
-        self.runner, self.scheduler, self._cache_status = start(config, model)
+        self._team = None
+        if config.ranks.joined:
+            self._team = Team.lead(config.launch, config.ranks.count, config.device, brief(config))
+        try:
+            self.runner, self.scheduler, self._cache_status = start(config, model, self._team)
+        except BaseException:
+            if self._team:
+                self._team.abandon()
+            raise
         self.model, self.limits = self.runner.model, self.scheduler.limits
         self._grammars = Grammars(config.checkpoint, self.limits)
         self._overlap = config.flags[OVERLAP]
@@ -38,6 +48,7 @@ class Engine:
             steps=1,
             turboquant_steps=int(config.cache_type.packed),
             eager_turboquant_steps=int(config.cache_type.packed and not config.paged),
+            parallel_steps=int(config.ranks.joined),
             pinned_steps=int(self._cache_status.rings == "PINNED"),
         )
 
@@ -88,6 +99,9 @@ class Engine:
             device=config.gpu.name if config.gpu else "cpu",
             dtype=config.dtype,
             max_seqs=config.max_seqs,
+            tp=config.ranks.count,
+            expert_bits=config.expert_bits,
+            routing=config.spec.routing,
             weight_bytes_per_step=config.spec.weight_bytes_per_step(getattr(torch, config.dtype).itemsize),
             flags=list(config.flags.states),
             unused_flags=config.unused_flags,
@@ -99,7 +113,7 @@ class Engine:
         )
 
     def close(self) -> None:
-        """Frees the cache and the graphs. The model stays, for another engine."""
+        """Frees the cache and the graphs, and ends any other ranks. The model stays, for another engine."""
         if self._in_flight:
             self._in_flight[1].wait()
         self._grammars.close()
@@ -108,11 +122,16 @@ class Engine:
             gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()
+        if self._team:
+            self._team.order()
+            self._team.disband()
 
     def _launch(self, step: Step) -> Readback:
         masks = self._grammars.masks
         if self._cache_status.rings == "RESIZING":
-            self._resize_rings(step)
+            step.ring_bounds = self._ring_bounds(step)
+        if self._team:
+            self._team.order(encode_step(step))
         readback = self.runner.launch(step, masks)
         if step.segments:
             step.counts.update(self._every_step, overlapped_steps=int(self._in_flight is not None))
@@ -123,16 +142,17 @@ class Engine:
                 self.scheduler.paused.add(segment.request.id)
         return readback
 
-    def _resize_rings(self, step: Step) -> None:
+    def _ring_bounds(self, step: Step) -> list[tuple[int, int]]:
         """The host knows only bounds on the lengths that rows have before and after the step."""
         bounds = [
             (min(s.scheduled, len(s.tokens) - 1), s.scheduled + s.unsure) for s in self.scheduler.running
         ]
-        bounds += [(segment.start, segment.start) for segment in step.segments]
-        step.counts["ring_resizes"] += self.runner.cache.resize_rings(bounds, self.runner.rows.lengths)
+        return bounds + [(segment.start, segment.start) for segment in step.segments]
 
     def _record(self, step: Step, readback: Readback) -> list[Output]:
-        outputs = self.scheduler.record(step, readback.wait())
+        result = readback.wait()
+        outputs = self.scheduler.record(step, result)
+        step.counts["expert_reads"] += result.expert_reads
         self._counts.update(step.counts, generated_tokens=sum(len(output.tokens) for output in outputs))
         for output in outputs:
             if output.finish_reason:

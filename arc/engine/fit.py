@@ -59,22 +59,29 @@ class Fit:
         return sum(map(self.footprint.ring_bytes, self.spec.streams))
 
     @property
+    def window_bytes(self) -> int:
+        """What each of `max_seqs` takes from the pages that last: its rings, and its windowed pages."""
+        sizes = [
+            self._row_pages(s.window) * self.footprint.page_bytes(s) for s in self.spec.streams if s.window
+        ]
+        return self.ring_bytes + (sum(sizes) if len(sizes) < len(self.spec.streams) else 0)
+
+    @property
     def max_seqs(self) -> int:
-        """As requested, or else the default, halved until exact windows leave most of the room to pages."""
+        """As requested, or else the default, halved until windows leave most of the room to other pages."""
         options = self.setup.options
         if options.max_seqs:
             return options.max_seqs
         count = DEFAULT_MAX_SEQS[self.setup.device]
         if self.setup.gpu:
             room = (options.pa_memory_mb or 0) * MEGABYTE or self.memory_bytes - self.weight_bytes
-            while count > 1 and count * self.ring_bytes > room / 4:
+            while count > 1 and count * self.window_bytes > room / 4:
                 count //= 2
         return count
 
     @property
     def max_seq_len(self) -> int:
-        default = self.spec.default_seq_len
-        return self.setup.options.max_seq_len or (default[0] if default else self.spec.max_positions)
+        return self.setup.options.max_seq_len or self.spec.max_positions
 
     @property
     def max_step_tokens(self) -> int:
@@ -96,8 +103,7 @@ class Fit:
         """A group's pages. A windowed one never needs more than every row's window and one step's tokens."""
         if window is None or not self.setup.paged:
             return pages
-        per_row = self.pages_for(window + self.rollback) + 2
-        return min(pages, self.max_seqs * per_row + self.pages_for(self.max_step_tokens))
+        return min(pages, self.max_seqs * self._row_pages(window) + self.pages_for(self.max_step_tokens))
 
     def cache_bytes(self, pages: int) -> int:
         """Of a cache whose longest-lived group has this many pages."""
@@ -145,6 +151,9 @@ class Fit:
             f"the weights take {gigabytes(self.weight_bytes)}, and only {gigabytes(gpu.free_bytes)} "
             "of the GPU is free: nvidia-smi shows what is using it"
         )
+
+    def _row_pages(self, window: int) -> int:
+        return self.pages_for(window + self.rollback) + 2
 
     def _cache_budget(self, workspace_bytes: int) -> int:
         options = self.setup.options

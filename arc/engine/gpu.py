@@ -5,6 +5,7 @@ import runpy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     capability: tuple[int, int]
     driver: str
     driver_cuda: tuple[int, int]  # the newest CUDA that the driver runs
+    visible: int = 1  # how many GPUs this process could use
 
 
 class TorchBuild(Struct, frozen=True):
@@ -55,25 +57,21 @@ def nvml() -> Iterator[Any]:
         pynvml.nvmlShutdown()
 
 
-def visible_gpu(environ: Mapping[str, str] = os.environ) -> Gpu:
-    """The first GPU that CUDA_VISIBLE_DEVICES leaves, which is the one that Arc uses. Raises `NoGpu`."""
+def visible_gpu(environ: Mapping[str, str] = os.environ, index: int = 0) -> Gpu:
+    """One of the GPUs that CUDA_VISIBLE_DEVICES leaves; a lone process uses the first. Raises `NoGpu`."""
     visible = environ.get("CUDA_VISIBLE_DEVICES")
-    first = "0" if visible is None else visible.split(",")[0].strip()
     with nvml() as library:
         cards = [library.nvmlDeviceGetHandleByIndex(i) for i in range(library.nvmlDeviceGetCount())]
         if not cards:
             raise NoGpu("the NVIDIA driver sees no GPU")
-        if first.startswith("MIG-"):
-            device = library.nvmlDeviceGetHandleByUUID(first)
-            card = library.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device)
-        else:
-            if first.startswith("GPU-"):
-                cards = [card for card in cards if library.nvmlDeviceGetUUID(card).startswith(first)]
-            else:
-                cards = cards[int(first) :] if first.isdecimal() else []
-            if not cards:
-                raise NoGpu(f"CUDA_VISIBLE_DEVICES={visible!r} leaves no GPU")
-            device = card = cards[0]
+        names = map(str, range(len(cards))) if visible is None else visible.split(",")
+        # As CUDA does, stop at the first entry that names nothing.
+        devices = list(
+            filter(None, takewhile(bool, (_named(library, cards, name.strip()) for name in names)))
+        )
+        if not devices:
+            raise NoGpu(f"CUDA_VISIBLE_DEVICES={visible!r} leaves no GPU")
+        device, card = devices[index % len(devices)]  # the resolver refuses more ranks than GPUs
         memory = library.nvmlDeviceGetMemoryInfo(device)
         cuda = library.nvmlSystemGetCudaDriverVersion()
         return Gpu(
@@ -84,12 +82,25 @@ def visible_gpu(environ: Mapping[str, str] = os.environ) -> Gpu:
             capability=tuple(library.nvmlDeviceGetCudaComputeCapability(card)),
             driver=library.nvmlSystemGetDriverVersion(),
             driver_cuda=(cuda // 1000, cuda % 1000 // 10),
+            visible=len(devices),
         )
 
 
-def usable_gpu(environ: Mapping[str, str] = os.environ) -> Gpu:
+def _named(library: Any, cards: list[Any], name: str) -> tuple[Any, Any] | None:
+    """The device that an entry of CUDA_VISIBLE_DEVICES names, and the card that it is or is a part of."""
+    if name.startswith("MIG-"):
+        device = library.nvmlDeviceGetHandleByUUID(name)
+        return device, library.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device)
+    if name.startswith("GPU-"):
+        cards = [card for card in cards if library.nvmlDeviceGetUUID(card).startswith(name)]
+    else:
+        cards = cards[int(name) :] if name.isdecimal() else []
+    return (cards[0], cards[0]) if cards else None
+
+
+def usable_gpu(environ: Mapping[str, str] = os.environ, index: int = 0) -> Gpu:
     """The visible GPU, if the installed torch can drive it. Raises `NoGpu`."""
-    gpu = visible_gpu(environ)
+    gpu = visible_gpu(environ, index)
     build = torch_build()
     if build is None or build.cuda is None:
         raise NoGpu(f"there is a GPU ({gpu.name}), but the installed torch is not a CUDA build")

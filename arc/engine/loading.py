@@ -1,5 +1,7 @@
 """Builds a model on its device, and fills it."""
 
+from collections.abc import Mapping
+
 import torch
 
 from arc.engine.config import EngineConfig
@@ -7,14 +9,14 @@ from arc.layers.model import CausalLM
 from arc.plugins.family import Family
 from arc.weights.checkpoint import Checkpoint
 from arc.weights.load import fill_dummy, load_weights
+from arc.weights.shard import StoredTensor, read_headers
 
 
-def load_model(
-    config: EngineConfig, family: Family, checkpoint: Checkpoint, with_mtp: bool = False
-) -> CausalLM:
+def build_model(family: Family, checkpoint: Checkpoint, dtype: str, with_mtp: bool = False) -> CausalLM:
+    """On the meta device."""
     # As a default, not a cast, so that a parameter that names its own type keeps it.
     usual = torch.get_default_dtype()
-    torch.set_default_dtype(getattr(torch, config.dtype))
+    torch.set_default_dtype(getattr(torch, dtype))
     try:
         with torch.device("meta"):
             model = family.build(checkpoint.config)
@@ -22,10 +24,25 @@ def load_model(
                 model.attach_mtp()
     finally:
         torch.set_default_dtype(usual)
-    model.to_empty(device=config.device).requires_grad_(False)
+    return model.requires_grad_(False)
+
+
+def match_headers(model: CausalLM, checkpoint: Checkpoint) -> Mapping[str, StoredTensor]:
+    """Downloads the weights if need be, and fits the model, still on the meta device, to their forms."""
+    stored = read_headers(checkpoint.weight_files(), model.usual_name)
+    with torch.device("meta"):
+        model.follow(stored)
+    return stored
+
+
+def load_model(
+    config: EngineConfig, family: Family, checkpoint: Checkpoint, with_mtp: bool = False
+) -> CausalLM:
+    model = build_model(family, checkpoint, config.dtype, with_mtp)
     if config.options.dummy_weights:
-        fill_dummy(model.checkpoint_tensors(), config.options.seed or 0)
+        fill_dummy(model.to_empty(device=config.device).checkpoint_tensors(), config.options.seed or 0)
         model.finish_dummy()
     else:
-        load_weights(checkpoint, model.checkpoint_tensors(), model.ignores, model.conversions)
+        stored = match_headers(model, checkpoint)
+        load_weights(stored, model.to_empty(device=config.device).loads(checkpoint.model_id, stored))
     return model

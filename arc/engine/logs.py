@@ -33,3 +33,7 @@ def configure_logging(json: bool = False, level: int = logging.INFO) -> None:
         # Looked up at each call, since a progress bar replaces sys.stderr while it shows.
         logger_factory=lambda *args: structlog.WriteLogger(sys.stderr),
     )
+
+
+def logs_json() -> bool:
+    return isinstance(structlog.get_config()["processors"][-1], structlog.processors.JSONRenderer)

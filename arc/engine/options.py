@@ -5,9 +5,11 @@ from typing import Literal, get_args, get_type_hints
 from msgspec import Struct
 
 from arc.types.errors import UsageError
+from arc.types.packing import ROTATED
 from arc.types.stream import CACHE_TYPES, PAGE_SIZES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -17,6 +19,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     dummy_weights: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    tp: int | None = None
+    expert_bits: int | None = None
     pa_cache_type: str | None = None
     paged_attn: Literal["auto", "on", "off"] = "auto"
     pa_context_len: int | None = None
@@ -72,10 +76,12 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 CHOICES: dict[str, tuple[str | int, ...]] = {
     **{field: get_args(get_type_hints(EngineOptions)[field]) for field in ("device", "dtype", "paged_attn")},
+    "expert_bits": tuple(ROTATED),
     "pa_cache_type": tuple(CACHE_TYPES),
     "pa_block_size": PAGE_SIZES,
 }
 MINIMUMS = {
+    "tp": 1,
     "pa_context_len": 1,
     "pa_memory_mb": 1,
     "max_seqs": 1,

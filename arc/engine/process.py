@@ -4,10 +4,8 @@ Each message is MessagePack behind a 4-byte length. The process has no thread fo
 waits on it while there is work, so a slow server cannot delay a step.
 """
 
-import ctypes
 import os
 import select
-import signal
 import socket
 import sys
 import threading
@@ -22,6 +20,7 @@ from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.engine.config import resolve
 from arc.engine.logs import configure_logging
 from arc.engine.options import EngineOptions
+from arc.engine.signals import end_with_parent, leave_signals_to_the_server
 from arc.types.errors import ArcError, RequestError, UsageError
 from arc.types.request import Limits, Output, Request
 
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
     from arc.engine.engine import Engine
 
 HEARTBEAT_SECONDS = 0.25
-_PR_SET_PDEATHSIG = 1
 
 
 class Start(Struct, tag=True):
@@ -45,6 +43,10 @@ class Submit(Struct, tag=True):
 
 class Cancel(Struct, tag=True):
     ids: list[str]
+
+
+class Stop(Struct, tag=True):
+    """Asks for an orderly end, so that the other ranks do not take it for a death."""
 
 
 class Ready(Struct, tag=True):
@@ -93,7 +95,7 @@ class _Link:
         self._socket = connection
         self._poll = select.poll()
         self._poll.register(connection)
-        self._unframer = Unframer(Start | Submit | Cancel)
+        self._unframer = Unframer(Start | Submit | Cancel | Stop)
         self._unsent = bytearray()  # at most what the admitted requests can generate
 
     @property
@@ -143,10 +145,13 @@ def _step_for_ever(engine: "Engine", link: _Link) -> None:
         wait = HEARTBEAT_SECONDS if status.idle else 0.001 if fruitless > 1 else 0.0
 
 
-def _obey(engine: "Engine", message: Submit | Cancel) -> list[Output]:
+def _obey(engine: "Engine", message: Submit | Cancel | Stop) -> list[Output]:
     """Returns an error for each request that the engine refuses."""
     refusals = []
-    if isinstance(message, Cancel):
+    if isinstance(message, Stop):
+        engine.close()
+        os._exit(0)
+    elif isinstance(message, Cancel):
         for request_id in message.ids:
             engine.cancel(request_id)
     else:
@@ -179,12 +184,8 @@ def _serve(link: _Link) -> None:
 
 
 def main() -> None:
-    # A signal to the whole process group is for the server, which drains and then ends this process.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if sys.platform == "linux":
-        # However the server ends, the GPU is freed, even from inside a kernel that never returns.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    leave_signals_to_the_server()
+    end_with_parent()
     threading.stack_size(THREAD_STACK_BYTES)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)

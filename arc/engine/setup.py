@@ -1,4 +1,4 @@
-"""The choices that need no model: the device, the flags, and which of the two caches is in use."""
+"""The choices that need no model: the device, the ranks, the flags, and which of the two caches is in use."""
 
 import math
 import os
@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from arc.engine.gpu import Gpu, NoGpu, usable_gpu
+from arc.engine.launch import Launch
 from arc.engine.options import EngineOptions
 from arc.plugins.discovery import all_families, all_flags, failures, foreign_flags
 from arc.plugins.family import Family
 from arc.types.errors import UsageError
 from arc.types.model import ModelSpec
+from arc.types.ranks import Ranks
 from arc.types.stream import CACHE_TYPES, DEFAULT_PAGE_SIZE, PAGE_SIZES, CacheType, Stream, why_not_packed
 from flags import CUDA_GRAPHS, TURBOQUANT_KV, FlagError, FlagSet
 
@@ -22,6 +24,8 @@ class Setup:
     device: Literal["cpu", "cuda"]
     device_reason: str
     gpu: Gpu | None
+    ranks: Ranks
+    launch: Launch | None  # None unless the ranks were started for this process
     flags: FlagSet
     paged: bool
     page_size: int
@@ -47,7 +51,8 @@ def resolve_setup(options: EngineOptions, environ: Mapping[str, str] = os.enviro
         raise UsageError(str(error)) from None
     warnings = [*failures(), *flags.warnings]
 
-    gpu, device_reason = _choose_gpu(options, environ)
+    launch = Launch.read(environ)
+    gpu, device_reason = _choose_gpu(options, environ, launch.local_rank if launch else 0)
     if gpu is None:
         if options.pa_memory_fraction is not None:
             raise UsageError(
@@ -72,6 +77,8 @@ def resolve_setup(options: EngineOptions, environ: Mapping[str, str] = os.enviro
         device="cuda" if gpu else "cpu",
         device_reason=device_reason,
         gpu=gpu,
+        ranks=_choose_ranks(options, launch),
+        launch=launch,
         flags=flags,
         paged=paged,
         page_size=options.pa_block_size or DEFAULT_PAGE_SIZE,
@@ -79,11 +86,19 @@ def resolve_setup(options: EngineOptions, environ: Mapping[str, str] = os.enviro
     )
 
 
-def _choose_gpu(options: EngineOptions, environ: Mapping[str, str]) -> tuple[Gpu | None, str]:
+def _choose_ranks(options: EngineOptions, launch: Launch | None) -> Ranks:
+    if launch is None:
+        return Ranks(0, options.tp or 1, joined=(options.tp or 1) > 1)
+    if options.tp not in (None, launch.count):
+        raise UsageError(f"--tp is {options.tp}, but torchrun started {launch.count} ranks")
+    return Ranks(launch.rank, launch.count, joined=True)
+
+
+def _choose_gpu(options: EngineOptions, environ: Mapping[str, str], index: int) -> tuple[Gpu | None, str]:
     if options.device == "cpu":
         return None, ""
     try:
-        gpu = usable_gpu(environ)
+        gpu = usable_gpu(environ, index)
     except NoGpu as why:
         if options.device == "cuda":
             raise UsageError(f"--device cuda cannot be honoured: {why}") from None

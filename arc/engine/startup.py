@@ -10,9 +10,11 @@ import torch
 from msgspec.structs import replace
 
 from arc.cache.cache import Cache
-from arc.engine.config import DEFAULT_GPU_MEMORY_FRACTION, EngineConfig
+from arc.engine.config import EngineConfig
+from arc.engine.fit import DEFAULT_GPU_MEMORY_FRACTION
 from arc.engine.loading import load_model
 from arc.engine.sizing import size_groups
+from arc.engine.team import Team
 from arc.layers.model import CausalLM
 from arc.runner.drafters import Drafter, DraftModel, MtpBlock, PromptLookup
 from arc.runner.rows import Rows
@@ -32,18 +34,25 @@ log = structlog.get_logger()
 
 
 @torch.inference_mode()
-def start(config: EngineConfig, model: CausalLM | None) -> tuple[Runner, Scheduler, CacheStatus]:
+def start(
+    config: EngineConfig, model: CausalLM | None, team: Team | None
+) -> tuple[Runner, Scheduler, CacheStatus]:
+    """Every rank runs all of this, so that their collectives match."""
     drafting, policy = config.drafting, _policy(config)
     depth = Depth(drafting.depth if drafting else 0)
     depths = list(range(depth.most + 1)) if drafting and drafting.adaptive else sorted({0, depth.most})
     with _phase("weights"):
         with_mtp = drafting is not None and drafting.kind == "mtp"
-        model = model or load_model(config, config.family, config.checkpoint, with_mtp)
+        model = model or load_model(config, config.family, config.own_checkpoint, with_mtp)
         draft_model = load_model(config, *drafting.source) if drafting and drafting.source else None
+        if team:
+            team.least()
     with _phase("warm-up"):
         runner = _runner(config, model, draft_model, policy.scratch_tokens, depth.overshoot)
         gpu_bytes = _measure_room(config, runner, depths) if config.gpu else None
     with _phase("cache"):
+        if team and gpu_bytes is not None:
+            gpu_bytes = team.least(gpu_bytes)  # one page table serves all the ranks
         groups, max_seq_len = size_groups(config, runner.cache.windows, gpu_bytes, depth.overshoot)
         runner.cache.allocate([group.pool.total for group in groups])
     if config.flags[CUDA_GRAPHS]:
@@ -89,7 +98,7 @@ def _runner(
     cache = Cache(
         streams, key_balance, config.fit.footprint, config.max_seqs, width, scratch_tokens, dtype, device
     )
-    rows, verifier = Rows(config.max_seqs, width, device), None
+    rows, verifier = Rows(config.max_seqs, width, device, config.ranks), None
     if drafting := config.drafting:
         drafter: Drafter = PromptLookup(rows)
         if draft_model:

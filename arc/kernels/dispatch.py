@@ -60,6 +60,13 @@ def release_next() -> None:
 
 
 @triton.jit
+def in_order(x: tl.tensor) -> tl.tensor:
+    """int32 keys in the order of these float32s."""
+    bits = x.to(tl.int32, bitcast=True)
+    return bits ^ bits >> 31 & 0x7FFFFFFF
+
+
+@triton.jit
 def prefetch(Lines: tl.tensor) -> None:
     """Starts weights on their way to L2, for use before `await_inputs`: they never depend on a kernel."""
     if cuda_capability_geq(9, 0):

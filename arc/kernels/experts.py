@@ -1,14 +1,26 @@
 """Mixtures of experts. A pair is one token with one of its experts; pairs are numbered token by token."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import await_inputs, dependent_launch, in_order, kernel_for, release_next
+from arc.kernels.linear import silu_gate_reference
 from arc.kernels.product import Routes, Tiling, product
 from arc.kernels.weight_formats import Matrix, expand_reference
+
+
+class Mixture(NamedTuple):
+    """SwiGLU experts. Each matrix stacks every expert's rows."""
+
+    gate_up: Matrix
+    down: Matrix
+    limit: float | None  # see `silu_gate`
+    used: Tensor  # int8 [experts]: a run sets the entries of those that it reads
 
 
 def choose_experts_reference(logits: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor]:
@@ -16,6 +28,20 @@ def choose_experts_reference(logits: Tensor, count: int, normalise: bool) -> tup
     chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, :count].contiguous()
     weights = logits.float().softmax(-1).gather(1, chosen)
     return chosen, weights / weights.sum(-1, keepdim=True) if normalise else weights
+
+
+@triton.jit
+def best_places(scores: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Each expert's place among the `COUNT` best, or `COUNT`. Of equal scores the first is the better."""
+    expert = tl.arange(0, scores.shape[0])
+    TAKEN: tl.constexpr = -(2**31)
+    # Unlike floats, integers always have a maximum, so even NaNs choose experts.
+    keys = tl.where(expert < EXPERTS, tl.maximum(in_order(scores), TAKEN + 1), TAKEN)
+    places = tl.full(expert.shape, COUNT, tl.int32)
+    for place in tl.static_range(COUNT):
+        best = expert == tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
+        keys, places = tl.where(best, TAKEN, keys), tl.where(best, place, places)
+    return places
 
 
 @triton.jit
@@ -27,14 +53,7 @@ def _choose_experts(
     await_inputs()
     release_next()
     logits = tl.load(Logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
-    # Integers in the floats' order. Unlike floats they always have a maximum, so even NaNs choose experts.
-    bits = logits.to(tl.int32, bitcast=True)
-    TAKEN: tl.constexpr = -(2**31)
-    keys = tl.where(expert < EXPERTS, tl.maximum(bits ^ bits >> 31 & 0x7FFFFFFF, TAKEN + 1), TAKEN)
-    places = tl.full(expert.shape, COUNT, tl.int32)
-    for place in tl.static_range(COUNT):
-        best = expert == tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
-        keys, places = tl.where(best, TAKEN, keys), tl.where(best, place, places)
+    places = best_places(logits, EXPERTS, COUNT)
     weights = tl.exp(logits - tl.max(logits))
     weights /= tl.sum(tl.where(places < COUNT, weights, 0.0) if NORMALISE else weights)
     tl.store(Chosen + token * COUNT + places, expert, places < COUNT)
@@ -51,20 +70,22 @@ def choose_experts(logits: Tensor, count: int, normalise: bool) -> tuple[Tensor,
 
 
 def run_experts_reference(
-    x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, limit: float | None = None
+    x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Tensor | None = None
 ) -> Tensor:
-    """The weighted sum of each token's chosen SwiGLU experts. Each matrix stacks every expert's rows."""
-    out, hidden = torch.zeros_like(x, dtype=torch.float32), x.shape[1]
-    rows = gate_up.rows // (down.rows // hidden)
-    for expert in chosen.unique().tolist():
+    """The weighted sum of each token's chosen experts, and `plus`. One past the last expert is none.
+
+    For rotated experts the kernels also round each product's inputs: see `rotate_inputs`.
+    """
+    (gate_up, down, limit, used), hidden = mixture, x.shape[1]
+    out = torch.zeros_like(x, dtype=torch.float32) if plus is None else plus.to(torch.float32, copy=True)
+    rows = gate_up.rows // len(used)
+    for expert in chosen[chosen < len(used)].unique().tolist():
         tokens, places = torch.where(chosen == expert)
         first = expand_reference(gate_up.part(expert * rows, rows), x.dtype)
-        gate, up = F.linear(x[tokens], first).float().chunk(2, -1)
-        if limit is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         second = expand_reference(down.part(expert * hidden, hidden), x.dtype)
-        y = F.linear((F.silu(gate) * up).to(x.dtype), second)
+        y = F.linear(silu_gate_reference(F.linear(x[tokens], first), limit), second)
         out.index_add_(0, tokens, y * weights[tokens, places, None].float())
+        used[expert] = 1
     return out.to(x.dtype)
 
 
@@ -73,7 +94,7 @@ def _sort_pairs(
     Chosen: tl.tensor, Experts: tl.tensor, Spans: tl.tensor, Order: tl.tensor, pairs: int,
     TOKENS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program per expert. With n pairs ahead of its own, expert e starts at block n // TOKENS + e.
+    """A program per expert, and one for none. With n pairs ahead, expert e starts at block n // TOKENS + e.
 
     That leaves some blocks empty, and needs no sum over the other experts' blocks.
     """
@@ -97,51 +118,58 @@ def _sort_pairs(
         tl.store(Spans + 2 * block + 1, end, live)
 
 
-@triton.jit(do_not_specialize_on_alignment=["Weights"])
+@triton.jit(do_not_specialize_on_alignment=["Chosen", "Weights", "Used"])
 def _weighted_sum(
-    Pairs: tl.tensor, Weights: tl.tensor, Out: tl.tensor,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    Pairs: tl.tensor, Chosen: tl.tensor, Weights: tl.tensor, Plus: tl.tensor, Out: tl.tensor, Used: tl.tensor,
+    EXPERTS: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs()
     release_next()
     total = tl.zeros([BLOCK], tl.float32)
+    if Plus is not None:
+        total += tl.load(Plus + token * WIDTH + channel, channel < WIDTH).to(tl.float32)
     for place in tl.static_range(COUNT):
         pair = token * COUNT + place
-        total += tl.load(Pairs + pair * WIDTH + channel, channel < WIDTH).to(tl.float32) * tl.load(
-            Weights + pair
-        )
+        output = tl.load(Pairs + pair * WIDTH + channel, channel < WIDTH).to(tl.float32)
+        total += tl.where(tl.load(Chosen + pair) < EXPERTS, output, 0.0) * tl.load(Weights + pair)
     tl.store(Out + token * WIDTH + channel, total, channel < WIDTH)
+    if tl.program_id(1) == 0:
+        places = tl.arange(0, triton.next_power_of_2(COUNT))
+        experts = tl.load(Chosen + token * COUNT + places, places < COUNT, EXPERTS)
+        tl.store(Used + experts, 1, experts < EXPERTS)
 
 
-def _tiling(tokens_per_expert: float, bits: int, dtype: torch.dtype) -> Tiling:
+def _tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(16, 32, 2, depth=32)
     if tokens_per_expert > 64:
-        return Tiling(128, 64, 3) if bits else Tiling(128, 128, 3, warps=8, depth=64)
+        return Tiling(128, 64, 3) if matrix.bits else Tiling(128, 128, 3, warps=8, depth=64)
     if tokens_per_expert > 12:
         return Tiling(64, 128, 3, warps=8, depth=64)
-    return Tiling(16, 64, 4)
+    # A group of narrow codes is few bytes, so a turn takes two, to keep as many in flight.
+    return Tiling(16, 64, 4, depth=256 if matrix.rotated else 128)
 
 
 @kernel_for(run_experts_reference)
 def run_experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, limit: float | None = None
+    x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Tensor | None = None
 ) -> Tensor:
     (tokens, hidden), count, pairs = x.shape, chosen.shape[1], chosen.numel()
-    experts, chosen = down.rows // hidden, chosen.contiguous().flatten()
-    tiling = _tiling(pairs / experts, down.bits, x.dtype)
-    routes = Routes(chosen, None, None, experts)
+    (gate_up, down, limit, used), chosen = mixture, chosen.contiguous().flatten()
+    experts = len(used)
+    tiling, routes = _tiling(pairs / experts, down, x.dtype), Routes(chosen, None, None, experts)
     if pairs > experts // 8:  # fewer so seldom share an expert that sorting them costs more than it saves
-        blocks = pairs // tiling.tokens + experts
+        blocks = pairs // tiling.tokens + experts + 1
         owners, spans, order = (chosen.new_empty(n, dtype=torch.int32) for n in (blocks, 2 * blocks, pairs))
-        _sort_pairs[(experts,)](
+        _sort_pairs[(experts + 1,)](
             chosen, owners, spans, order, pairs, tiling.tokens, 1024, launch_pdl=dependent_launch()
         )
         routes = Routes(owners, spans, order, experts)
     inner = product(x, gate_up, tiling, True, limit, routes._replace(fan_out=count))
     outer, out = product(inner, down, tiling, routes=routes), torch.empty_like(x)
     _weighted_sum[tokens, triton.cdiv(hidden, 1024)](
-        outer, weights.contiguous(), out, count, hidden, 1024, launch_pdl=dependent_launch()
-    )
+        outer, chosen, weights.contiguous(), plus, out, used, experts, count, hidden, 1024,
+        launch_pdl=dependent_launch(),
+    )  # fmt: skip
     return out

@@ -32,7 +32,9 @@ def linear_reference(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
 
 
 @triton.jit
-def _silu_gate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+def swiglu(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
     return gate * tl.sigmoid(gate) * up
 
 
@@ -60,7 +62,7 @@ def _skinny_linear(
     if GATED:
         release_next()
         gate, up = tl.split(tl.reshape(out, (TOKENS, ROWS // 2, 2)))
-        out = _silu_gate(gate, up)
+        out = swiglu(gate, up, None)
     column = tl.program_id(0) * out.shape[1] + tl.arange(0, out.shape[1])[None, :]
     tl.store(Out + token * OUT + column, out, token < tokens)
 
@@ -80,24 +82,30 @@ def linear(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     return out
 
 
-def silu_gate_reference(x: Tensor) -> Tensor:
+def silu_gate_reference(x: Tensor, limit: float | None = None) -> Tensor:
     gate, up = x.float().chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (F.silu(gate) * up).to(x.dtype)
 
 
 @triton.jit
-def _silu_gate_rows(X: tl.tensor, Out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _silu_gate_rows(
+    X: tl.tensor, Out: tl.tensor, WIDTH: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live, Gate = channel < WIDTH, X + token * 2 * WIDTH + channel
     await_inputs()
     release_next()
     gate, up = tl.load(Gate, live).to(tl.float32), tl.load(Gate + WIDTH, live).to(tl.float32)
-    tl.store(Out + token * WIDTH + channel, _silu_gate(gate, up), live)
+    tl.store(Out + token * WIDTH + channel, swiglu(gate, up, LIMIT), live)
 
 
 @kernel_for(silu_gate_reference)
-def silu_gate(x: Tensor) -> Tensor:
+def silu_gate(x: Tensor, limit: float | None = None) -> Tensor:
     tokens, width, block = len(x), x.shape[1] // 2, 2048
     out = x.new_empty(tokens, width)
-    _silu_gate_rows[tokens, triton.cdiv(width, block)](x, out, width, block, launch_pdl=dependent_launch())
+    _silu_gate_rows[tokens, triton.cdiv(width, block)](
+        x, out, width, limit, block, launch_pdl=dependent_launch()
+    )
     return out

@@ -75,9 +75,29 @@ def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _quarter(nibbles: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def look_up_halves(nibbles: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     codes = nibbles & 0x11111111 * ((1 << BITS) - 1)
-    return _stack(_look_up(codes, BITS), _look_up(codes >> 16, BITS))
+    return _look_up(codes, BITS), _look_up(codes >> 16, BITS)
+
+
+@triton.jit
+def _quarter(nibbles: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    low, high = look_up_halves(nibbles, BITS)
+    return _stack(low, high)
+
+
+@triton.jit
+def fourth_quarter(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """At 3 bits, from the top bit of each plane's nibbles."""
+    return a >> 3 & 0x11111111 | b >> 2 & 0x22222222 | c >> 1 & 0x44444444
+
+
+@triton.jit
+def bytes_of(words: tl.tensor) -> tl.tensor:
+    """[rows, columns] as int8 [rows, 4 * columns]."""
+    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+    odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
+    return tl.reshape(tl.join(even, odd), (words.shape[0], 4 * words.shape[1]))
 
 
 @triton.jit
@@ -111,13 +131,11 @@ def load_levels(Planes: tl.tensor, R: tl.constexpr, C: tl.constexpr, BITS: tl.co
         c, d = a >> 2, b >> 2
     elif BITS == 3:
         c = _load_plane(Planes, 2, R, C)
-        d = a >> 3 & 0x11111111 | b >> 2 & 0x22222222 | c >> 1 & 0x44444444
+        d = fourth_quarter(a, b, c)
     else:
         c, d = _load_plane(Planes, 2, R, C), _load_plane(Planes, 3, R, C)
     words = _stack(_stack(_quarter(a, BITS), _quarter(b, BITS)), _stack(_quarter(c, BITS), _quarter(d, BITS)))
-    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
-    odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
-    return tl.reshape(tl.join(even, odd), (R, C))
+    return bytes_of(words)
 
 
 @triton.jit

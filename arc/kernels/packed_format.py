@@ -59,14 +59,14 @@ def encode(exact: Tensor, skip: int, gains: Tensor, layout: PageLayout) -> Tenso
     mean = keys[:, skip:].mean(1)
     mean_scale = mean.abs().amax(-1, keepdim=True).clamp_min(1e-20) / 127
     mean = (mean / mean_scale + 0.5).floor()
-    key_codes, key_scales = _quantise(keys - (mean * mean_scale)[:, None], layout.key_bits)
-    value_codes, value_scales = _quantise(values, layout.value_bits)
+    key_codes, key_scales = quantise_reference(keys - (mean * mean_scale)[:, None], layout.key_bits)
+    value_codes, value_scales = quantise_reference(values, layout.value_bits)
     sections = (
-        _to_planes(key_codes, layout.key_bits),
-        _to_planes(value_codes.mT, layout.value_bits),
+        _pack_tile(key_codes, layout.key_bits),
+        _pack_tile(value_codes.mT, layout.value_bits),
         mean.to(torch.int8),
-        key_scales,
-        value_scales,
+        key_scales.clamp_max(FP16_MAX).half(),
+        value_scales.clamp_max(FP16_MAX).half(),
         mean_scale.expand(-1, 8),
     )
     return torch.cat([section.contiguous().view(torch.uint8) for section in sections], -1)
@@ -76,8 +76,8 @@ def decode(pages: Tensor, gains: Tensor, layout: PageLayout) -> Tensor:
     """Bytes [pages, heads, size] as float32 [pages * tokens, heads, 2, dim], in the model's own basis."""
     cuts = (layout.values, layout.mean, layout.key_scales, layout.value_scales, layout.mean_scale)
     keys, values, mean, key_scales, value_scales, mean_scale = pages.tensor_split(cuts, -1)
-    keys = _from_planes(keys, layout.key_bits, layout.tokens, layout.dim)
-    values = _from_planes(values, layout.value_bits, layout.dim, layout.tokens).mT
+    keys = _tile_levels(keys, layout.key_bits, layout.tokens, layout.dim)
+    values = _tile_levels(values, layout.value_bits, layout.dim, layout.tokens).mT
     mean = mean.view(torch.int8) * mean_scale.view(torch.float32)[..., :1]
     keys = keys * key_scales.view(torch.float16)[..., None] + mean[..., None, :]
     values = values * value_scales.view(torch.float16)[..., None]
@@ -85,14 +85,14 @@ def decode(pages: Tensor, gains: Tensor, layout: PageLayout) -> Tensor:
     return rotated @ hadamard(layout.dim, pages.device) / gains
 
 
-def _quantise(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def quantise_reference(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """Codes, and the scale |x|²/⟨x, levels⟩ under which inner products are unbiased."""
     book = codebook(bits)
     energy = x.square().sum(-1, keepdim=True)
     rms = (energy / x.shape[-1]).sqrt()
     index = sum(((x.abs() > edge * rms).long() for edge in book.edges), torch.zeros_like(x, dtype=torch.long))
     overlap = (x.abs() * x.new_tensor(book.magnitudes)[index]).sum(-1) * book.unit
-    scales = (energy[..., 0] / overlap.clamp_min(1e-30)).clamp_max(FP16_MAX).half()
+    scales = energy[..., 0] / overlap.clamp_min(1e-30)
     return (index + (x < 0) * len(book.magnitudes)).to(torch.uint8), scales
 
 
@@ -115,13 +115,13 @@ def _storage_order(rows: int, columns: int, device: torch.device) -> Tensor:
     return cells.permute(0, 2, 4, 3, 5, 1, 6).flatten()
 
 
-def _to_planes(codes: Tensor, bits: int) -> Tensor:
-    """A tile of codes [..., rows, columns] as `bits` planes of nibbles.
+def to_planes(codes: Tensor, bits: int) -> Tensor:
+    """Codes [..., n] as `bits` planes of nibbles.
 
-    The tile's rows fall into four quarters. Quarter q fills the low bits of plane q's nibbles, and the
-    quarters that have no plane of their own share the bits that are left.
+    The codes fall into four quarters. Quarter q fills the low bits of plane q's nibbles, and the quarters
+    that have no plane of their own share the bits that are left.
     """
-    quarters = codes.flatten(-2)[..., _storage_order(*codes.shape[-2:], codes.device)].chunk(4, -1)
+    quarters = codes.chunk(4, -1)
     if bits == 4:
         planes = list(quarters)
     elif bits == 3:
@@ -132,16 +132,28 @@ def _to_planes(codes: Tensor, bits: int) -> Tensor:
     return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
 
 
-def _from_planes(packed: Tensor, bits: int, rows: int, columns: int) -> Tensor:
-    """The inverse of `_to_planes`, as unit-variance levels [..., rows, columns]."""
+def from_planes(packed: Tensor, bits: int) -> Tensor:
     planes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).chunk(bits, -1)
     quarters = [plane & (1 << bits) - 1 for plane in planes]
     if bits == 3:
         quarters.append(planes[0] >> 3 | planes[1] >> 3 << 1 | planes[2] >> 3 << 2)
     elif bits == 2:
         quarters += [plane >> 2 for plane in planes]
-    stored = torch.cat(quarters, -1)
-    codes = torch.empty_like(stored).index_copy_(-1, _storage_order(rows, columns, packed.device), stored)
+    return torch.cat(quarters, -1)
+
+
+def levels_of(codes: Tensor, bits: int) -> Tensor:
+    """They have unit variance."""
     book = codebook(bits)
-    levels = torch.tensor(book.levels, device=packed.device) * book.unit
-    return levels.index_select(0, codes.flatten().int()).view(*packed.shape[:-1], rows, columns)
+    levels = torch.tensor(book.levels, device=codes.device) * book.unit
+    return levels.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def _pack_tile(codes: Tensor, bits: int) -> Tensor:
+    return to_planes(codes.flatten(-2)[..., _storage_order(*codes.shape[-2:], codes.device)], bits)
+
+
+def _tile_levels(packed: Tensor, bits: int, rows: int, columns: int) -> Tensor:
+    stored = from_planes(packed, bits)
+    codes = torch.empty_like(stored).index_copy_(-1, _storage_order(rows, columns, packed.device), stored)
+    return levels_of(codes, bits).unflatten(-1, (rows, columns))

@@ -6,7 +6,8 @@ from torch import Tensor
 from arc.kernels.dispatch import kernel_for
 from arc.kernels.linear import linear, linear_reference
 from arc.kernels.product import Tiling, product
-from arc.kernels.weight_formats import Matrix, expand, expand_reference
+from arc.kernels.weight_codes import expand
+from arc.kernels.weight_formats import Matrix, expand_reference
 
 FUSED_TOKENS = 512  # beyond this, cuBLAS repays expanding one matrix at a time into scratch
 
@@ -30,3 +31,20 @@ def packed_linear(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
     if len(x) > FUSED_TOKENS or x.dtype == torch.float32:
         return linear(x, expand(matrix, x.dtype), gated)
     return product(x, matrix, _tiling(len(x), matrix.bits).filling(len(x), matrix.rows, x.shape[1]), gated)
+
+
+def _by_blocks(x: Tensor, weight: Tensor) -> Tensor:
+    parts = x.unflatten(1, (-1, weight.shape[1])).transpose(0, 1)
+    return (parts @ weight.unflatten(0, (len(parts), -1)).mT).transpose(0, 1).flatten(1).contiguous()
+
+
+def diagonal_linear_reference(x: Tensor, matrix: Matrix) -> Tensor:
+    """`x` is n times as wide as the matrix, and each nth of the rows multiplies its own nth of `x`."""
+    return _by_blocks(x, expand_reference(matrix, x.dtype))
+
+
+@kernel_for(diagonal_linear_reference)
+def diagonal_linear(x: Tensor, matrix: Matrix) -> Tensor:
+    if len(x) > FUSED_TOKENS or x.dtype == torch.float32 or not matrix.packing:
+        return _by_blocks(x, expand(matrix, x.dtype))
+    return product(x, matrix, _tiling(len(x), matrix.bits).filling(len(x), matrix.rows, matrix.inputs))

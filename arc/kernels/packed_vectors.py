@@ -12,8 +12,6 @@ from torch import Tensor
 from arc.kernels.dispatch import kernel_for
 from arc.kernels.packed_format import codebook
 
-GATHER_BLOCK = 8
-
 
 def pack_vectors_reference(vectors: Tensor, bits: int) -> Tensor:
     """[n, dim] as bytes [n, dim * bits / 8 + 4]."""
@@ -28,7 +26,7 @@ def pack_vectors_reference(vectors: Tensor, bits: int) -> Tensor:
     return torch.cat([packed, (energy / overlap.clamp_min(1e-30)).view(torch.uint8)], 1)
 
 
-def gather_packed_reference(pages: Tensor, slots: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+def gather_packed(pages: Tensor, slots: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """The vectors in these slots of `pages` [slots, bytes]. A negative slot counts from the end."""
     book, device = codebook(bits), pages.device
     used, inverse = slots.unique(return_inverse=True)
@@ -83,29 +81,14 @@ def pack_vectors(vectors: Tensor, bits: int) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["count", "total"], do_not_specialize_on_alignment=["Pages"])
-def _gather_packed(
-    Pages: tl.tensor, Slots: tl.tensor, Out: tl.tensor, count: int, total: int,
-    DIM: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+@triton.jit
+def unpack_vectors(Packed: tl.tensor, live: tl.tensor, DIM: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Float32 [n, DIM], from pointers [n, 1] to their bytes."""
     channel = tl.arange(0, DIM)[None, :]
-    slots = tl.load(Slots + row, row < count, 0)
-    Packed = Pages + tl.where(slots < 0, slots + total, slots) * (DIM * BITS // 8 + 4)
-    pair = tl.load(Packed + channel * BITS // 8).to(tl.int32)
+    pair = tl.load(Packed + channel * BITS // 8, live, 0).to(tl.int32)
     if 8 % BITS:  # a code may straddle two bytes
-        pair |= tl.load(Packed + channel * BITS // 8 + 1).to(tl.int32) << 8
+        pair |= tl.load(Packed + channel * BITS // 8 + 1, live, 0).to(tl.int32) << 8
     codes = pair >> channel * BITS % 8
     magnitudes = _magnitude(codes & (1 << BITS - 1) - 1, BITS)
-    scales = tl.load((Packed + DIM * BITS // 8).to(tl.pointer_type(tl.float32)))
-    values = tl.where(codes >> BITS - 1 & 1 != 0, -magnitudes, magnitudes) * scales
-    tl.store(Out + row * DIM + channel, values, row < count)
-
-
-@kernel_for(gather_packed_reference)
-def gather_packed(pages: Tensor, slots: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
-    dim, count = (pages.shape[1] - 4) * 8 // bits, slots.numel()
-    out = pages.new_empty(*slots.shape, dim, dtype=dtype)
-    grid = (triton.cdiv(count, GATHER_BLOCK),)
-    _gather_packed[grid](pages, slots.contiguous(), out, count, len(pages), dim, bits, GATHER_BLOCK)
-    return out
+    scales = tl.load((Packed + DIM * BITS // 8).to(tl.pointer_type(tl.float32)), live, 0.0)
+    return tl.where(codes >> BITS - 1 & 1 != 0, -magnitudes, magnitudes) * scales

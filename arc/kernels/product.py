@@ -13,7 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import await_inputs, dependent_launch, prefetch, release_next
-from arc.kernels.weight_formats import GROUP, STRIP, Matrix, load_group
+from arc.kernels.linear import swiglu
+from arc.kernels.packed_format import codebook
+from arc.kernels.rotate_inputs import rotate_inputs
+from arc.kernels.weight_codes import GROUP, STRIP, load_group, load_rotated_group
+from arc.kernels.weight_formats import Matrix
 
 PROGRAMS = 264  # two for each multiprocessor of an H100
 
@@ -36,7 +40,7 @@ class Tiling(NamedTuple):
 class Routes(NamedTuple):
     """Which of a stack of matrices each output row uses. Output row r reads input row r // fan_out."""
 
-    experts: Tensor  # per block
+    experts: Tensor  # per block; one past the last stands for none, and its outputs are not written
     spans: Tensor | None  # [blocks, 2]: its range of `order`; without them, block r is output row r alone
     order: Tensor | None
     stacked: int  # how many matrices there are
@@ -54,9 +58,10 @@ def _first_rows(tile: tl.tensor, COUNT: tl.constexpr, OUT: tl.constexpr, GATED: 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["Experts"])
 def _product(
-    X: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, Experts: tl.tensor, Spans: tl.tensor,
-    Order: tl.tensor, Partials: tl.tensor, Arrivals: tl.tensor, tokens: int, OUT: tl.constexpr,
-    IN: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, FAN_OUT: tl.constexpr,
+    X: tl.tensor, Steps: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, Experts: tl.tensor,
+    Spans: tl.tensor, Order: tl.tensor, Partials: tl.tensor, Arrivals: tl.tensor, tokens: int,
+    OUT: tl.constexpr, IN: tl.constexpr, PACKING: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr,
+    LIMIT: tl.constexpr, STACKED: tl.constexpr, FAN_OUT: tl.constexpr, DIAGONAL: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES: tl.constexpr = triton.cdiv(OUT * (1 + GATED), ROWS)
@@ -83,7 +88,10 @@ def _product(
         token = block * TOKENS + lane
         live = token < tokens
     else:
-        rows += tl.load(Experts + block).to(tl.int32) * (OUT * (1 + GATED) // UNIT)
+        expert = tl.load(Experts + block).to(tl.int32)
+        if expert == STACKED:
+            return
+        rows += expert * (OUT * (1 + GATED) // UNIT)
         if Spans is None:
             token, live = block + lane, lane == 0
         else:
@@ -94,15 +102,21 @@ def _product(
             token = tl.load(Order + start + lane, live, 0)
 
     k = tl.arange(0, GROUP if BITS else DEPTH)[None, :]
-    Inputs = X + (token // FAN_OUT).to(tl.int64)[:, None] * IN + k
+    Inputs = X + (token // FAN_OUT).to(tl.int64)[:, None] * (DIAGONAL * IN) + k
+    if DIAGONAL > 1:
+        Inputs += tile // (TILES // DIAGONAL) * IN
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
     for turn in tl.range(first, end, num_stages=STAGES):  # named here, it covers the scales' loads too
         if BITS:
             for i in tl.static_range(DEPTH // GROUP):
                 group = turn * (DEPTH // GROUP) + i
-                x = tl.trans(tl.load(Inputs + group * GROUP, live[:, None], 0.0))
-                values, scales = load_group(Weight, Scales, rows, group, IN // GROUP, BITS, x.dtype)
-                sums += tl.dot(values, x, input_precision="ieee") * scales[:, None]
+                x = tl.trans(tl.load(Inputs + group * GROUP, live[:, None], 0))
+                if Steps is None:
+                    values, scales = load_group(Weight, Scales, rows, group, IN // GROUP, PACKING, x.dtype)
+                    sums += tl.dot(values, x, input_precision="ieee") * scales[:, None]
+                else:
+                    values, scales = load_rotated_group(Weight, Scales, rows, group, IN // GROUP, BITS)
+                    sums += tl.dot(values, x, out_dtype=tl.int32).to(tl.float32) * scales[:, None]
         else:
             within = k >= 0 if IN % DEPTH == 0 else turn * DEPTH + k < IN
             x = tl.trans(tl.load(Inputs + turn * DEPTH, live[:, None] & within, 0.0))
@@ -120,11 +134,11 @@ def _product(
         sums = tl.zeros_like(sums)
         for part in tl.static_range(SPLITS):
             sums += tl.load(Parts + part * TOKENS * ROWS, live[None, :], 0.0, cache_modifier=".cg")
+    if Steps is not None:
+        sums *= (tl.load(Steps + token // FAN_OUT, live, 0.0) * codebook(BITS).unit)[None, :]
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(sums, (2, ROWS // 2, TOKENS)), (1, 2, 0)))
-        if LIMIT is not None:
-            gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
-        sums = gate * tl.sigmoid(gate) * up
+        sums = swiglu(gate, up, LIMIT)
     column = tile * sums.shape[0] + tl.arange(0, sums.shape[0])[:, None]
     tl.store(Out + token[None, :].to(tl.int64) * OUT + column, sums, live[None, :] & (column < OUT))
 
@@ -143,10 +157,16 @@ def product(
     limit: float | None = None,
     routes: Routes | None = None,
 ) -> Tensor:
-    """A gated matrix stacks a gate on an up projection, and gives silu(gate) * up."""
-    (tokens, inputs), rows = x.shape, matrix.rows // (routes.stacked if routes else 1)
-    fan_out, tables = (routes.fan_out, routes[:3]) if routes else (1, (None, None, None))
-    out = x.new_empty(tokens * fan_out, rows // (1 + gated))
+    """A gated matrix stacks a gate on an up projection, and gives silu(gate) * up.
+
+    If `x` is n times as wide as the matrix, each nth of the rows multiplies its own nth of `x`.
+    """
+    stacked, fan_out = (routes.stacked, routes.fan_out) if routes else (1, 1)
+    tokens, inputs, rows = len(x), matrix.inputs, matrix.rows // stacked
+    tables, diagonal = routes[:3] if routes else (None, None, None), x.shape[1] // inputs
+    out, steps, scales = x.new_empty(tokens * fan_out, rows // (1 + gated)), None, matrix.scales
+    if matrix.rotated and scales is not None:
+        (x, steps), scales = rotate_inputs(x), scales.view(torch.int32)
     blocks = len(routes.experts) if routes else triton.cdiv(tokens, tiling.tokens)
     tiles = blocks * triton.cdiv(rows, tiling.rows)
     depth = max(GROUP.value if matrix.bits else 16, min(tiling.depth, inputs & -inputs))
@@ -156,7 +176,8 @@ def product(
         size = tiles * tiling.splits * tiling.tokens * tiling.rows
         shared = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
     _product[(tiles * tiling.splits,)](
-        x, *matrix, out, *tables, *shared, tokens, out.shape[1], inputs, matrix.bits, gated, limit, fan_out,
+        x, steps, matrix.weight, scales, out, *tables, *shared, tokens, out.shape[1], inputs, matrix.packing,
+        matrix.bits, gated, limit, stacked, fan_out, diagonal,
         tiling.tokens, tiling.rows, depth, tiling.splits, tiling.stages,
         num_stages=tiling.stages, num_warps=tiling.warps, maxnreg=tiling.registers,
         launch_pdl=dependent_launch(),

@@ -64,7 +64,7 @@ def store(Target: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def _load(Source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def load(Source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Masked slots read as 0: they may hold stale NaNs, which a zero weight would not hide."""
     x = tl.load(Source, mask, 0, cache_modifier=".cg")
     if x.dtype == tl.uint8:
@@ -80,7 +80,7 @@ def _load(Source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def load_pair(
     Keys: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, DIM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    return _load(Keys, mask, dtype), _load(Keys + DIM, mask, dtype)
+    return load(Keys, mask, dtype), load(Keys + DIM, mask, dtype)
 
 
 def copy_slots_reference(source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:

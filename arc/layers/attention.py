@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from arc.cache.batch import Batch
 from arc.cache.readers import Readers
 from arc.kernels.heads import Heads
-from arc.kernels.weight_formats import expand
-from arc.layers.linear import Linear
+from arc.kernels.weight_codes import expand
+from arc.layers.linear import SplitInputs, SplitOutputs
 from arc.layers.norm import RMSNorm
 from arc.types.packing import Packing
+from arc.types.ranks import ALONE, Ranks
 from arc.types.stream import Stream
 
 
@@ -17,7 +18,8 @@ class Attention(nn.Module):
     """`layer` is the stream's place in the model's spec.
 
     `head_norm_eps` adds per-head norms of queries and keys, and with `value_norm` a weightless one of values.
-    With `queries_only` the stream is another layer's, and `forward` takes `Batch.readers()`.
+    With `queries_only` the stream is another layer's, and `forward` takes `Batch.readers()`. Each of the
+    `ranks` takes its share of the heads.
     """
 
     def __init__(
@@ -33,14 +35,18 @@ class Attention(nn.Module):
         scale: float | None = None,  # of the scores; by default, 1 / sqrt(head size)
         value_norm: bool = False,
         queries_only: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
         super().__init__()
-        self.stream, self.layer, self.scale = stream, layer, scale or stream.head_dim**-0.5
+        self.stream, self.layer, self.scale = stream.share(ranks), layer, scale or stream.head_dim**-0.5
         self._finish = (head_norm_eps or 0.0, value_norm, queries_only)
         queries, keys = stream.query_heads * stream.head_dim, stream.kv_heads * stream.head_dim
         parts = {"q_proj": queries} | ({} if queries_only else {"k_proj": keys, "v_proj": keys})
-        self.qkv_proj = Linear(hidden, parts, bias, packing)
-        self.o_proj = Linear(queries, hidden, bias if output_bias is None else output_bias, packing)
+        splits = dict.fromkeys(parts, ranks.at_most(stream.kv_heads)) | {"q_proj": ranks}
+        self.qkv_proj = SplitOutputs(hidden, parts, bias, packing, splits)
+        self.o_proj = SplitInputs(
+            queries, hidden, bias if output_bias is None else output_bias, packing, ranks
+        )
         self.q_norm = None if head_norm_eps is None else RMSNorm(stream.head_dim, head_norm_eps)
         self.k_norm = (
             None if head_norm_eps is None or queries_only else RMSNorm(stream.head_dim, head_norm_eps)

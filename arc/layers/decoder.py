@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
-from arc.kernels.linear import linear
 from arc.layers.attention import Attention
-from arc.layers.linear import Linear
+from arc.layers.linear import Head, tied_logits
 from arc.layers.model import CausalLM
 from arc.layers.norm import RMSNorm
 from arc.layers.rotary import rotary_turns
@@ -40,7 +39,8 @@ class Decoder(CausalLM):
         self._blocks = list(layers)
         self.layers = nn.ModuleList(self._blocks)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
+        tied = config.tie_word_embeddings
+        self.lm_head = None if tied else Head(config.hidden_size, config.vocab_size, config.ranks)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x, residual = self.embed_tokens(tokens), None
@@ -50,7 +50,9 @@ class Decoder(CausalLM):
         return self.norm(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(hidden) if self.lm_head else linear(hidden, self.embed_tokens.weight)
+        if self.lm_head:
+            return self.lm_head(hidden)
+        return tied_logits(hidden, self.embed_tokens.weight, self.config.ranks)
 
     def key_balance(self, layer: int) -> Tensor:
         block = self._blocks[layer]

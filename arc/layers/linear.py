@@ -1,6 +1,7 @@
-"""Projections, and the gated MLP made of them."""
+"""Projections, whole or split among ranks, and the gated MLP made of them. Sizes are the whole model's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,64 +11,139 @@ from arc.kernels.linear import linear, silu_gate
 from arc.kernels.narrow_linear import is_narrow, narrow_linear
 from arc.kernels.packed_linear import packed_linear
 from arc.kernels.weight_formats import Matrix
+from arc.layers.collectives import join_columns, sum_over
 from arc.types.packing import Packing
-from arc.weights.packed import FORMATS
+from arc.types.ranks import ALONE, Cut, Ranks
+from arc.weights.packed import FORMS
+from arc.weights.projection import Projection
+
+Outputs = int | Mapping[str, int]
 
 
 class Linear(nn.Module):
     """Given named `outputs`, it stacks those siblings of a checkpoint and computes them in one product."""
 
     def __init__(
-        self,
-        inputs: int,
-        outputs: int | Mapping[str, int],
-        bias: bool = False,
-        packing: Packing | None = None,
+        self, inputs: int, outputs: Outputs, bias: bool = False, packing: Packing | None = None
     ) -> None:
         super().__init__()
-        self.parts = {} if isinstance(outputs, int) else dict(outputs)
-        rows = outputs if isinstance(outputs, int) else sum(outputs.values())
-        self.format = FORMATS[packing] if packing else None
-        weight, scales = self.format.empty(rows, inputs) if self.format else Matrix(torch.empty(rows, inputs))
+        self.parts = {"": outputs} if isinstance(outputs, int) else dict(outputs)
+        self.part_cuts: dict[str, Cut] = {}
+        self.inputs, self.rows = inputs, sum(self.parts.values())
+        self.hold(packing)
+        self.bias = nn.Parameter(torch.empty(self.rows)) if bias else None
+
+    def hold(self, packing: Packing | None) -> None:
+        """Makes an empty matrix of this format."""
+        self.packing, shape = packing, (self.rows, self.inputs)
+        weight, scales, _ = FORMS[packing].empty(*shape) if packing else Matrix(torch.empty(shape))
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.scales = None if scales is None else nn.Parameter(scales, requires_grad=False)
-        self.bias = nn.Parameter(torch.empty(rows)) if bias else None
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.weight, self.scales)
+        return Matrix(self.weight, self.scales, self.packing)
 
     def forward(self, x: Tensor, gated: bool = False) -> Tensor:
-        if self.bias is not None:
-            y = (
-                packed_linear(x, self.matrix) + self.bias
-                if self.format
-                else F.linear(x, self.weight, self.bias)
-            )
+        return self._product(x, self.bias, gated)
+
+    def _product(self, x: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
+        if bias is not None:
+            y = packed_linear(x, self.matrix) + bias if self.packing else F.linear(x, self.weight, bias)
             return silu_gate(y) if gated else y
-        if self.format:
+        if self.packing:
             return packed_linear(x, self.matrix, gated)
         if is_narrow(self.weight) and not gated:
             return narrow_linear(x, self.weight)
         return linear(x, self.weight, gated)
 
-    def stored_parts(self, path: str) -> Iterator[tuple[str, Matrix, Tensor | None]]:
-        """Each part's name in a checkpoint, with its share of the matrix and of the bias."""
+    def projections(self, path: str, stored_name: Callable[[str], str]) -> Iterator[Projection]:
+        """Each part as a checkpoint knows it, with its share of the matrix and of the bias."""
         parent, start, matrix = path[: path.rfind(".") + 1], 0, self.matrix
-        for name, rows in ({parent + k: v for k, v in self.parts.items()} or {path: matrix.rows}).items():
-            yield (
-                name,
+        for part, rows in self.parts.items():
+            yield Projection(
+                partial(_tensor_name, stored_name, parent + part if part else path),
                 matrix.part(start, rows),
                 None if self.bias is None else self.bias[start : start + rows],
+                self.part_cuts.get(part),
             )
             start += rows
 
 
+def _tensor_name(stored_name: Callable[[str], str], projection: str, suffix: str) -> str:
+    return stored_name(f"{projection}.{suffix}")
+
+
+class SplitOutputs(Linear):
+    """Each rank computes its own span of every part's outputs. `ranks` may differ by part."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: Outputs,
+        bias: bool = False,
+        packing: Packing | None = None,
+        ranks: Ranks | Mapping[str, Ranks] = ALONE,
+    ) -> None:
+        parts = {"": outputs} if isinstance(outputs, int) else outputs
+        cuts = {part: Cut(0, ranks if isinstance(ranks, Ranks) else ranks[part]) for part in parts}
+        super().__init__(
+            inputs, {part: cuts[part].ranks.share(n) for part, n in parts.items()}, bias, packing
+        )
+        self.part_cuts = cuts
+
+
+class SplitInputs(Linear):
+    """Each rank takes its own span of the inputs, as `SplitOutputs` gives them, and all get the result."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        bias: bool = False,
+        packing: Packing | None = None,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        super().__init__(ranks.share(inputs), outputs, bias, packing)
+        self.ranks, self.part_cuts = ranks, {"": Cut(1, ranks)}
+
+    def forward(self, x: Tensor, gated: bool = False) -> Tensor:
+        return sum_over(self.ranks, self.term(x))
+
+    def term(self, x: Tensor) -> Tensor:
+        """This rank's term of the sum."""
+        return self._product(x, None if self.ranks.index else self.bias)
+
+
+class Head(SplitOutputs):
+    """Hidden states to the logits of the whole vocabulary."""
+
+    def __init__(self, hidden: int, vocab_size: int, ranks: Ranks = ALONE) -> None:
+        super().__init__(hidden, vocab_size, ranks=ranks.dividing(vocab_size))
+        self.ranks = ranks.dividing(vocab_size)
+
+    def forward(self, x: Tensor, gated: bool = False) -> Tensor:
+        return join_columns(self.ranks, super().forward(x))
+
+
+def tied_logits(hidden: Tensor, embeddings: Tensor, ranks: Ranks) -> Tensor:
+    """As a `Head` whose weight is the embedding table, which every rank holds whole."""
+    ranks = ranks.dividing(len(embeddings))
+    return join_columns(ranks, linear(hidden, embeddings[ranks.span(len(embeddings))]))
+
+
 class GatedMLP(nn.Module):
-    def __init__(self, hidden: int, width: int, bias: bool = False, packing: Packing | None = None) -> None:
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        bias: bool = False,
+        packing: Packing | None = None,
+        ranks: Ranks = ALONE,
+    ) -> None:
         super().__init__()
-        self.gate_up_proj = Linear(hidden, {"gate_proj": width, "up_proj": width}, bias, packing)
-        self.down_proj = Linear(width, hidden, bias, packing)
+        self.gate_up_proj = SplitOutputs(hidden, {"gate_proj": width, "up_proj": width}, bias, packing, ranks)
+        self.down_proj = SplitInputs(width, hidden, bias, packing, ranks)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gate_up_proj(x, gated=True))

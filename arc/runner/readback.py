@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,7 @@ class Readback:
         self._ids: list[str] = []
         self._tokens: Tensor | None = None
         self._scores: list[_Scores] = []
+        self._experts_used: Tensor | None = None
         self._done: torch.cuda.Event | None = None
 
     def add_draws(self, requests: list[Request], tokens: Tensor, logits: Tensor) -> None:
@@ -43,6 +45,9 @@ class Readback:
             _Scores(requests, of_prompt, [column.to("cpu", non_blocking=True) for column in columns])
         )
 
+    def add_experts(self, used: Tensor) -> None:
+        self._experts_used = used.to("cpu", non_blocking=True, copy=True)
+
     def seal(self, device: torch.device) -> "Readback":
         if device.type == "cuda":
             self._done = torch.cuda.current_stream().record_event()
@@ -52,7 +57,8 @@ class Readback:
         if self._done is not None:
             self._done.synchronize()
         tokens = [] if self._tokens is None else self._tokens.tolist()
-        result = StepResult({}, {}, {})
+        used = self._experts_used
+        result = StepResult({}, {}, {}, 0 if used is None else int(np.count_nonzero(used.numpy())))
         for request_id, token in zip(self._ids, tokens, strict=True):
             if token >= 0:
                 result.tokens.setdefault(request_id, []).append(token)

@@ -8,14 +8,16 @@ from arc.cache.cache import Cache
 from arc.cache.store import Decodes
 from arc.cache.transfer import upload
 from arc.kernels.sample import sample
+from arc.layers.collectives import as_the_first
+from arc.types.ranks import ALONE, Ranks
 from arc.types.step import Step
 
 
 class Rows:
     """A step reads its tokens and positions from here, so it can be launched before the last is read."""
 
-    def __init__(self, count: int, max_seq_len: int, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, count: int, max_seq_len: int, device: torch.device, ranks: Ranks = ALONE) -> None:
+        self.device, self.ranks = device, ranks
         self.padding = count  # the row that fills a graph's unused places; its length stays -1
         self.tokens = torch.zeros(count + 1, max_seq_len, dtype=torch.int32, device=device)
         self.lengths = torch.full((count + 1,), -1, device=device)  # tokens whose keys are cached
@@ -39,7 +41,7 @@ class Rows:
 
     def draw(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """The token that each row's settings and seed give at that position."""
-        return sample(logits, rows, self.settings, self.seeds, positions).int()
+        return as_the_first(self.ranks, sample(logits, rows, self.settings, self.seeds, positions).int())
 
     def apply(self, step: Step, cache: Cache) -> None:
         """Copies only what the step changes: new requests and new pages."""

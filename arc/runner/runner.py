@@ -11,6 +11,7 @@ from arc.cache.batch import Batch
 from arc.cache.cache import Cache
 from arc.cache.store import Chunk, Prefills
 from arc.cache.transfer import upload
+from arc.layers.experts import track_use
 from arc.layers.model import CausalLM
 from arc.runner.graphs import Graphs, Pass
 from arc.runner.logits import Draws, TokenMask, adjust
@@ -30,6 +31,7 @@ class Runner:
         self.model, self.cache, self.rows, self.limits, self.verifier = model, cache, rows, limits, verifier
         self.device = rows.device
         self.graphs: Graphs | None = None
+        self._experts_used = track_use(model)
         # Shown whole distributions of scored prompts, as (request id, first, logprobs [n, vocab]):
         # row i is that of prompt[first + i].
         self.observer: Callable[[str, int, Tensor], None] | None = None
@@ -44,6 +46,8 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, step: Step, masks: Mapping[str, TokenMask]) -> Readback:
+        if step.ring_bounds is not None:
+            step.counts["ring_resizes"] += self.cache.resize_rings(step.ring_bounds, self.rows.lengths)
         self.rows.apply(step, self.cache)
         readback = Readback()
         if not step.segments:
@@ -66,6 +70,10 @@ class Runner:
             drawn = self.rows.draw(adjusted, draws.rows, draws.positions)
             tokens = self._keep(drawn, draws, rows, drafts, graphs)
             readback.add_draws([segment.request for segment in draws.segments], tokens, logits)
+        if self._experts_used is not None:
+            if not chunks:
+                readback.add_experts(self._experts_used)
+            self._experts_used.zero_()
         return readback.seal(self.device)
 
     def forward(self, decoding: Tensor, drafts: int = 0, chunks: list[Segment] | None = None) -> Tensor:

@@ -15,6 +15,18 @@ from arc.runner.runner import SCORE_BLOCK, Runner
 from arc.types.request import MAX_TOP_LOGPROBS, Request, Sampling
 from arc.types.step import Admission, Segment, Step
 
+CHUNK_SIZES = (
+    16,
+    32,
+    64,
+    128,
+    256,
+    384,
+    512,
+    1024,
+    2048,
+)  # products choose their tiles by the number of tokens
+
 
 @torch.inference_mode()
 def warm_up(runner: Runner, step_tokens: int, page_size: int, depths: list[int]) -> int:
@@ -31,8 +43,7 @@ def warm_up(runner: Runner, step_tokens: int, page_size: int, depths: list[int])
     for drafts in depths:
         for size in buckets(max_seqs):
             runner.launch(*_step(runner, [], size, drafts)).wait()
-    # Products choose their tiles by the number of tokens.
-    for size in (2**power for power in range(4, 12) if 2**power <= min(step_tokens, longest)):
+    for size in (size for size in CHUNK_SIZES if size <= min(step_tokens, longest)):
         runner.launch(*_step(runner, [(0, size)], 0, 0, costly=True)).wait()
     # Prompts that fill the token budget, with every other row decoding.
     size = min(step_tokens, longest)

@@ -6,9 +6,18 @@ from typing import Any
 from arc.server.service import Service
 from arc.server.settings import ServerSettings
 from arc.server.wire import MAX_STOPS
+from arc.types.packing import BITS
 from arc.types.request import MAX_TOP_LOGPROBS
 
-_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "fp8": "fp8", "awq": "int4"}
+# The schema has no name for 3 or 2 bits, so those models state none.
+_PRECISIONS = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    "fp8": "fp8",
+    "awq": "int4",
+    "mxfp4": "fp4",
+}
 
 
 def openai_model(service: Service, created: int) -> dict[str, Any]:
@@ -24,7 +33,8 @@ def openai_model(service: Service, created: int) -> dict[str, Any]:
 def openrouter_model(service: Service, settings: ServerSettings, created: int) -> dict[str, Any]:
     """Version 2.4 of the provider schema, which rejects the whole entry for one unknown key."""
     options = service.config.options
-    formats = [part.name for part in service.config.spec.packed if part.name in _PRECISIONS]
+    packings = [part.packing for part in service.config.spec.weights if part.packing]
+    coarsest = min(packings, key=BITS.__getitem__) if packings else service.config.dtype
     context = service.limits.max_seq_len
 
     def pricing(**prices: str | None) -> dict[str, Any]:
@@ -37,7 +47,7 @@ def openrouter_model(service: Service, settings: ServerSettings, created: int) -
         "name": service.name.rstrip("/").rpartition("/")[2],
         "created": created,
         "hugging_face_id": "" if Path(options.model_id).is_dir() else options.model_id,
-        "quantization": _PRECISIONS[formats[0] if formats else service.config.dtype],
+        **({"quantization": _PRECISIONS[coarsest]} if coarsest in _PRECISIONS else {}),
         # Without prices or real weights there is nothing to sell, and the model stays hidden.
         "is_ready": settings.priced and not options.dummy_weights,
         **(

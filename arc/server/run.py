@@ -17,8 +17,9 @@ import structlog
 from aiohttp import web
 
 from arc.chat.grammar import THREAD_STACK_BYTES
+from arc.engine.announce import announce
 from arc.engine.client import EngineClient
-from arc.engine.config import EngineConfig, announce, resolve
+from arc.engine.config import EngineConfig, resolve
 from arc.engine.options import EngineOptions
 from arc.engine.telemetry import difference, log_lines
 from arc.server.app import Api

@@ -4,7 +4,7 @@ Each test also asserts, by a counter, that the mechanism that it is named after 
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +16,7 @@ from arc.testing.harness import (
     LENGTHS,
     distributions,
     engine_for,
+    held_bytes,
     kl,
     oracle_logprobs,
     prompts_of,
@@ -115,6 +116,28 @@ class Conformance(Parity):
         with nullcontext() if self.can_draft else pytest.raises(ArcError, match="draft model"):
             counters = run(draft=str(checkpoint), mtp_depth=3)
             assert counters.accepted_tokens > 0.5 * counters.draft_tokens > 0
+
+    def test_two_ranks(self, checkpoint: Path, twin: Path) -> None:
+        """On the CPU: a ragged batch in small chunks, with drafts, and then again from the prefix cache."""
+        options: dict[str, Any] = {"pa_block_size": self.page_size, "max_step_tokens": 150}
+        options |= {"draft": "ngram", "mtp_depth": 2}
+        alone = engine_for(checkpoint, **options)
+        if not alone.config.family.parallel:
+            with pytest.raises(ArcError, match="--tp"):
+                engine_for(checkpoint, tp=2, **options)
+            return
+        requests = requests_for(prompts_of(self.lengths), 8)
+        expected = alone.generate(requests)
+        with closing(engine_for(checkpoint, tp=2, **options)) as engine:
+            for _ in range(2):
+                outputs = engine.generate(requests)
+                assert worst_error(twin, requests, outputs) < SAME
+                assert [output.tokens for output in outputs] == [output.tokens for output in expected]
+            counters = engine.status().counters
+        assert (
+            counters.parallel_steps == counters.steps and counters.prefix_hit_tokens and counters.mixed_steps
+        )
+        assert held_bytes(engine.model) < held_bytes(alone.model)
 
     @pytest.mark.parametrize("cache_type", [name for name in CACHE_TYPES if name != "auto"])
     def test_cache_type(self, checkpoint: Path, exact: torch.Tensor, device: str, cache_type: str) -> None:

@@ -86,3 +86,7 @@ def distributions(
 
 def kl(reference: Tensor, other: Tensor) -> float:
     return (reference.exp() * (reference - other)).sum(-1).mean().item()
+
+
+def held_bytes(model: torch.nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())

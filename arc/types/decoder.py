@@ -1,13 +1,15 @@
 """The config.json fields that pre-norm decoders with rotary grouped-query attention have in common."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from arc.types.errors import ArcError
-from arc.types.model import ModelSpec
-from arc.types.packing import BLOCK, Packing, packed_weights, read_packing
+from arc.types.model import ModelSpec, Routing, Weights
+from arc.types.packing import BLOCK, EXPERTS_KEY, Packing, Requantised, read_packing
+from arc.types.ranks import ALONE, RANKS_KEY, Ranks, rank_counts
 from arc.types.stream import Stream
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -54,6 +56,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     attention_bias: bool = False
     tie_word_embeddings: bool = False
     packing: Packing | None = None
+    requantised: Requantised | None = msgspec.field(default=None, name=EXPERTS_KEY)
+    ranks: Ranks = msgspec.field(default=ALONE, name=RANKS_KEY)
 
     @classmethod
     def read(cls: type[Config], raw: Mapping[str, Any]) -> Config:
@@ -72,17 +76,40 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ArcError(f"Arc cannot serve this config.json: {error}") from None
         if config.num_attention_heads % config.num_key_value_heads:
             raise ArcError("config.json: num_attention_heads must be a multiple of num_key_value_heads")
-        if config.packing and (odd := [width for width in config.widths() if width % BLOCK]):
-            raise ArcError(
-                f"{config.packing} weights need widths that are multiples of {BLOCK}, not {odd[0]}"
-            )
+        for packing, widths in config.widths(1):
+            if packing and (odd := [width for width in widths if width % BLOCK]):
+                raise ArcError(f"{packing} weights need widths that are multiples of {BLOCK}, not {odd[0]}")
         return config
 
-    def widths(self) -> list[int]:
-        """Every side of the layers' projections."""
-        heads = (self.num_attention_heads, self.num_key_value_heads)
-        mlps = (self.mlp(layer).width for layer in range(self.num_hidden_layers))
-        return [self.hidden_size, *(count * self.head_dim for count in heads), *mlps]
+    @property
+    def mlps(self) -> list[Mlp]:
+        return [self.mlp(layer) for layer in range(self.num_hidden_layers)]
+
+    def mlp_packing(self, mlp: Mlp) -> Packing | None:
+        return self.requantised.packing if self.requantised and mlp.experts > 1 else self.packing
+
+    def widths(self, ranks: int) -> list[tuple[Packing | None, list[int]]]:
+        """Every side of the projections that one of so many ranks holds, with their formats."""
+        heads = (self.num_attention_heads // ranks, max(1, self.num_key_value_heads // ranks))
+        return [
+            (self.packing, [self.hidden_size, *(count * self.head_dim for count in heads)]),
+            *(
+                (self.mlp_packing(mlp), [self.hidden_size, mlp.width // (ranks if mlp.experts == 1 else 1)])
+                for mlp in set(self.mlps)
+            ),
+        ]
+
+    def divides(self, ranks: int) -> bool:
+        """Ranks share out the heads, and each MLP's experts or else its width."""
+        sizes = [
+            self.num_attention_heads,
+            *(mlp.width if mlp.experts == 1 else mlp.experts for mlp in self.mlps),
+        ]
+        return (
+            all(size % ranks == 0 for size in sizes)
+            and max(ranks, self.num_key_value_heads) % min(ranks, self.num_key_value_heads) == 0
+            and all(w % BLOCK == 0 for packing, widths in self.widths(ranks) if packing for w in widths)
+        )
 
     def mlp(self, layer: int) -> Mlp:
         return Mlp(self.intermediate_size)
@@ -100,18 +127,33 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def spec(self) -> ModelSpec:
         """Parameter counts leave out norms, biases and routers, which are under a hundredth of them."""
-        attention = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
-        mlps = [self.mlp(layer) for layer in range(self.num_hidden_layers)]
-        held = self.hidden_size * sum(attention + 3 * mlp.width * mlp.experts for mlp in mlps)
-        read = self.hidden_size * sum(attention + 3 * mlp.width * mlp.active for mlp in mlps)
-        table, rope, positions = self.vocab_size * self.hidden_size, self.rope, self.max_position_embeddings
+        hidden, count, rope, positions = (
+            self.hidden_size,
+            self.ranks.count,
+            self.rope,
+            self.max_position_embeddings,
+        )
+        streams = tuple(self.stream(layer).share(self.ranks) for layer in range(self.num_hidden_layers))
+        attention = sum(2 * (s.query_heads + s.kv_heads) * s.head_dim * hidden for s in streams)
+        table = self.vocab_size * hidden
+        head = table // self.ranks.dividing(self.vocab_size).count
+        weights = [Weights(None, table + head * (not self.tie_word_embeddings), head)]
+        weights.append(Weights(self.packing, attention, attention))
+        routing = None
+        for mlp, layers in Counter(self.mlps).items():
+            size, packing = 3 * hidden * mlp.width, self.mlp_packing(mlp)
+            weights.append(Weights(packing, *(layers * size * n // count for n in (mlp.experts, mlp.active))))
+            if mlp.experts > 1:
+                routing = Routing(
+                    layers, mlp.experts, mlp.active, mlp.experts // count, Weights(packing, size, 0)
+                )
         if rope.rope_type == "yarn":
             positions = max(positions, int(rope.factor * rope.original_max_position_embeddings))
         return ModelSpec(
             vocab_size=self.vocab_size,
             max_positions=positions,
-            streams=tuple(self.stream(layer) for layer in range(self.num_hidden_layers)),
-            parameters=held + table * (1 if self.tie_word_embeddings else 2),
-            parameters_per_step=read + table,
-            packed=packed_weights(self.packing, held, read),
+            streams=streams,
+            weights=tuple(weights),
+            routing=routing,
+            rank_counts=rank_counts(self.divides),
         )

@@ -2,31 +2,65 @@
 
 from msgspec import Struct
 
-from arc.types.packing import PackedWeights
+from arc.types.packing import Packing, bytes_each
 from arc.types.stream import Stream
 
 
+class Weights(Struct, frozen=True):
+    """Some of a model's parameters, in one format."""
+
+    packing: Packing | None  # None is the model's dtype
+    held: int  # tied tensors count once
+    read: int  # by a decode step of one token, so without an embedding table
+
+    def bytes_each(self, itemsize: int) -> float:
+        return bytes_each(self.packing) if self.packing else itemsize
+
+
+class Routing(Struct, frozen=True):
+    """The routed experts."""
+
+    layers: int
+    experts: int  # in each of those layers
+    active: int  # for each token
+    held: int  # of `experts`, on this rank
+    expert: Weights  # one of them
+
+    def surplus_bytes(self, distinct: float, itemsize: int) -> float:
+        """What a step that reads so many in each layer reads beyond `ModelSpec.weight_bytes_per_step`."""
+        return (
+            self.layers * (distinct - self.uniform(1)) * self.expert.held * self.expert.bytes_each(itemsize)
+        )
+
+    def uniform(self, tokens: float) -> float:
+        """How many of those held a step would read in each layer, if its tokens chose at random."""
+        return self.held * (1 - (1 - self.active / self.experts) ** tokens)
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
+    """Under `--tp` the streams and weights are those of one rank."""
+
     vocab_size: int
     max_positions: int
     streams: tuple[Stream, ...]  # in the order of the layers that own them
-    parameters: int  # held in memory; tied tensors count once
-    parameters_per_step: int  # read by one decode step, so without an untied embedding table
-    packed: tuple[PackedWeights, ...] = ()  # those of the above that are not held in the model's dtype
+    weights: tuple[Weights, ...]
+    routing: Routing | None = None
+    rank_counts: tuple[int, ...] = (1,)  # those that divide the model
     shares_streams: bool = False  # some layers only read other layers' streams, through `Batch.readers`
     mtp: "ModelSpec | None" = None  # the checkpoint's own drafting block, which is loaded only when asked for
-    # Defaults that suit this model better than Arc's own, each with the reason that start-up gives.
+    # A cache type that suits this model better than Arc's own default, with the reason that start-up gives.
     default_cache_type: tuple[str, str] | None = None
-    default_seq_len: tuple[int, str] | None = None
     notices: tuple[str, ...] = ()  # what else start-up should say of this checkpoint
 
+    @property
+    def parameters(self) -> int:
+        return sum(part.held for part in self.weights)
+
     def weight_bytes(self, itemsize: int) -> int:
-        saved = sum(part.parameters * (itemsize - part.bytes_each) for part in self.packed)
-        return self.parameters * itemsize - int(saved)
+        return int(sum(part.held * part.bytes_each(itemsize) for part in self.weights))
 
     def weight_bytes_per_step(self, itemsize: int) -> int:
-        saved = sum(part.parameters_per_step * (itemsize - part.bytes_each) for part in self.packed)
-        return self.parameters_per_step * itemsize - int(saved)
+        return int(sum(part.read * part.bytes_each(itemsize) for part in self.weights))
 
     @property
     def max_rollback(self) -> int | None:

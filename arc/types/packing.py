@@ -7,10 +7,16 @@ from msgspec import Struct
 
 from arc.types.errors import ArcError
 
-Packing = Literal["fp8", "awq"]
+Packing = Literal["fp8", "awq", "mxfp4", "rotated3", "rotated2"]
 
 BLOCK = 128  # every side of a packed matrix is a multiple of this
-_BYTES_EACH = {"fp8": 1 + 4 / BLOCK**2, "awq": 0.5 + 4 / BLOCK}
+BITS: dict[Packing, int] = {"fp8": 8, "awq": 4, "mxfp4": 4, "rotated3": 3, "rotated2": 2}
+# Arc's own formats, by the value of `--expert-bits` that requantises a model's routed experts to them.
+ROTATED: dict[int, Packing] = {3: "rotated3", 2: "rotated2"}
+# Under this key of a model's config stands `Requantised`: `arc convert` writes it, and the engine adds it.
+EXPERTS_KEY = "arc_experts"
+EXPERTS_FORMAT = "arc-experts/1"
+_SCALE_BYTES = {"fp8": 4 / BLOCK, "awq": 4, "mxfp4": 4, "rotated3": 2, "rotated2": 2}  # per row and group
 # Per key of `quantization_config`: what its absence means, and the one value that is supported.
 _SETTINGS: dict[str, dict[str, tuple[object, object]]] = {
     "fp8": {
@@ -27,17 +33,17 @@ _SETTINGS: dict[str, dict[str, tuple[object, object]]] = {
 }
 
 
-class PackedWeights(Struct, frozen=True):
-    """Those of a model's parameters that stay in one packed format."""
+class Requantised(Struct, frozen=True):
+    format: str
+    bits: Literal[2, 3]
 
-    name: str
-    bytes_each: float  # scales and zeros included
-    parameters: int
-    parameters_per_step: int
+    @property
+    def packing(self) -> Packing:
+        return ROTATED[self.bits]
 
 
-def packed_weights(packing: Packing | None, parameters: int, per_step: int) -> tuple[PackedWeights, ...]:
-    return (PackedWeights(packing, _BYTES_EACH[packing], parameters, per_step),) if packing else ()
+def bytes_each(packing: Packing) -> float:
+    return BITS[packing] / 8 + _SCALE_BYTES[packing] / BLOCK
 
 
 def read_packing(config: Mapping[str, Any]) -> Packing | None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from arc.types.model import Routing
 from flags import FlagState
 
 
@@ -27,6 +28,7 @@ class Counters(Struct, kw_only=True):
     decoded_sequences: int = 0  # really in the step
     length_buckets: int = 0  # sets of sequences that had to take turns; 1 under ragged admission
     context_tokens: int = 0  # the lengths of the decoded sequences
+    expert_reads: int = 0  # distinct experts, summed over the layers, of the decode steps that are not mixed
 
     draft_tokens: int = 0
     accepted_tokens: int = 0
@@ -38,6 +40,7 @@ class Counters(Struct, kw_only=True):
     overlapped_steps: int = 0  # launched before the step ahead of them was read
     turboquant_steps: int = 0  # on TurboQuant storage, paged or eager
     eager_turboquant_steps: int = 0
+    parallel_steps: int = 0  # shared by a group of ranks
     pinned_steps: int = 0  # on rings of a constant width
     ring_resizes: int = 0  # times that an unpinned ring took another width
 
@@ -68,7 +71,10 @@ class Status(Struct, frozen=True, kw_only=True):
     device: str  # "cpu", or the GPU's name
     dtype: str
     max_seqs: int
-    weight_bytes_per_step: int
+    tp: int = 1  # the weights, the routing and the cache are those of the first rank
+    expert_bits: int | None = None
+    weight_bytes_per_step: int  # with one token's experts
+    routing: Routing | None = None
     flags: list[FlagState]
     unused_flags: tuple[str, ...] = ()  # those that have no bearing on this model
     cache: CacheStatus

@@ -41,6 +41,8 @@ class Step:
     page_writes: list[PageWrite] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     drafts: int = 0  # for each segment that decodes
+    # For unpinned rings: the least and the most that each row's length may be before and after the step.
+    ring_bounds: list[tuple[int, int]] | None = None
     counts: Counter[str] = field(default_factory=Counter)  # added to the engine's counters when it is read
 
 
@@ -50,3 +52,4 @@ class StepResult(NamedTuple):
     tokens: dict[str, list[int]]
     logprobs: dict[str, list[Logprob]]  # may go on past the tokens, for rejected drafts
     prompt_logprobs: dict[str, list[Logprob]]
+    expert_reads: int = 0  # distinct experts, summed over the layers

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+from arc.types.ranks import ALONE, Ranks
 
 
 class Ring(Struct, frozen=True, kw_only=True):
@@ -47,6 +49,13 @@ class Stream(Struct, frozen=True, kw_only=True):
     stride: int = 1  # only vectors can have another
     rotary_dim: int = 0  # a latent's last channels, which f8e4m3 keeps in 16 bits
     ring: Ring | None = None
+    kv_ranks: Ranks = ALONE  # which of the model's KV heads these are; `share` sets it
+
+    def share(self, ranks: Ranks) -> "Stream":
+        """What one rank holds of a stream of heads. With fewer KV heads than ranks, several hold each."""
+        kv = ranks.at_most(self.kv_heads)
+        query_heads, kv_heads = ranks.share(self.query_heads), kv.share(self.kv_heads)
+        return structs.replace(self, query_heads=query_heads, kv_heads=kv_heads, kv_ranks=kv)
 
     @property
     def values_per_token(self) -> int:

@@ -3,18 +3,20 @@
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from arc.progress import progress_bar
 from arc.types.errors import ArcError
-from arc.weights.checkpoint import Checkpoint
-from arc.weights.shard import StoredTensor, read_header
+from arc.types.ranks import ALONE, Cut
+from arc.weights.shard import StoredTensor
 
 CHUNK_BYTES = 32 * 2**20
 MAX_READERS = 8
@@ -31,104 +33,138 @@ DTYPES = PLAIN_FLOATS | {
 }
 
 
-class Conversion(NamedTuple):
-    """Makes one target from tensors that a checkpoint stores in another form."""
+class Source(NamedTuple):
+    """What is read of a stored tensor: all of it, or with a `cut` the part that has this shape."""
 
-    sources: dict[str, Tensor]  # by stored name, a meta tensor of the shape and type that `convert` takes
-    convert: Callable[..., Tensor]  # given the sources in order, on the target's device
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    cut: Cut | None = None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        axis, ranks = self.cut or Cut(0, ALONE)
+        return tuple(size * ranks.count if i == axis else size for i, size in enumerate(self.shape))
 
 
-Conversions = Callable[[Mapping[str, StoredTensor]], dict[str, Conversion]]
+class Load(NamedTuple):
+    """Fills some of a model's tensors from some of a checkpoint's."""
+
+    sources: dict[str, Source]
+    targets: tuple[Tensor, ...]
+    # Given the sources in order, on the targets' device. Without it the one source is the one target.
+    convert: Callable[..., Sequence[Tensor]] | None = None
+
+    @classmethod
+    def copy(cls, name: str, target: Tensor, cut: Cut | None = None) -> "Load":
+        return cls({name: Source(tuple(target.shape), target.dtype, cut)}, (target.detach(),))
 
 
-def load_weights(
-    checkpoint: Checkpoint,
-    targets: dict[str, Tensor],
-    ignored: Callable[[str], bool],
-    conversions: Conversions = lambda stored: {},
+def check_headers(
+    model_id: str, stored: Mapping[str, StoredTensor], loads: Sequence[Load], ignored: Callable[[str], bool]
 ) -> None:
-    """Copies each named tensor into its target. Every header is checked before anything is copied.
-
-    `conversions` sees the headers, and names the targets that are not plain copies.
-
-    Threads read the files in chunks, each through one pinned buffer of its own, so the host never holds more
-    than a few chunks however large the model is.
-    """
-    stored = [tensor for path in checkpoint.weight_files() for tensor in read_header(path)]
-    by_name = {tensor.name: tensor for tensor in stored}
-    converted = conversions(by_name)
-    copied = {name: target for name, target in targets.items() if name not in converted}
-    expected = copied | {name: like for each in converted.values() for name, like in each.sources.items()}
-    wanted = [tensor for tensor in stored if tensor.name in expected or not ignored(tensor.name)]
-    if problems := _mismatches(wanted, expected):
+    """Refuses a checkpoint that lacks a source or holds it in another form, or that has more."""
+    sources = {name: source for load in loads for name, source in load.sources.items()}
+    problems = [f"{name} is missing" for name in sources if name not in stored]
+    for name, tensor in stored.items():
+        if (source := sources.get(name)) is None:
+            problems += [] if ignored(name) else [f"{tensor.name} is unexpected"]
+        elif tensor.shape != source.stored_shape:
+            problems.append(f"{tensor.name} has shape {list(tensor.shape)}, not {list(source.stored_shape)}")
+        elif DTYPES.get(tensor.dtype) != source.dtype and not (
+            tensor.dtype in (*PLAIN_FLOATS, "F8_E8M0") and source.dtype in PLAIN_FLOATS.values()
+        ):
+            problems.append(
+                f"{tensor.name} is stored as {tensor.dtype}, which cannot be read as {source.dtype}"
+            )
+    if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-        raise ArcError(
-            f"{checkpoint.model_id} does not match its config.json: {'; '.join(problems[:5])}{more}"
-        )
+        raise ArcError(f"{model_id} does not match its config.json: {'; '.join(problems[:5])}{more}")
 
-    largest = max((size for t in wanted for _, _, size, _ in _chunks(t, expected[t.name])), default=0)
-    reader = threading.local()
 
-    @torch.inference_mode()
-    def copy(tensor: StoredTensor, offset: int, size: int, target: Tensor) -> int:
-        if not hasattr(reader, "buffer"):
-            reader.buffer = torch.empty(largest, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda)
-        buffer = reader.buffer[:size]
-        with tensor.path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(buffer.numpy()) != size:
-                raise ArcError(f"{tensor.path} was truncated while it was being read")
-        # The copy blocks, so the buffer is free again when it returns.
-        target.copy_(buffer.view(DTYPES[tensor.dtype]).view(target.shape))
-        return size
-
-    @torch.inference_mode()
-    def convert(conversion: Conversion, target: Tensor) -> int:
-        sources = {name: torch.empty_like(x, device=target.device) for name, x in conversion.sources.items()}
-        size = sum(copy(*chunk) for name, x in sources.items() for chunk in _chunks(by_name[name], x))
-        target.copy_(conversion.convert(*sources.values()).reshape(target.shape))
-        return size
-
-    plain = [chunk for t in wanted if t.name in copied for chunk in _chunks(t, copied[t.name].detach())]
-    jobs = [partial(copy, *chunk) for chunk in plain]
-    jobs += [partial(convert, conversion, targets[name].detach()) for name, conversion in converted.items()]
+def load_weights(stored: Mapping[str, StoredTensor], loads: Sequence[Load]) -> None:
+    """Runs loads whose headers have been checked, in threads."""
+    reader = Reader(stored)
+    jobs: list[Callable[[], int]] = []
+    for load in loads:
+        if load.convert:
+            jobs.append(partial(_convert, reader, load))
+        else:
+            ((name, source),) = load.sources.items()
+            jobs += reader.chunks(name, source, load.targets[0])
+    device = loads[0].targets[0].device
+    total = sum(reader.size(name, source) for load in loads for name, source in load.sources.items())
     with (
-        progress_bar("Loading weights", sum(tensor.size for tensor in wanted)) as advance,
-        ThreadPoolExecutor(min(MAX_READERS, os.cpu_count() or 1)) as pool,
+        progress_bar("Loading weights", total) as advance,
+        # A new thread's current GPU is the first, whichever this process uses.
+        ThreadPoolExecutor(
+            min(MAX_READERS, os.cpu_count() or 1),
+            initializer=partial(torch.cuda.set_device, device) if device.type == "cuda" else None,
+        ) as pool,
     ):
         for size in pool.map(lambda job: job(), jobs):
             advance(size)
 
 
-def _mismatches(stored: list[StoredTensor], targets: dict[str, Tensor]) -> list[str]:
-    problems = []
-    seen: set[str] = set()
-    for tensor in stored:
-        name, target = tensor.name, targets.get(tensor.name)
-        if target is None:
-            problems.append(f"{name} is unexpected")
-        elif name in seen:
-            problems.append(f"{name} is in more than one file")
-        elif tensor.shape != tuple(target.shape):
-            problems.append(f"{name} has shape {list(tensor.shape)}, not {list(target.shape)}")
-        elif DTYPES.get(tensor.dtype) != target.dtype and not (
-            tensor.dtype in PLAIN_FLOATS and target.dtype in PLAIN_FLOATS.values()
-        ):
-            problems.append(f"{name} is stored as {tensor.dtype}, which cannot be read as {target.dtype}")
-        seen.add(name)
-    return [f"{name} is missing" for name in targets if name not in seen] + problems
+@torch.inference_mode()
+def _convert(reader: "Reader", load: Load) -> int:
+    assert load.convert
+    sources = [reader.read(name, source, load.targets[0].device) for name, source in load.sources.items()]
+    for target, values in zip(load.targets, load.convert(*sources), strict=True):
+        target.copy_(values.reshape(target.shape))
+    return sum(reader.size(name, source) for name, source in load.sources.items())
 
 
-def _chunks(tensor: StoredTensor, target: Tensor) -> Iterator[tuple[StoredTensor, int, int, Tensor]]:
-    """Runs of whole rows, as (tensor, offset in its file, bytes, destination)."""
-    if not tensor.size:
-        return
-    target = torch.atleast_1d(target)
-    row_bytes = tensor.size // len(target)
-    rows = max(1, CHUNK_BYTES // row_bytes)
-    for start in range(0, len(target), rows):
-        part = target[start : start + rows]
-        yield tensor, tensor.offset + start * row_bytes, len(part) * row_bytes, part
+class Reader:
+    """Each thread reads through one pinned buffer, so the host holds a few chunks however large the model."""
+
+    def __init__(self, stored: Mapping[str, StoredTensor]) -> None:
+        self._stored, self._thread = stored, threading.local()
+
+    def size(self, name: str, source: Source) -> int:
+        return self._stored[name].size // (source.cut.ranks.count if source.cut else 1)
+
+    def read(self, name: str, source: Source, device: torch.device) -> Tensor:
+        values = torch.empty(source.shape, dtype=source.dtype, device=device)
+        for chunk in self.chunks(name, source, values):
+            chunk()
+        return values
+
+    def chunks(self, name: str, source: Source, target: Tensor) -> Iterator[Callable[[], int]]:
+        """Jobs that each copy a run of whole rows, and return its bytes."""
+        tensor, target = self._stored[name], torch.atleast_1d(target)
+        if not tensor.size:
+            return
+        axis, ranks = source.cut or Cut(0, ALONE)
+        row_bytes = self.size(name, source) // len(target)
+        stride, first = (row_bytes * ranks.count, row_bytes) if axis else (row_bytes, row_bytes * len(target))
+        rows = max(1, CHUNK_BYTES // row_bytes)
+        for start in range(0, len(target), rows):
+            offset = tensor.offset + ranks.index * first + start * stride
+            yield partial(self._copy, tensor, offset, row_bytes, stride, target[start : start + rows])
+
+    @torch.inference_mode()
+    def _copy(self, tensor: StoredTensor, offset: int, row_bytes: int, stride: int, target: Tensor) -> int:
+        size = len(target) * row_bytes
+        if len(getattr(self._thread, "buffer", ())) < size:
+            self._thread.buffer = torch.empty(
+                size, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda
+            )
+        buffer = self._thread.buffer[:size]
+        with tensor.path.open("rb") as file:
+            if stride == row_bytes:
+                file.seek(offset)
+                whole = file.readinto(buffer.numpy()) == size
+            elif whole := os.fstat(file.fileno()).st_size >= tensor.offset + tensor.size:
+                # Some columns of each row. A mapping saves a system call for every one of them.
+                mapped = np.memmap(file, np.uint8, "r", offset, (len(target) - 1) * stride + row_bytes)
+                np.copyto(
+                    buffer.view(-1, row_bytes).numpy(), sliding_window_view(mapped, row_bytes)[::stride]
+                )
+        if not whole:
+            raise ArcError(f"{tensor.path} was truncated while it was being read")
+        # The copy blocks, so the buffer is free again when it returns.
+        target.copy_(buffer.view(DTYPES[tensor.dtype]).view(target.shape))
+        return size
 
 
 @torch.inference_mode()

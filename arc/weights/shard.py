@@ -1,6 +1,7 @@
 """Where each tensor lies in a safetensors file."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,3 +41,12 @@ def read_header(path: Path) -> list[StoredTensor]:
             StoredTensor(name, path, entry["dtype"], tuple(entry["shape"]), data_start + start, end - start)
         )
     return tensors
+
+
+def read_headers(paths: Iterable[Path], rename: Callable[[str], str] = str) -> dict[str, StoredTensor]:
+    """Every tensor of these files, under what `rename` makes of its name."""
+    stored: dict[str, StoredTensor] = {}
+    for tensor in (tensor for path in paths for tensor in read_header(path)):
+        if (other := stored.setdefault(rename(tensor.name), tensor)) is not tensor:
+            raise ArcError(f"{tensor.name} is stored twice: in {other.path} and in {tensor.path}")
+    return stored

@@ -42,6 +42,7 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
             model_types=("deepseek_v4",),
             describe=lambda config: V4Config.read(config).spec(),
             build=_build,
+            parallel=True,
             chat=chat_format,
             quantisations=("fp8",),
             ring_pin=XS_PIN_WINDOW,

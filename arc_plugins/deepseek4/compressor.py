@@ -1,15 +1,18 @@
-"""Pooling groups of tokens into entries, and choosing which entries a query reads."""
+"""Pooling groups of tokens into entries."""
 
 import torch
-import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
+from arc.cache.ring import RingLayer
+from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
 from arc.layers.linear import Linear
 from arc.layers.norm import RMSNorm
-from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config, xs_window
+from arc_plugins.deepseek4.config import V4Config, xs_window
 from arc_plugins.deepseek4.precision import wide_parameter, wide_product
-from arc_plugins.deepseek4.rotary import turn, turns_of
+from arc_plugins.deepseek4.rotary import Norm, turn, turns_of
 
 
 class Compressor(nn.Module):
@@ -25,18 +28,26 @@ class Compressor(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> None:
         """Writes an entry for each group that these tokens close."""
-        spans = batch.ring(self.raw).exchange(wide_product(x, self.proj.weight))
-        if not len(spans):
-            return
-        values, scores = spans.unflatten(1, (-1, self.ratio)).chunk(2, -1)  # [entries, groups, ratio, width]
-        scores = scores + self.ape
-        if self.ratio == INDEXED_RATIO:
-            first = batch.tokens.closing(self.ratio).positions < self.ratio
-            scores[:, 0].masked_fill_(first[:, None, None], -torch.inf)
-            values, scores = _overlap(values), _overlap(scores)
-        pooled = (values.flatten(1, 2) * scores.flatten(1, 2).softmax(1)).sum(1)
-        turns = turns_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
-        batch.vectors(self.entries).write(turn(self.norm(pooled.to(x.dtype), None)[0], turns))
+        ring, rows = batch.ring(self.raw), wide_product(x, self.proj.weight)
+        if len(batch.tokens.closing(self.ratio).rows):
+            turns = turns_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
+            pooled = pool(rows, ring, self.ape, x.dtype)
+            batch.vectors(self.entries).write(turn(pooled, turns, Norm(self.norm.eps, self.norm.weight)))
+        ring.write(rows)
+
+
+def pool_reference(rows: Tensor, ring: RingLayer, ape: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each closing token's span of values, weighted channel by channel by a softmax of their scores."""
+    ratio = len(ape)
+    values, scores = (
+        ring.spans(rows).unflatten(1, (-1, ratio)).chunk(2, -1)
+    )  # [entries, groups, ratio, width]
+    scores = scores + ape
+    if values.shape[1] == 2:
+        first = ring.tokens.closing(ratio).positions < ratio
+        scores[:, 0].masked_fill_(first[:, None, None], -torch.inf)
+        values, scores = _overlap(values), _overlap(scores)
+    return (values.flatten(1, 2) * scores.flatten(1, 2).softmax(1)).sum(1).to(dtype)
 
 
 def _overlap(rows: Tensor) -> Tensor:
@@ -45,26 +56,42 @@ def _overlap(rows: Tensor) -> Tensor:
     return torch.stack([for_next[:, 0], for_own[:, 1]], 1)
 
 
-class Indexer(nn.Module):
-    def __init__(self, config: V4Config, stream: int) -> None:
-        super().__init__()
-        self.heads, self.dim, self.top = config.index_n_heads, config.index_head_dim, config.index_topk
-        self.compressor = Compressor(config, INDEXED_RATIO, self.dim, stream)
-        self.wq_b = Linear(config.q_lora_rank, self.heads * self.dim)
-        self.weights_proj = Linear(config.hidden_size, self.heads)
+@triton.jit
+def _pool(
+    Rows: tl.tensor, Buffer: tl.tensor, Fed: tl.tensor, StepIndex: tl.tensor, Slots: tl.tensor,
+    Positions: tl.tensor, Ape: tl.tensor, Out: tl.tensor, RATIO: tl.constexpr, GROUPS: tl.constexpr,
+    DIM: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    SPAN: tl.constexpr = GROUPS * RATIO
+    WIDTH: tl.constexpr = GROUPS * DIM
+    entry, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place = tl.arange(0, SPAN)[:, None]
+    column = place // RATIO * DIM + channel[None, :]
+    await_inputs()
+    release_next()
+    pooled, last = tl.zeros([BLOCK], tl.float32), tl.load(Positions + entry)
+    if last >= 0:  # most decoding rows close no group
+        at, live = entry * SPAN + place, (last + place >= SPAN - 1) & (channel[None, :] < DIM)
+        fed = tl.load(Fed + at)
+        Row = (
+            tl.where(fed, Rows, Buffer)
+            + tl.where(fed, tl.load(StepIndex + at), tl.load(Slots + at)) * 2 * WIDTH
+        )
+        scores = tl.load(Row + WIDTH + column, live, -1e30) + tl.load(
+            Ape + place % RATIO * WIDTH + column, live, 0.0
+        )
+        shares = tl.exp(scores - tl.max(scores, 0, keep_dims=True))
+        pooled = tl.sum(shares * tl.load(Row + column, live, 0.0), 0) / tl.sum(shares, 0)
+    tl.store(Out + entry * DIM + channel, pooled, channel < DIM)
 
-    def forward(self, x: Tensor, low_rank_queries: Tensor, turns: Tensor, batch: Batch) -> Tensor:
-        """The entries [tokens, index_topk] that each token reads, best first, and then -1."""
-        self.compressor(x, batch)
-        keys = batch.vectors(self.compressor.entries)
-        queries = turn(self.wq_b(low_rank_queries).unflatten(1, (self.heads, self.dim)), turns[:, None])
-        # The published scale of these weights is positive, so it cannot change the order.
-        weights = wide_product(x, self.weights_proj.weight)
-        chosen = []
-        for tile, count in keys.tiles(token_bytes=8 * self.top, entry_bytes=4 * (self.dim + self.heads + 16)):
-            entries = keys.complete(tile, count)
-            matches = wide_product(queries[tile], keys.read(tile, entries)).relu_()
-            scores = (weights[tile, None] @ matches)[:, 0].masked_fill_(entries < 0, -torch.inf)
-            best = entries.gather(1, scores.topk(min(self.top, count)).indices)
-            chosen.append(F.pad(best, (0, self.top - best.shape[1]), value=-1))
-        return torch.cat(chosen)
+
+@kernel_for(pool_reference)
+def pool(rows: Tensor, ring: RingLayer, ape: Tensor, dtype: torch.dtype) -> Tensor:
+    ratio, plan, groups = len(ape), ring.plan, ring.store.ring.groups
+    positions, dim = ring.tokens.closing(ratio).positions, ape.shape[1] // groups
+    out, block = rows.new_empty(len(positions), dim, dtype=dtype), 128 if ratio < 32 else 32
+    _pool[len(out), triton.cdiv(dim, block)](
+        rows, ring.buffer, plan.fed, plan.step_index, plan.read_slots, positions, ape, out, ratio, groups,
+        dim, block, launch_pdl=dependent_launch(),
+    )  # fmt: skip
+    return out

@@ -7,12 +7,13 @@ import msgspec
 
 from arc.types.decoder import Rope, Size
 from arc.types.errors import ArcError
-from arc.types.model import ModelSpec
+from arc.types.model import ModelSpec, Routing, Weights
+from arc.types.packing import BLOCK, EXPERTS_KEY, Packing, Requantised
+from arc.types.ranks import ALONE, RANKS_KEY, Ranks, rank_counts
 from arc.types.stream import Ring, Stream
 
 INDEXED_RATIO = 4  # its groups overlap, and an indexer chooses among its entries
 ROLLBACK_MARGIN = 16
-DEFAULT_SEQ_LEN = 16384
 _LAYER_RATIOS = {
     "sliding_attention": 0,
     "compressed_sparse_attention": 4,
@@ -58,13 +59,16 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
     routed_scaling_factor: float = 1.5
     swiglu_limit: float = 10.0
 
-    hc_mult: Size = 4
+    hc_mult: Literal[2, 4, 8] = 4
     hc_sinkhorn_iters: Size = 20
     hc_eps: float = 1e-6
 
     num_nextn_predict_layers: int = 0
     dspark_block_size: int | None = None  # its presence means that `mtp.*` is another drafter
     quantization_config: dict[str, Any] = {}
+    expert_dtype: str = "fp4"  # early configs do not say
+    requantised: Requantised | None = msgspec.field(default=None, name=EXPERTS_KEY)
+    ranks: Ranks = msgspec.field(default=ALONE, name=RANKS_KEY)
 
     @classmethod
     def read(cls, raw: Mapping[str, Any]) -> "V4Config":
@@ -84,6 +88,8 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
             <= min(config.head_dim, config.index_head_dim),
             "num_experts_per_tok exceeds n_routed_experts": config.num_experts_per_tok
             <= config.n_routed_experts,
+            f"requantised experts need widths that are multiples of {BLOCK}": not config.requantised
+            or config.hidden_size % BLOCK == config.moe_intermediate_size % BLOCK == 0,
             "norm_topk_prob must be true": given.get("norm_topk_prob", True),
             "biases are not supported": not (given.get("attention_bias") or given.get("mlp_bias")),
             "tied embeddings are not supported": not config.tie_word_embeddings,
@@ -101,6 +107,21 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         """The published list goes on past the trunk, with the MTP block's."""
         return self.compress_ratios[: self.num_hidden_layers]
 
+    @property
+    def packing(self) -> Packing | None:
+        """Of the projections that a quantised checkpoint holds in FP8. Odd widths expand instead."""
+        return "fp8" if self.quantization_config and self._in_blocks(1) else None
+
+    @property
+    def expert_packing(self) -> Packing | None:
+        if self.requantised:
+            return self.requantised.packing
+        return "mxfp4" if self.packing and self.expert_dtype == "fp4" else self.packing
+
+    def divides(self, ranks: int) -> bool:
+        sizes = (self.o_groups, self.n_routed_experts, self.moe_intermediate_size)
+        return all(size % ranks == 0 for size in sizes) and (not self.packing or self._in_blocks(ranks))
+
     def streams(self, ratio: int) -> list[Stream]:
         """A layer's window; then its compressor's raw rows and entries; then the same of its indexer."""
         latent = Stream(row="latent", head_dim=self.head_dim, rotary_dim=self.qk_rope_head_dim)
@@ -115,38 +136,44 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
     def spec(self) -> ModelSpec:
         """Parameter counts leave out norms, biases and routing tables, which are under a thousandth."""
         table, notices = self.vocab_size * self.hidden_size, []
-        if self.quantization_config:
+        head = table // self.ranks.dividing(self.vocab_size).count
+        if self.quantization_config and not self.packing:
             notices.append(
-                "FP8 and MXFP4 weights are expanded to --dtype as they load, and take that much memory"
+                f"quantised weights are expanded to --dtype: their widths are not multiples of {BLOCK}"
             )
         if self.dspark_block_size is not None:
             notices.append("mtp.* is skipped: in this checkpoint it is the DSpark drafter, not an MTP block")
-        limit = (DEFAULT_SEQ_LEN, "each decode step of this model costs as if its sequences were this long")
+        experts, projections = self.n_routed_experts, 2 * self.hidden_size**2
+        mtp = ModelSpec(
+            vocab_size=self.vocab_size,
+            max_positions=self.max_position_embeddings,
+            streams=tuple(msgspec.structs.replace(stream, drafter=True) for stream in self.streams(0)),
+            # The head is the trunk's: read, but not held again.
+            weights=(
+                Weights(None, 0, head),
+                Weights(self.packing, projections, projections),
+                *self._weights(0),
+            ),
+        )
         return ModelSpec(
             vocab_size=self.vocab_size,
             max_positions=self.max_position_embeddings,
             streams=tuple(stream for ratio in self.ratios for stream in self.streams(ratio)),
-            parameters=2 * table + sum(self._parameters(r, self.n_routed_experts) for r in self.ratios),
-            parameters_per_step=table
-            + sum(self._parameters(r, self.num_experts_per_tok) for r in self.ratios),
-            mtp=self._mtp_spec()
-            if self.num_nextn_predict_layers and self.dspark_block_size is None
-            else None,
+            weights=(Weights(None, table + head, head), *(w for r in self.ratios for w in self._weights(r))),
+            routing=Routing(
+                len(self.ratios), experts, self.num_experts_per_tok, self.ranks.share(experts), self._expert()
+            ),
+            rank_counts=rank_counts(self.divides),
+            mtp=mtp if self.num_nextn_predict_layers and self.dspark_block_size is None else None,
             default_cache_type=("auto", "its rows are compressed already"),
-            default_seq_len=limit if self.max_position_embeddings > DEFAULT_SEQ_LEN else None,
             notices=tuple(notices),
         )
 
-    def _mtp_spec(self) -> ModelSpec:
-        projections = 2 * self.hidden_size**2
-        head = self.vocab_size * self.hidden_size  # the trunk's: read, but not held again
-        return ModelSpec(
-            vocab_size=self.vocab_size,
-            max_positions=self.max_position_embeddings,
-            streams=tuple(msgspec.structs.replace(stream, drafter=True) for stream in self.streams(0)),
-            parameters=projections + self._parameters(0, self.n_routed_experts),
-            parameters_per_step=projections + head + self._parameters(0, self.num_experts_per_tok),
-        )
+    def _in_blocks(self, ranks: int) -> bool:
+        """Whether every side of the FP8 projections is whole blocks, on each of so many ranks."""
+        sides = [self.hidden_size, self.head_dim, self.q_lora_rank, self.o_lora_rank]
+        sides += [self.index_n_heads * self.index_head_dim, self.moe_intermediate_size // ranks]
+        return all(side % BLOCK == 0 for side in sides)
 
     def _raw(self, ratio: int, dim: int) -> Stream:
         """A value and a score for each group that pools the token. A prefix hit needs them only where it
@@ -154,19 +181,29 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         ring = xs_window(ratio)
         return Stream(row="plain", head_dim=2 * ring.groups * dim, ring=ring, window=self.sliding_window)
 
-    def _parameters(self, ratio: int, experts: int) -> int:
+    def _expert(self) -> Weights:
+        return Weights(self.expert_packing, 3 * self.hidden_size * self.moe_intermediate_size, 0)
+
+    def _weights(self, ratio: int) -> list[Weights]:
         """Of one layer."""
-        hidden, queries = self.hidden_size, self.num_attention_heads * self.head_dim
-        outputs = self.q_lora_rank + self.head_dim + self.o_groups * self.o_lora_rank
-        outputs += sum(stream.head_dim for stream in self.streams(ratio) if stream.ring)
-        outputs += 2 * (2 + self.hc_mult) * self.hc_mult**2
-        outputs += self.n_routed_experts + 3 * (experts + 1) * self.moe_intermediate_size
-        indexer = self.index_n_heads * (self.index_head_dim * self.q_lora_rank + hidden)
-        return (
-            hidden * outputs
-            + queries * (self.q_lora_rank + self.o_lora_rank)
-            + indexer * (ratio == INDEXED_RATIO)
+        hidden, indexed, expert = self.hidden_size, ratio == INDEXED_RATIO, self._expert().held
+        outputs = sum(stream.head_dim for stream in self.streams(ratio) if stream.ring)
+        outputs += (
+            2 * (2 + self.hc_mult) * self.hc_mult**2 + self.n_routed_experts + self.index_n_heads * indexed
         )
+        whole = hidden * (self.q_lora_rank + self.head_dim)
+        whole += self.index_n_heads * self.index_head_dim * self.q_lora_rank * indexed
+        split = self.num_attention_heads * self.head_dim * (self.q_lora_rank + self.o_lora_rank)
+        split += self.o_groups * self.o_lora_rank * hidden + expert
+        projections = whole + self.ranks.share(split)
+        routed = (
+            self.ranks.share(expert * count) for count in (self.n_routed_experts, self.num_experts_per_tok)
+        )
+        return [
+            Weights(None, hidden * outputs, hidden * outputs),
+            Weights(self.packing, projections, projections),
+            Weights(self.expert_packing, *routed),
+        ]
 
 
 def _layer_kinds(given: dict[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,28 @@
 """The trunk and its MTP block, under DeepSeek's tensor names. Hidden states are the flattened streams."""
 
 import re
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
-from arc.layers.linear import Linear
+from arc.layers.linear import Head, Linear
 from arc.layers.model import CausalLM
 from arc.layers.norm import RMSNorm
-from arc.weights.load import Conversion
-from arc.weights.shard import StoredTensor
-from arc_plugins.deepseek4 import weights
 from arc_plugins.deepseek4.attention import Attention
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.hyper import Collapse, HyperConnection
 from arc_plugins.deepseek4.moe import MixtureOfExperts, Router
+
+_NAMES = {r"^mtp\.(block\.)?": "mtp.0.", r"(hc_[a-z]+)\.": r"\1_", r"\.weight_scale_inv$": ".scale"}
+# What is left of transformers' own names in a folder that `save_pretrained` wrote.
+_TRANSFORMERS_NAMES = {
+    r"^model\.": "",
+    r"^embed_tokens\.": "embed.",
+    r"^hc_head\.hc_": "hc_head_",
+    r"\.attn\.norm\.": ".attn.kv_norm.",
+    r"\.weight_scale_inv$": ".scale",
+}
 
 
 class Block(nn.Module):
@@ -29,19 +35,19 @@ class Block(nn.Module):
         self.ffn = MixtureOfExperts(config, hashed)
 
     def forward(self, streams: Tensor, tokens: Tensor, batch: Batch) -> Tensor:
-        streams = self.hc_attn(streams, lambda x: self.attn(self.attn_norm(x, None)[0], batch))
-        return self.hc_ffn(streams, lambda x: self.ffn(self.ffn_norm(x, None)[0], tokens))
+        streams = self.hc_attn(streams, self.attn_norm, lambda x: self.attn(x, batch))
+        return self.hc_ffn(streams, self.ffn_norm, lambda x: self.ffn(x, tokens))
 
 
 class MtpBlock(nn.Module):
     """From the hidden state at position i and token i + 1, the state that predicts token i + 2."""
 
-    def __init__(self, config: V4Config, embed: nn.Embedding, head: Linear) -> None:
+    def __init__(self, config: V4Config, embed: nn.Embedding, head: Head) -> None:
         super().__init__()
         self.config, hidden = config, config.hidden_size
         self._embed, self._head = embed.forward, head.forward  # the trunk's, so not registered again
         self.enorm, self.hnorm, self.norm = (RMSNorm(hidden, config.rms_norm_eps) for _ in range(3))
-        self.e_proj, self.h_proj = Linear(hidden, hidden), Linear(hidden, hidden)
+        self.e_proj, self.h_proj = (Linear(hidden, hidden, packing=config.packing) for _ in range(2))
         self.block = Block(config, ratio=0, hashed=False, stream=0)
         self.hc_head = Collapse(config)
 
@@ -52,7 +58,7 @@ class MtpBlock(nn.Module):
         return self.block(streams, tokens, batch).flatten(1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self.norm(self.hc_head.collapse(hidden)[0], None)[0])
+        return self._head(self.hc_head.collapse(hidden, self.norm)[0])
 
 
 class DeepseekV4(CausalLM):
@@ -66,7 +72,7 @@ class DeepseekV4(CausalLM):
             stream += len(config.streams(ratio))
         self.hc_head = Collapse(config)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.head = Linear(config.hidden_size, config.vocab_size)
+        self.head = Head(config.hidden_size, config.vocab_size, config.ranks)
 
     def attach_mtp(self) -> None:
         self.mtp = MtpBlock(self.config, self.embed, self.head)
@@ -78,16 +84,16 @@ class DeepseekV4(CausalLM):
         return streams.flatten(1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(self.hc_head.collapse(hidden)[0], None)[0])
+        return self.head(self.hc_head.collapse(hidden, self.norm)[0])
 
     def key_balance(self, layer: int) -> Tensor:
         raise NotImplementedError("only streams of heads are balanced, and V4 has none")
 
     def stored_name(self, path: str) -> str:
-        return re.sub(r"(hc_[a-z]+)\.", r"\1_", re.sub(r"^mtp\.(block\.)?", "mtp.0.", path))
+        return _renamed(path, _NAMES)
 
-    def conversions(self, stored: Mapping[str, StoredTensor]) -> dict[str, Conversion]:
-        return weights.conversions(self.checkpoint_tensors(), stored)
+    def usual_name(self, name: str) -> str:
+        return _renamed(name, _TRANSFORMERS_NAMES)
 
     def finish_dummy(self) -> None:
         super().finish_dummy()
@@ -97,3 +103,9 @@ class DeepseekV4(CausalLM):
 
     def ignores(self, name: str) -> bool:
         return name.startswith("mtp.") and not hasattr(self, "mtp")
+
+
+def _renamed(name: str, renames: dict[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name

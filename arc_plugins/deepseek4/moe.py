@@ -2,10 +2,15 @@
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor, nn
 
+from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.experts import best_places
+from arc.kernels.linear import silu_gate
 from arc.layers.experts import Experts
-from arc.layers.linear import Linear
+from arc.layers.linear import SplitInputs, SplitOutputs
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.precision import wide_parameter, wide_product
 
@@ -22,14 +27,10 @@ class Router(nn.Module):
         self.bias = None if hashed else wide_parameter(config.n_routed_experts)
 
     def forward(self, x: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        scores = F.softplus(wide_product(x, self.weight)).sqrt()
-        if self.tid2eid is not None:
-            chosen = self.tid2eid[tokens]
-        else:
-            assert self.bias is not None
-            chosen = (scores + self.bias).topk(self.config.num_experts_per_tok).indices
-        weights = scores.gather(1, chosen)
-        return chosen, weights * (self.config.routed_scaling_factor / (weights.sum(1, keepdim=True) + 1e-20))
+        logits, config = wide_product(x, self.weight), self.config
+        return route(
+            logits, tokens, self.tid2eid, self.bias, config.num_experts_per_tok, config.routed_scaling_factor
+        )
 
     def mend_table(self) -> None:
         """Turns a table of random bits into distinct experts for each token, spread evenly."""
@@ -40,26 +41,79 @@ class Router(nn.Module):
 
 
 class SharedExpert(nn.Module):
-    def __init__(self, hidden: int, width: int, limit: float) -> None:
+    def __init__(self, config: V4Config) -> None:
         super().__init__()
-        self.gate_up, self.w2, self.limit = (
-            Linear(hidden, {"w1": width, "w3": width}),
-            Linear(width, hidden),
-            limit,
+        hidden, width, self.limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit
+        self.gate_up = SplitOutputs(
+            hidden, {"w1": width, "w3": width}, packing=config.packing, ranks=config.ranks
         )
+        self.w2 = SplitInputs(width, hidden, packing=config.packing, ranks=config.ranks)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).float().chunk(2, 1)
-        return self.w2((F.silu(gate.clamp_max(self.limit)) * up.clamp(-self.limit, self.limit)).to(x.dtype))
+    def term(self, x: Tensor) -> Tensor:
+        return self.w2.term(silu_gate(self.gate_up(x), self.limit))
 
 
 class MixtureOfExperts(nn.Module):
     def __init__(self, config: V4Config, hashed: bool) -> None:
         super().__init__()
-        shape = (config.hidden_size, config.moe_intermediate_size, config.swiglu_limit)
-        self.gate = Router(config, hashed)
-        self.experts = Experts(config.n_routed_experts, *shape, names=("w1", "w3", "w2"))
-        self.shared_experts = SharedExpert(*shape)
+        self.gate, self.shared_experts = Router(config, hashed), SharedExpert(config)
+        self.experts = Experts(
+            config.n_routed_experts, config.hidden_size, config.moe_intermediate_size, config.swiglu_limit,
+            config.expert_packing, ("w1", "w3", "w2"), config.ranks,
+        )  # fmt: skip
 
     def forward(self, x: Tensor, tokens: Tensor) -> Tensor:
-        return self.experts(x, *self.gate(x, tokens)) + self.shared_experts(x)
+        return self.experts(x, *self.gate(x, tokens), plus=self.shared_experts.term(x))
+
+
+def route_reference(
+    logits: Tensor, tokens: Tensor, table: Tensor | None, bias: Tensor | None, count: int, total: float
+) -> tuple[Tensor, Tensor]:
+    """Each token's `count` experts, and their weights, which add up to `total`."""
+    scores = F.softplus(logits).sqrt()
+    if table is not None:
+        chosen = table[tokens]
+    else:
+        assert bias is not None
+        chosen = (scores + bias).argsort(dim=1, descending=True, stable=True)[:, :count].contiguous()
+    weights = scores.gather(1, chosen)
+    return chosen, weights * (total / (weights.sum(1, keepdim=True) + 1e-20))
+
+
+@triton.jit
+def _root_of_softplus(logits: tl.tensor) -> tl.tensor:
+    tail = tl.exp(-tl.abs(logits))  # where it is small, 1 + tail would lose it
+    return tl.sqrt(tl.maximum(logits, 0.0) + tl.where(tail < 1e-3, tail - tail * tail / 2, tl.log(1 + tail)))
+
+
+@triton.jit(do_not_specialize_on_alignment=["Tokens"])
+def _route(
+    Logits: tl.tensor, Tokens: tl.tensor, Table: tl.tensor, Bias: tl.tensor, Chosen: tl.tensor,
+    Weights: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr, TOTAL: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    await_inputs()
+    release_next()
+    if Table is None:
+        experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+        scores = _root_of_softplus(tl.load(Logits + token * EXPERTS + experts, experts < EXPERTS, 0.0))
+        places = best_places(scores + tl.load(Bias + experts, experts < EXPERTS, 0.0), EXPERTS, COUNT)
+    else:
+        places = tl.arange(0, triton.next_power_of_2(COUNT))
+        experts = tl.load(Table + tl.load(Tokens + token) * COUNT + places, places < COUNT, 0)
+        scores = _root_of_softplus(tl.load(Logits + token * EXPERTS + experts))
+    scores *= TOTAL / (tl.sum(tl.where(places < COUNT, scores, 0.0)) + 1e-20)
+    tl.store(Chosen + token * COUNT + places, experts, places < COUNT)
+    tl.store(Weights + token * COUNT + places, scores, places < COUNT)
+
+
+@kernel_for(route_reference)
+def route(
+    logits: Tensor, tokens: Tensor, table: Tensor | None, bias: Tensor | None, count: int, total: float
+) -> tuple[Tensor, Tensor]:
+    chosen, weights = (logits.new_empty(len(logits), count, dtype=t) for t in (torch.int64, torch.float32))
+    _route[(len(logits),)](
+        logits, tokens, table, bias, chosen, weights, logits.shape[1], count, total, num_warps=1,
+        launch_pdl=dependent_launch(),
+    )  # fmt: skip
+    return chosen, weights

@@ -25,5 +25,6 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
             model_types=("gemma3n", "gemma3n_text"),
             describe=lambda config: read_config(config).spec(),
             build=_build,
+            parallel=True,
         )
     )

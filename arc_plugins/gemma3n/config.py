@@ -5,7 +5,7 @@ import msgspec
 
 from arc.types.decoder import DecoderConfig, Mlp, Rope, Size
 from arc.types.errors import ArcError
-from arc.types.model import ModelSpec
+from arc.types.model import ModelSpec, Weights
 
 STREAMS = 4  # AltUp's parallel residual streams; the layers work on the first
 
@@ -66,16 +66,15 @@ class Gemma3nConfig(DecoderConfig, frozen=True, kw_only=True):
             layers * (3 * self.hidden_size_per_layer_input + 2 * self.laurel_rank)
             + 2 * (STREAMS - 1) * hidden
         )
-        unused = self.num_kv_shared_layers * 2 * self.num_key_value_heads * self.head_dim
-        per_step = spec.parameters_per_step + hidden * (added - unused)
+        read = hidden * (added - sum(stream.values_per_token for stream in spec.streams[self.owners :]))
+        tables = self.vocab_size_per_layer_input * layers * self.hidden_size_per_layer_input
         notice = "Arc serves this model for text only: its vision and audio towers are not loaded"
         return msgspec.structs.replace(
             spec,
             vocab_size=self.text_vocab_size,
             streams=spec.streams[: self.owners],
             shares_streams=self.num_kv_shared_layers > 0,
-            parameters=per_step + self.vocab_size_per_layer_input * layers * self.hidden_size_per_layer_input,
-            parameters_per_step=per_step,
+            weights=(*spec.weights, Weights(None, read + tables, read)),
             notices=(notice,) if self.multimodal else (),
         )
 

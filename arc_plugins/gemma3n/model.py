@@ -5,12 +5,13 @@ from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.cache.readers import Readers
-from arc.kernels.linear import linear
 from arc.layers.attention import Attention
-from arc.layers.linear import GatedMLP, Linear
+from arc.layers.collectives import sum_over
+from arc.layers.linear import GatedMLP, Linear, tied_logits
 from arc.layers.model import CausalLM
 from arc.layers.norm import RMSNorm
 from arc.layers.rotary import rotary_turns
+from arc.types.ranks import Ranks
 from arc_plugins.gemma3n.altup import Normed, Router, correct, inject, join, predict
 from arc_plugins.gemma3n.config import STREAMS, Gemma3nConfig
 from arc_plugins.gemma3n.gelu import gelu_gate
@@ -42,13 +43,19 @@ class Laurel(nn.Module):
 
 
 class GeluMLP(GatedMLP):
-    def __init__(self, hidden: int, width: int, sparsity: float) -> None:
-        super().__init__(hidden, width)
-        self.cutoff = NormalDist().inv_cdf(sparsity) if sparsity else None
+    def __init__(self, hidden: int, width: int, sparsity: float, ranks: Ranks) -> None:
+        super().__init__(hidden, width, ranks=ranks)
+        self.cutoff, self.ranks = NormalDist().inv_cdf(sparsity) if sparsity else None, ranks
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x).chunk(2, 1)
-        return self.down_proj(gelu_gate(gate, up, self.cutoff))
+        if self.cutoff is None or not self.ranks.joined:
+            return self.down_proj(gelu_gate(gate, up, self.cutoff))
+        wide = gate.float()  # the mean and the deviation are those of every rank's gates together
+        moments = torch.stack([wide, wide.square()]).mean(2, keepdim=True)
+        mean, square = sum_over(self.ranks, moments) / self.ranks.count
+        excess = (wide - mean - self.cutoff * (square - mean.square()).relu().sqrt()).relu()
+        return self.down_proj(gelu_gate(excess.to(gate.dtype), up))
 
 
 class Layer(nn.Module):
@@ -60,10 +67,12 @@ class Layer(nn.Module):
         self.input_layernorm, self.post_attention_layernorm = RMSNorm(hidden, eps), RMSNorm(hidden, eps)
         self.self_attn = Attention(
             hidden, config.stream(index), config.owner(index), config.attention_bias, head_norm_eps=eps,
-            scale=1.0, value_norm=True, queries_only=index >= config.owners,
+            scale=1.0, value_norm=True, queries_only=index >= config.owners, ranks=config.ranks,
         )  # fmt: skip
         self.pre_feedforward_layernorm = RMSNorm(hidden, eps)
-        self.mlp = GeluMLP(hidden, config.mlp_widths[index], config.activation_sparsity_pattern[index])
+        self.mlp = GeluMLP(
+            hidden, config.mlp_widths[index], config.activation_sparsity_pattern[index], config.ranks
+        )
         self.post_feedforward_layernorm = RMSNorm(hidden, eps)
         self.per_layer_input_gate, self.per_layer_projection = Linear(hidden, narrow), Linear(narrow, hidden)
         self.post_per_layer_input_norm = RMSNorm(hidden, eps)
@@ -142,7 +151,9 @@ class Gemma3n(CausalLM):
         return (total * 0.5**0.5).unflatten(1, (-1, width))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = linear(hidden, self.embed_tokens.weight[: self.config.text_vocab_size])
+        logits = tied_logits(
+            hidden, self.embed_tokens.weight[: self.config.text_vocab_size], self.config.ranks
+        )
         cap = self.config.final_logit_softcapping
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 

@@ -27,6 +27,7 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
             quantisations=("fp8", "awq"),
             describe=lambda config: LlamaConfig.read(config).spec(),
             build=_build,
+            parallel=True,
             chat=chat_format,
         )
     )

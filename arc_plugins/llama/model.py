@@ -10,11 +10,9 @@ class Llama(Decoder):
 
 
 def _layer(config: LlamaConfig, index: int) -> DecoderLayer:
+    hidden, packing, ranks = config.hidden_size, config.packing, config.ranks
     attention = Attention(
-        config.hidden_size, config.stream(index), index, config.attention_bias, packing=config.packing
+        hidden, config.stream(index), index, config.attention_bias, packing=packing, ranks=ranks
     )
-    return DecoderLayer(
-        config,
-        attention,
-        GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias, config.packing),
-    )
+    mlp = GatedMLP(hidden, config.intermediate_size, config.mlp_bias, packing, ranks)
+    return DecoderLayer(config, attention, mlp)

@@ -5,6 +5,7 @@ from arc.layers.attention import Attention
 from arc.layers.decoder import Decoder, DecoderLayer
 from arc.layers.experts import Experts
 from arc.layers.linear import GatedMLP, Linear
+from arc.types.decoder import Mlp
 from arc_plugins.qwen3.config import Qwen3Config, Qwen3MoeConfig
 
 
@@ -16,12 +17,12 @@ class Qwen3(Decoder):
 
 
 class SparseMLP(nn.Module):
-    def __init__(self, config: Qwen3MoeConfig) -> None:
+    def __init__(self, config: Qwen3MoeConfig, mlp: Mlp) -> None:
         super().__init__()
-        self.active, self.normalise = config.num_experts_per_tok, config.norm_topk_prob
-        self.gate = Linear(config.hidden_size, config.num_experts)
+        self.active, self.normalise = mlp.active, config.norm_topk_prob
+        self.gate = Linear(config.hidden_size, mlp.experts)
         self.experts = Experts(
-            config.num_experts, config.hidden_size, config.moe_intermediate_size, packing=config.packing
+            mlp.experts, config.hidden_size, mlp.width, packing=config.mlp_packing(mlp), ranks=config.ranks
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -29,16 +30,10 @@ class SparseMLP(nn.Module):
 
 
 def _layer(config: Qwen3Config, index: int) -> DecoderLayer:
+    hidden, packing, ranks, mlp = config.hidden_size, config.packing, config.ranks, config.mlp(index)
     attention = Attention(
-        config.hidden_size,
-        config.stream(index),
-        index,
-        config.attention_bias,
-        head_norm_eps=config.rms_norm_eps,
-        packing=config.packing,
+        hidden, config.stream(index), index, config.attention_bias, config.rms_norm_eps, packing, ranks=ranks
     )
-    if isinstance(config, Qwen3MoeConfig) and config.mlp(index).experts > 1:
-        return DecoderLayer(config, attention, SparseMLP(config))
-    return DecoderLayer(
-        config, attention, GatedMLP(config.hidden_size, config.intermediate_size, packing=config.packing)
-    )
+    if isinstance(config, Qwen3MoeConfig) and mlp.experts > 1:
+        return DecoderLayer(config, attention, SparseMLP(config, mlp))
+    return DecoderLayer(config, attention, GatedMLP(hidden, mlp.width, packing=packing, ranks=ranks))

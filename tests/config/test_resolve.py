@@ -4,7 +4,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from arc.engine import gpu
-from arc.engine.config import announce, resolve
+from arc.engine.announce import announce
+from arc.engine.config import resolve
 from arc.engine.options import EngineOptions
 from arc.types.errors import ArcError, UsageError
 from flags import CORE_FLAGS, CUDA_GRAPHS, TURBOQUANT_KV

@@ -9,7 +9,15 @@ from arc.engine.config import resolve
 from arc.engine.options import EngineOptions
 from arc.testing import checkpoints
 from arc.testing.conformance import AGREE, LONG_PROMPTS, SAME
-from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for, worst_error
+from arc.testing.harness import (
+    distributions,
+    engine_for,
+    held_bytes,
+    kl,
+    prompts_of,
+    requests_for,
+    worst_error,
+)
 from arc.types.errors import ArcError
 from tests.families import quantise
 from tests.families.test_decoders import MIXTURE
@@ -50,7 +58,7 @@ def test_turboquant_balances_keys_as_the_twin_does(packed):
 
 def test_it_takes_the_memory_that_its_config_promises(packed):
     twin, engine = engine_for(packed.parent), engine_for(packed)
-    held = sum(parameter.nbytes for parameter in engine.model.parameters())
+    held = held_bytes(engine.model)
     assert held == pytest.approx(engine.config.fit.weight_bytes, rel=0.02)
     assert held < 0.45 * twin.config.fit.weight_bytes
     assert engine.status().weight_bytes_per_step < 0.45 * twin.status().weight_bytes_per_step

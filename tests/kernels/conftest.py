@@ -11,14 +11,16 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from arc.kernels import packed_codes, weight_formats
+from arc.kernels import packed_codes, weight_codes
 from arc.kernels.dispatch import Op
 from arc.kernels.heads import finish_heads
 
 TARGET = os.environ.get("KERNEL_TARGET")
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024}
 # Relative errors. Packed attention rounds its query and weights to int8; the others only round to 16 bits.
-TOLERANCES = {"packed_attention": 0.03, "plan_splits": 0, "sample": 0, "look_up": 0}
+# So do rotated experts their inputs, twice over.
+TOLERANCES = {"packed_attention": 0.03, "plan_splits": 0, "sample": 0, "look_up": 0, "choose_entries": 0}
+ROTATED_TOLERANCE = 0.025
 checked = set()
 
 
@@ -66,7 +68,7 @@ if TARGET == "interpreter":
     from triton.runtime import interpreter
 
     packed_codes._permute_bytes = portable_permute_bytes
-    weight_formats._mask_and_set, weight_formats._multiply_add = portable_mask_and_set, portable_multiply_add
+    weight_codes._mask_and_set, weight_codes._multiply_add = portable_mask_and_set, portable_multiply_add
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_for_numpy_2_4(tensor, scope):
@@ -122,12 +124,14 @@ def device(request, monkeypatch):
         expected = op.reference(*args, **kwargs)
         if TARGET not in SHARED_BYTES:
             name = op.launch.__name__
+            rotated = name == "run_experts" and args[3].down.rotated
+            tolerance = ROTATED_TOLERANCE if rotated else TOLERANCES.get(name, 0.01)
             pairs = [(a, b, None) for a, b in zip(tree_leaves(got), tree_leaves(expected), strict=True)]
             for a, b, old in pairs + list(
                 zip(*map(tree_leaves, (copies, (args, kwargs), before)), strict=True)
             ):
                 if isinstance(a, torch.Tensor):
-                    assert_close(a, b, old, TOLERANCES.get(name, 0.01), name)
+                    assert_close(a, b, old, tolerance, name)
         return expected
 
     monkeypatch.setattr(Op, "__call__", both_ways)

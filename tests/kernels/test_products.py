@@ -3,25 +3,35 @@
 import pytest
 import torch
 
-from arc.kernels.experts import choose_experts, run_experts
+from arc.kernels.experts import Mixture, choose_experts, run_experts
+from arc.kernels.linear import silu_gate
 from arc.kernels.narrow_linear import narrow_linear
-from arc.kernels.packed_linear import packed_linear
-from arc.kernels.weight_formats import Matrix, expand, pack_codes, pack_scales
+from arc.kernels.packed_linear import diagonal_linear, packed_linear
+from arc.kernels.rotate_inputs import rotate_inputs
+from arc.kernels.weight_codes import expand
+from arc.kernels.weight_formats import Matrix, pack_codes, pack_scales
+from arc.types.packing import BITS
 from tests.kernels.conftest import TARGET, on_gpu_only
 
 
-def random_matrix(rows, inputs, bits, dtype, device):
-    if not bits:
+def random_matrix(rows, inputs, packing, dtype, device):
+    if not packing:
         return Matrix((torch.randn(rows, inputs, device=device) / inputs**0.5).to(dtype))
-    codes = torch.randint(2**bits, (rows, inputs), dtype=torch.uint8, device=device)
+    codes = torch.randint(2 ** BITS[packing], (rows, inputs), dtype=torch.uint8, device=device)
     scales = (torch.rand(rows, inputs // 128, device=device) + 0.5) / inputs**0.5
-    if bits == 8:
-        return Matrix(pack_codes(codes.masked_fill(codes % 128 == 127, 0), 8), scales[::128] / 100)
-    zeros = torch.randint(16, scales.shape, dtype=torch.uint8, device=device)
-    return Matrix(pack_codes(codes, 4), pack_scales(scales / 6, zeros).contiguous())
+    if packing == "fp8":
+        return Matrix(pack_codes(codes.masked_fill(codes % 128 == 127, 0), 8), scales[::128] / 100, packing)
+    if packing == "awq":
+        scales = (scales / 6).view(torch.int32) & -16 | torch.randint_like(scales, 16, dtype=torch.int32)
+    elif packing == "mxfp4":
+        exponents = torch.randint(118, 124, (rows, inputs // 32), dtype=torch.uint8, device=device)
+        scales = exponents.view(torch.int32)
+    else:
+        scales = scales.bfloat16()
+    return Matrix(pack_codes(codes, BITS[packing]), pack_scales(scales), packing)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("packing", ["fp8", "awq"])
 @pytest.mark.parametrize(
     ("tokens", "rows", "inputs", "gated"),
     [
@@ -30,41 +40,72 @@ def random_matrix(rows, inputs, bits, dtype, device):
         *(on_gpu_only(n, 19456, 2560, True) for n in (1, 130, 600)),
     ],
 )
-def test_packed_linear(device, half, bits, tokens, rows, inputs, gated):
-    matrix = random_matrix(rows, inputs, bits, half, device)
+def test_packed_linear(device, half, packing, tokens, rows, inputs, gated):
+    matrix = random_matrix(rows, inputs, packing, half, device)
     for dtype in {half, half if TARGET else torch.float16}:
         x = torch.randn(tokens, inputs, device=device).to(dtype)
         for _ in range(2):  # the second launch finds the counters as the first left them
             assert packed_linear(x, matrix, gated).shape == (tokens, rows // (1 + gated))
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_expanding_changes_no_value(device, bits):
+@pytest.mark.parametrize(
+    ("tokens", "rows", "inputs", "blocks"),
+    [(3, 256, 128, 2), *(on_gpu_only(n, 8192, 4096, 8) for n in (1, 32, 128, 600))],
+)
+def test_diagonal_linear(device, half, tokens, rows, inputs, blocks):
+    x = torch.randn(tokens, blocks * inputs, device=device).to(half)
+    assert diagonal_linear(x, random_matrix(rows, inputs, "fp8", half, device)).shape == (tokens, rows)
+
+
+def test_a_limited_gate_and_rotated_inputs(device, half):
+    x = torch.randn(3, 384, device=device).to(half)
+    assert silu_gate(x, 0.5).abs().max() < 0.2 < silu_gate(x).abs().max()
+    levels, steps = rotate_inputs(x)
+    torch.testing.assert_close(levels.float().norm(dim=1) * steps, x.float().norm(dim=1), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("packing", ["fp8", "awq", "mxfp4"])
+def test_expanding_changes_no_value(device, packing):
     """Exactly, since a norm would hide a mistake in e4m3's subnormals."""
-    matrix = random_matrix(128, 256, bits, None, device)
+    matrix = random_matrix(128, 256, packing, None, device)
     expected, got = expand(matrix, torch.float32), expand.launch(matrix, torch.float32)
     assert TARGET in ("sm_80", "sm_90") or torch.equal(got, expected)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "count", "hidden", "width", "bits", "limit", "dtype"),
+    ("tokens", "experts", "count", "hidden", "width", "packing", "limit", "dtype"),
     [
-        (1, 16, 2, 128, 128, 8, None, None),
-        (19, 4, 2, 40, 24, 0, 0.5, None),
-        on_gpu_only(19, 4, 2, 40, 24, 0, 0.5, torch.float32),
-        *(on_gpu_only(n, 128, 8, 2048, 768, b, None, None) for n in (1, 32, 300, 3000) for b in (0, 8)),
-        on_gpu_only(40, 8, 2, 256, 128, 4, 1.0, torch.float16),
+        *((1, 25, 3, 128, 128, packing, None, None) for packing in ("fp8", "mxfp4", "rotated2")),
+        (3, 4, 3, 256, 128, "rotated3", 0.5, None),
+        (19, 4, 2, 40, 24, None, 0.5, None),
+        on_gpu_only(19, 4, 2, 40, 24, None, 0.5, torch.float32),
+        on_gpu_only(19, 4, 2, 128, 128, "rotated3", 0.5, torch.float32),
+        *(
+            on_gpu_only(n, 128, 8, 2048, 768, p, None, None)
+            for n in (1, 32, 300, 3000)
+            for p in (None, "fp8")
+        ),
+        on_gpu_only(40, 8, 2, 256, 128, "awq", 1.0, torch.float16),
+        *(
+            on_gpu_only(n, 64, 6, 4096, 2048, packing, 10.0, None)
+            for n in (1, 32, 300, 2000)
+            for packing in ("mxfp4", "rotated3", "rotated2")
+        ),
     ],
 )
-def test_experts(device, half, tokens, experts, count, hidden, width, bits, limit, dtype):
+def test_experts(device, half, tokens, experts, count, hidden, width, packing, limit, dtype):
     dtype = dtype or half
     x, logits = (torch.randn(tokens, n, device=device).to(dtype) for n in (hidden, experts))
     logits[:, 1] += 9  # a crowded expert, which needs several blocks
-    logits[:, 2] -= 9  # and an idle one
+    logits[:, 2] -= 9  # an idle one
+    logits[0, -1] = logits[0, 1]  # and the last, which stands for another rank's
     chosen, weights = choose_experts(logits, count, limit is None)
-    gate_up = random_matrix(experts * 2 * width, hidden, bits, dtype, device)
-    down = random_matrix(experts * hidden, width, bits, dtype, device)
-    assert run_experts(x, chosen, weights, gate_up, down, limit).abs().max() > 0.1
+    used = torch.zeros(experts - 1, dtype=torch.int8, device=device)
+    gate_up = random_matrix(len(used) * 2 * width, hidden, packing, dtype, device)
+    down = random_matrix(len(used) * hidden, width, packing, dtype, device)
+    plus = None if limit is None else x / 100
+    assert run_experts(x, chosen, weights, Mixture(gate_up, down, limit, used), plus).abs().max() > 0.1
+    assert used.nonzero()[:, 0].tolist() == chosen.unique().tolist()[:-1]
 
 
 @pytest.mark.skipif(TARGET in ("sm_80", "sm_90"), reason="nothing runs")
@@ -87,6 +128,6 @@ def test_nans_still_choose_experts_that_exist(device, half):
 def test_narrow_linear(device, half, tokens, rows, inputs):
     x, weight = (
         torch.randn(tokens, inputs, device=device).to(half),
-        random_matrix(rows, inputs, 0, half, device).weight,
+        random_matrix(rows, inputs, None, half, device).weight,
     )
     assert narrow_linear(x, weight).shape == (tokens, rows)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import arc.kernels
+import arc_plugins
 from arc.kernels.dispatch import Op
 from tests.kernels.conftest import TARGET, checked
 
@@ -25,7 +26,6 @@ def test_kernels(target):
 
 @pytest.mark.skipif(not TARGET, reason="needs the other kernel tests to have run in this process")
 def test_every_operation_was_checked():
-    modules = [
-        importlib.import_module(f"arc.kernels.{m.name}") for m in pkgutil.iter_modules(arc.kernels.__path__)
-    ]
+    found = (pkgutil.walk_packages(p.__path__, f"{p.__name__}.") for p in (arc.kernels, arc_plugins))
+    modules = [importlib.import_module(module.name) for package in found for module in package]
     assert {op for module in modules for op in vars(module).values() if isinstance(op, Op)} <= checked

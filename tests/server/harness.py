@@ -67,12 +67,13 @@ class Answer(NamedTuple):
 
 
 class Server:
-    def __init__(self, model, *options, logs, scripted=False, env=None, key=None):
+    def __init__(self, model, *options, logs, scripted=False, env=None, key=None, launcher=()):
         self.model = model
         self.key = key
         self._log = logs / f"{uuid.uuid4().hex}.log"
         module = "tests.server.scripted" if scripted else "arc"
-        command = [sys.executable, "-m", module, "serve", "-m", model, "--device", "cpu", "-p", 0, *options]
+        command = [sys.executable, *launcher, "-m", module, "serve", "--model-id", model, "--device", "cpu"]
+        command += ["--port", 0, *options]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("ARC_")}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(

@@ -5,8 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 from arc.types.errors import ArcError
+from arc.types.ranks import Cut, Ranks
 from arc.weights import load
 from arc.weights.checkpoint import INDEX_FILE, Checkpoint
+from arc.weights.shard import read_headers
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -28,6 +30,13 @@ def save(folder, stored, sharded=False):
     return Checkpoint.open(str(folder))
 
 
+def fill(checkpoint, targets, ignored=lambda name: False, cuts=None):
+    stored = read_headers(checkpoint.weight_files())
+    loads = [load.Load.copy(name, target, (cuts or {}).get(name)) for name, target in targets.items()]
+    load.check_headers(checkpoint.model_id, stored, loads, ignored)
+    load.load_weights(stored, loads)
+
+
 def blank():
     return {name: torch.zeros(tensor.shape) for name, tensor in tensors().items()}
 
@@ -44,9 +53,21 @@ def test_chunks_land_in_views_of_a_fused_parameter(tmp_path, monkeypatch, sharde
         "q": fused[:37],
         "k": fused[37:],
     }
-    load.load_weights(checkpoint, targets, ignored=lambda name: name == "rotary")
+    fill(checkpoint, targets, ignored=lambda name: name == "rotary")
     assert torch.equal(fused.cpu(), torch.cat([stored["q"], stored["k"]]).float())
     assert all(torch.equal(targets[name].cpu(), stored[name].float()) for name in ("norm", "scale"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_rank_reads_its_own_rows_or_columns(tmp_path, monkeypatch, device):
+    monkeypatch.setattr(load, "CHUNK_BYTES", 50)
+    whole = torch.randn(21, 12).bfloat16()
+    checkpoint = save(tmp_path, {"rows": whole, "columns": whole.clone()})
+    for index in range(3):
+        targets = {"rows": torch.zeros(7, 12, device=device), "columns": torch.zeros(21, 4, device=device)}
+        fill(checkpoint, targets, cuts={"rows": Cut(0, Ranks(index, 3)), "columns": Cut(1, Ranks(index, 3))})
+        assert torch.equal(targets["rows"].cpu(), whole.float().chunk(3, 0)[index])
+        assert torch.equal(targets["columns"].cpu(), whole.float().chunk(3, 1)[index])
 
 
 @pytest.mark.parametrize(
@@ -62,7 +83,7 @@ def test_a_mismatch_is_named_before_anything_is_copied(tmp_path, changes, messag
     checkpoint = save(tmp_path, {name: t for name, t in (tensors() | changes).items() if t is not None})
     targets = blank()
     with pytest.raises(ArcError, match=message):
-        load.load_weights(checkpoint, targets, ignored=lambda name: False)
+        fill(checkpoint, targets)
     assert not any(target.any() for target in targets.values())
 
 
@@ -72,7 +93,7 @@ def test_a_truncated_shard_is_named(tmp_path, kept):
     shard = tmp_path / "k.safetensors"
     shard.write_bytes(shard.read_bytes()[:kept])
     with pytest.raises(ArcError, match=r"k\.safetensors is truncated"):
-        load.load_weights(checkpoint, blank(), ignored=lambda name: False)
+        fill(checkpoint, blank())
 
 
 def test_missing_files_are_named(tmp_path):

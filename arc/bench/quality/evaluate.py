@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from arc.bench.quality.record import Result
 from arc.bench.quality.tasks import Gsm8kTask, TextTask
-from arc.engine.config import EngineConfig, announce, resolve_model
+from arc.engine.announce import announce
+from arc.engine.config import EngineConfig, resolve_model
 from arc.engine.engine import Engine
 from arc.engine.options import CACHE_SIZES, EngineOptions
 from arc.engine.setup import resolve_setup

@@ -30,6 +30,7 @@ class Record(Struct, kw_only=True):
     model: str
     model_commit: str | None
     dummy_weights: bool
+    expert_bits: int | None = None
     hardware: str
     dtype: str
     page_size: int
@@ -47,6 +48,7 @@ class Record(Struct, kw_only=True):
             model=config.options.model_id,
             model_commit=config.checkpoint.commit,
             dummy_weights=config.options.dummy_weights,
+            expert_bits=config.expert_bits,
             hardware=config.gpu.name if config.gpu else cpu_name(),
             dtype=config.dtype,
             page_size=config.page_size,

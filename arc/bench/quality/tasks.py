@@ -13,6 +13,7 @@ from arc.bench.quality.divergence import compare, distributions
 from arc.bench.quality.forcing import Advance
 from arc.bench.quality.record import Result
 from arc.bench.quality.retrieval import Trial, pass_key_trials, recall, repeat_trials
+from arc.bench.quality.saved import load_logprobs, save_logprobs
 from arc.chat.codec import Codec
 from arc.engine.config import EngineConfig
 from arc.types.errors import UsageError
@@ -37,6 +38,8 @@ class TextTask:
         windows: int | None,
         repeats: int,
         pass_keys: int,
+        against: Path | None = None,
+        save_to: Path | None = None,
     ) -> None:
         if window > config.max_seq_len:
             raise UsageError(f"--window-tokens is {window}, past the context limit of {config.max_seq_len}")
@@ -59,6 +62,7 @@ class TextTask:
             )
             self._trials["pass_key"] = pass_key_trials(corpus, pass_keys, window, random.Random(seed + 3))
         self._reference: Tensor | None = None
+        self._save_to = save_to
 
         prompts = self._windows + [trial.prompt for trials in self._trials.values() for trial in trials]
         self.requests = len(prompts)
@@ -73,9 +77,16 @@ class TextTask:
             "pass_key_trials": len(self._trials.get("pass_key", ())),
             "seed": seed,
         }
+        if against:
+            self._reference, self.method["against"] = load_logprobs(
+                against, self._windows, config.spec.vocab_size
+            )
 
     def measure(self, engine: "Engine", result: Result, advance: Advance) -> None:
         logprobs = distributions(engine, self._windows, advance)
+        if self._save_to:  # only the first engine's, whose cache is unquantised
+            save_logprobs(self._save_to, logprobs, self._windows, engine.config)
+            self._save_to = None
         if self._reference is None:
             self._reference = logprobs
         result.divergence = compare(self._reference, logprobs, self._windows)

@@ -24,5 +24,6 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
             quantisations=("fp8", "awq"),
             describe=lambda config: Qwen2Config.read(config).spec(),
             build=build,
+            parallel=True,
         )
     )

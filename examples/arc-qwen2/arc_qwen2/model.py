@@ -10,6 +10,9 @@ class Qwen2(Decoder):
 
 
 def layer(config: Qwen2Config, index: int) -> DecoderLayer:
-    hidden, packing = config.hidden_size, config.packing
-    attention = Attention(hidden, config.stream(index), index, bias=True, output_bias=False, packing=packing)
-    return DecoderLayer(config, attention, GatedMLP(hidden, config.intermediate_size, packing=packing))
+    hidden, packing, ranks = config.hidden_size, config.packing, config.ranks
+    attention = Attention(
+        hidden, config.stream(index), index, bias=True, output_bias=False, packing=packing, ranks=ranks
+    )
+    mlp = GatedMLP(hidden, config.intermediate_size, packing=packing, ranks=ranks)
+    return DecoderLayer(config, attention, mlp)

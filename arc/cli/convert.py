@@ -1,0 +1,61 @@
+"""`arc convert`."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import click
+
+from arc.cli.options import device_option, model_option
+from arc.engine.config import resolve_model
+from arc.engine.describe import saved_expert_bits
+from arc.engine.fit import gigabytes
+from arc.engine.options import EngineOptions
+from arc.engine.setup import resolve_setup
+from arc.types.errors import ArcError, UsageError
+from arc.weights.checkpoint import Checkpoint
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@model_option
+@click.option(
+    "--expert-bits", type=int, required=True, metavar="3|2", help="Bits for each weight of an expert."
+)
+@device_option
+def command(folder: Path, **fields: Any) -> None:
+    """Save a model to FOLDER with its routed experts requantised, which loses accuracy.
+
+    Serving FOLDER gives what --expert-bits gives, without the download and the rounding at each start. It
+    appears only once it is whole.
+    """
+    import structlog
+
+    from arc.engine.logs import configure_logging
+
+    configure_logging()
+    options = EngineOptions(**fields)
+    setup = resolve_setup(options)
+    if folder.exists() and (any(folder.iterdir()) or folder.is_mount()):
+        raise UsageError(f"{folder} exists already, and is not an empty folder that can be replaced")
+    if saved_expert_bits(checkpoint := Checkpoint.open(options.model_id)):
+        raise UsageError(f"the experts of {options.model_id} are requantised already")
+    config = resolve_model(setup, checkpoint)
+    size = sum(spec.weight_bytes(2) for spec in (config.spec, config.spec.mtp) if spec)
+    nearest = next(filter(Path.exists, folder.resolve().parents))
+    if not os.access(nearest, os.W_OK):
+        raise UsageError(f"cannot write in {nearest}")
+    if size > (free := shutil.disk_usage(nearest).free):
+        raise ArcError(f"{folder} would take {gigabytes(size)}, and {gigabytes(free)} is free there")
+    if obstacle := config.download_obstacle():
+        raise ArcError(obstacle)
+
+    from arc.engine.convert import convert  # imports torch
+
+    log = structlog.get_logger()
+    log.info("converting", model=options.model_id, expert_bits=options.expert_bits, device=config.device)
+    convert(config, folder)
+    log.info(
+        "saved", folder=str(folder), size=gigabytes(sum(file.stat().st_size for file in folder.iterdir()))
+    )

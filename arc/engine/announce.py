@@ -1,0 +1,86 @@
+"""What start-up says of its choices."""
+
+import structlog
+
+from arc.engine.config import EngineConfig
+from arc.engine.fit import DEFAULT_CPU_CACHE_MB, DEFAULT_GPU_MEMORY_FRACTION, DEFAULT_MAX_SEQS, gigabytes
+from arc.engine.options import CACHE_SIZES, option_name
+from arc.engine.revision import revision
+from flags import show
+
+
+def announce(config: EngineConfig) -> None:
+    """Logs each flag and each setting, with whether it was requested or is a default, and why."""
+    log = structlog.get_logger()
+    options = config.options
+    weights = "dummy" if options.dummy_weights else "real"
+    log.info("arc", revision=revision(), model=options.model_id, family=config.family.name, weights=weights)
+    for warning in filter(None, [*config.warnings, *config.spec.notices, config.fit.crowding()]):
+        log.warning(warning)
+    if config.expert_bits:
+        log.warning(f"the experts are requantised to {config.expert_bits} bits, which loses accuracy")
+    for state in config.flags.states:
+        log.info(
+            "flag",
+            name=state.name,
+            default=show(state.default),
+            requested=show(state.requested),
+            effective=show(state.effective),
+            source=state.source,
+            reason=state.reason,
+        )
+    log.info(
+        "cache type",
+        type=config.cache_type.name,
+        source=config.cache.source,
+        cache="paged" if config.paged else "eager",
+        holds=config.cache_type.summary,
+        reason=config.cache.reason,
+    )
+    for field, value, reason in _settings(config):
+        source = "default" if getattr(options, field) in (None, "auto") else "requested"
+        why = {"reason": reason} if reason else {}
+        log.info("setting", option=option_name(field), value=value, source=source, **why)
+
+
+def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
+    """(field of `EngineOptions`, value in effect, reason)."""
+    options, drafting = config.options, config.drafting
+    if size := next((field for field in CACHE_SIZES if getattr(options, field) is not None), None):
+        cache_size = (size, getattr(options, size), "")
+    elif config.gpu:
+        cache_size = (
+            "pa_memory_fraction",
+            DEFAULT_GPU_MEMORY_FRACTION,
+            "the cache fills the GPU to this share",
+        )
+    else:
+        cache_size = ("pa_memory_mb", DEFAULT_CPU_CACHE_MB, "or less, if --max-seqs full contexts need less")
+    if config.prefix_cache:
+        prefix_reason = "free pages are its only bound"
+    else:
+        prefix_reason = "" if config.paged else "the eager cache has no prefix cache"
+    lowered = options.max_seqs is None and config.max_seqs < DEFAULT_MAX_SEQS[config.device]
+    seqs_reason = f"lowered, since each sequence's windows take {gigabytes(config.fit.window_bytes)}"
+    saved = config.expert_bits and not options.expert_bits
+    seed_reason = "requests without a seed differ from run to run" if options.seed is None else ""
+    return [
+        ("device", config.device, config.device_reason),
+        ("dtype", config.dtype, config.dtype_reason),
+        ("tp", config.ranks.count, "the ranks that torchrun started" if config.launch else ""),
+        ("expert_bits", config.expert_bits or "as stored", "the checkpoint's own" if saved else ""),
+        ("paged_attn", show(config.paged), ""),
+        ("pa_block_size", config.page_size, config.page_size_reason),
+        cache_size,
+        ("prefix_cache_n", show(config.prefix_cache), prefix_reason),
+        ("max_seqs", config.max_seqs, seqs_reason if lowered else ""),
+        ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else "the model's own limit"),
+        ("max_step_tokens", config.max_step_tokens, ""),
+        ("draft", (options.draft or "mtp") if drafting else "none", ""),
+        (
+            "mtp_depth",
+            drafting.depth if drafting else 0,
+            "at most: it adapts" if drafting and drafting.adaptive else "",
+        ),
+        ("seed", show(options.seed), seed_reason),
+    ]

@@ -1,0 +1,59 @@
+"""A rank other than the first. It has no scheduler and no clients: it launches the steps that it is sent."""
+
+import gc
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import msgspec
+import structlog
+
+from arc.engine.config import resolve
+from arc.engine.launch import Launch
+from arc.engine.logs import configure_logging
+from arc.engine.orders import Brief, StepDecoder
+from arc.engine.revision import revision
+from arc.engine.signals import end_with_parent, leave_signals_to_the_server
+from arc.types.errors import ArcError
+
+
+def follow(launch: Launch) -> NoReturn:
+    leave_signals_to_the_server()
+    configure_logging(level=logging.WARNING)
+    try:
+        _follow(launch)
+    except ArcError as error:
+        structlog.get_logger().error(str(error), rank=launch.rank)
+    except Exception:
+        structlog.get_logger().exception("a rank failed", rank=launch.rank)
+    else:
+        os._exit(0)
+    os._exit(1)  # no clean-up, which a broken GPU context can hang
+
+
+def _follow(launch: Launch) -> None:
+    from arc.engine.startup import start
+    from arc.engine.team import Team, connect
+
+    store = connect(launch)
+    brief = msgspec.msgpack.decode(store.get("brief"), type=Brief)
+    configure_logging(brief.json_logs, logging.WARNING)
+    store.add("arrived", 1)
+    team = Team(launch, store, brief.options.device, [])
+    if brief.revision != revision():
+        raise ArcError(f"this rank runs Arc {revision()}, and the first runs {brief.revision}")
+    runner, steps = start(resolve(brief.options, os.environ | brief.flags), None, team)[0], StepDecoder()
+    while message := team.order():
+        runner.launch(steps.decode(message), {})
+    del runner
+    gc.unfreeze()
+    gc.collect()
+    team.disband()
+
+
+if __name__ == "__main__":
+    if "--tied" in sys.argv:
+        end_with_parent()
+    if given := Launch.read(os.environ):
+        follow(given)

@@ -1,0 +1,49 @@
+"""Reading a stream of vectors inside a kernel, whichever cache type holds it."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from arc.kernels import slots
+from arc.kernels.packed_vectors import unpack_vectors
+from arc.types.footprint import FP8_GROUP
+
+_FP8_GROUP = tl.constexpr(FP8_GROUP)
+
+
+@dataclass(frozen=True)
+class VectorLayout:
+    """`arc.cache.vector_formats` defines the bytes."""
+
+    dim: int
+    size: int  # in bytes
+    per_page: int
+    fp8_channels: int = 0
+    bits: int = 0  # of TurboQuant's codes
+
+
+@triton.jit
+def load_vectors(
+    Pages: tl.tensor, Row: tl.tensor, entries: tl.tensor, live: tl.tensor, dtype: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Entries of the sequence whose page table is `Row`, as [n, padded dim], with zeros for padding."""
+    pages = tl.load(Row + entries // LAYOUT.per_page, live, 0).to(tl.int64)
+    slot, live = (pages * LAYOUT.per_page + entries % LAYOUT.per_page)[:, None], live[:, None]
+    channel = tl.arange(0, slots.padded(LAYOUT.dim))[None, :]
+    if LAYOUT.bits:
+        vectors = unpack_vectors(Pages + slot * LAYOUT.size, live, LAYOUT.dim, LAYOUT.bits)
+    elif LAYOUT.fp8_channels:
+        ROUNDED: tl.constexpr = LAYOUT.fp8_channels
+        Bytes, rounded = Pages + slot * LAYOUT.size, live & (channel < ROUNDED)
+        exponents = tl.load(Bytes + (2 * LAYOUT.dim - ROUNDED) + channel // _FP8_GROUP, rounded, 0)
+        scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        Rotary = (Bytes - ROUNDED).to(tl.pointer_type(tl.uint16)) + channel
+        rotary = tl.load(Rotary, live & (channel >= ROUNDED) & (channel < LAYOUT.dim), 0)
+        vectors = slots.load(Bytes + channel, rounded, tl.float32) * scales
+        vectors += (rotary.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        Values = Pages.to(tl.pointer_type(dtype)) + slot * LAYOUT.dim + channel
+        vectors = tl.load(Values, live & (channel < LAYOUT.dim), 0.0)
+    return vectors.to(dtype)

@@ -1,0 +1,157 @@
+"""Packed weights inside a kernel. `weight_formats` defines their layout, and the same things in torch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels.dispatch import kernel_for
+from arc.kernels.packed_codes import bytes_of, fourth_quarter, look_up_halves
+from arc.kernels.weight_formats import Matrix, expand_reference
+
+STRIP, GROUP = tl.constexpr(16), tl.constexpr(128)
+
+
+@triton.jit
+def _multiply_add(pairs: tl.tensor, factor: tl.tensor, addend: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    """On words that each hold two 16-bit floats."""
+    return tl.inline_asm_elementwise(
+        "fma.rn.bf16x2 $0, $1, $2, $3;" if BF16 else "fma.rn.f16x2 $0, $1, $2, $3;",
+        "=r,r,r,r", [pairs, factor, addend], tl.uint32, True, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _mask_and_set(words: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """`words & mask | bits` in one instruction. Given two constants, the compiler would take two."""
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", [words, mask, bits], tl.uint32, True, 1
+    )
+
+
+@triton.jit
+def _both(half: tl.constexpr) -> tl.tensor:
+    return tl.full([], half * 0x10001, tl.uint32)
+
+
+@triton.jit
+def _e4m3_pairs(words: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    """Each half's upper byte. Its bits move into place, and a power of two mends the exponent's bias."""
+    sizes = words >> 4 & 0x07F007F0 if BF16 else words >> 1 & 0x3F803F80
+    return _multiply_add(words & 0x80008000 | sizes, _both(0x7B80 if BF16 else 0x5C00), _both(0x8000), BF16)
+
+
+@triton.jit
+def _nibble_pairs(words: tl.tensor, zeros: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    """Each half's lowest nibble, minus the zero. In the floats from 128 (or 1024) up, the last bit is 1."""
+    BASE: tl.constexpr = 0x4300 if BF16 else 0x6400
+    raised, minus_zeros = _mask_and_set(words, _both(15), _both(BASE)), zeros * 0x10001 + _both(BASE | 0x8000)
+    return _multiply_add(raised, _both(0x3F80 if BF16 else 0x3C00), minus_zeros, BF16)
+
+
+@triton.jit
+def _e2m1_pairs(words: tl.tensor, sides: tl.tensor, BF16: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each half's lowest nibble, and the largest of the four scales in each row's word of `sides`.
+
+    As for e4m3, a power of two mends the bias. It also takes each run of 32 down to that largest scale.
+    """
+    ROWS: tl.constexpr = words.shape[0]
+    e0, e1, e2, e3 = sides & 255, sides >> 8 & 255, sides >> 16 & 255, sides >> 24 & 255
+    top = tl.maximum(tl.maximum(e0, e1), tl.maximum(e2, e3))
+    exponents = tl.reshape(tl.join(tl.join(e0, e2), tl.join(e1, e3)), (ROWS, 4))
+    factors = tl.maximum(exponents - top[:, None] + (253 if BF16 else 29), 0) * (
+        0x800080 if BF16 else 0x4000400
+    )
+    factors = tl.reshape(tl.broadcast_to(factors[:, :, None], (ROWS, 4, 16)), (ROWS, 64)).to(tl.uint32)
+    sizes = words << 6 & 0x01C001C0 if BF16 else words << 9 & 0x0E000E00
+    pairs = _multiply_add(words << 12 & 0x80008000 | sizes, factors, _both(0x8000), BF16)
+    return pairs, (top << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _rows_of(strips: tl.tensor) -> tl.tensor:
+    return tl.reshape(strips[:, None] * STRIP + tl.arange(0, STRIP)[None, :], (strips.shape[0] * STRIP,))
+
+
+@triton.jit
+def load_group(
+    Weight: tl.tensor, Scales: tl.tensor, strips: tl.tensor, group: tl.tensor,
+    GROUPS: tl.constexpr, PACKING: tl.constexpr, dtype: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """One group of some strips: exact values [rows, 128], and the scale [rows] that each row still needs."""
+    STRIPS: tl.constexpr = strips.shape[0]
+    BF16: tl.constexpr = dtype == tl.bfloat16
+    BITS: tl.constexpr = 8 if PACKING == "fp8" else 4
+    WORDS: tl.constexpr = 64 * BITS
+    Strips = Weight + strips[:, None].to(tl.int64) * GROUPS * WORDS + tl.arange(0, WORDS)[None, :]
+    words = tl.load(Strips + group * WORDS).to(tl.uint32)
+    words = tl.permute(tl.reshape(words, (STRIPS, BITS // 2, 8, 4, 4)), (0, 2, 1, 4, 3))
+    row = _rows_of(strips)
+    if BITS == 8:
+        scales = tl.load(Scales + row // GROUP * GROUPS + group)
+        words = tl.reshape(words, (STRIPS, 8, 64))
+        pairs = tl.join(_e4m3_pairs(words << 8, BF16), _e4m3_pairs(words, BF16))
+        pairs = tl.reshape(tl.permute(pairs, (0, 3, 1, 2)), (STRIPS * STRIP, 64))
+    else:
+        sides = tl.load(Scales + (row // STRIP * GROUPS * STRIP + row % STRIP) + group * STRIP)
+        pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
+        pairs = tl.reshape(tl.permute(pairs, (0, 6, 1, 2, 3, 5, 4)), (STRIPS * STRIP, 64))
+        if PACKING == "awq":
+            scales = (sides & -16).to(tl.float32, bitcast=True)
+            pairs = _nibble_pairs(pairs, (sides & 15).to(tl.uint32)[:, None], BF16)
+        else:
+            pairs, scales = _e2m1_pairs(pairs, sides, BF16)
+    values = tl.reshape(tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)), (STRIPS * STRIP, GROUP))
+    return values.to(tl.bfloat16 if BF16 else tl.float16, bitcast=True).to(dtype), scales
+
+
+@triton.jit
+def _rows_and_columns(nibbles: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    low, high = look_up_halves(nibbles, BITS)
+    return tl.join(low, high)
+
+
+@triton.jit
+def load_rotated_group(
+    Weight: tl.tensor, Scales: tl.tensor, strips: tl.tensor, group: tl.tensor,
+    GROUPS: tl.constexpr, BITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """As `load_group`, but int8 levels in the rotated basis. `Scales` points to pairs of them."""
+    STRIPS: tl.constexpr = strips.shape[0]
+    Plane = Weight + strips[:, None].to(tl.int64) * GROUPS * 64 * BITS + tl.arange(0, 64)[None, :]
+    Plane += group * 64 * BITS
+    a, b = tl.load(Plane).to(tl.uint32), tl.load(Plane + 64).to(tl.uint32)
+    if BITS == 2:
+        c, d = a >> 2, b >> 2
+    else:
+        c = tl.load(Plane + 128).to(tl.uint32)
+        d = fourth_quarter(a, b, c)
+    words = tl.join(
+        tl.join(_rows_and_columns(a, BITS), _rows_and_columns(c, BITS)),
+        tl.join(_rows_and_columns(b, BITS), _rows_and_columns(d, BITS)),
+    )
+    # From (strip, lane row, lane column, half of the inputs, half of the rows, quarter).
+    words = tl.permute(tl.reshape(words, (STRIPS, 8, 4, 2, 2, 4)), (0, 4, 1, 5, 3, 2))
+    row = _rows_of(strips)
+    pairs = tl.load(Scales + (row // STRIP * GROUPS * 8 + row % 8) + group * 8)
+    scales = tl.where(row % STRIP < 8, pairs << 16, pairs & -65536).to(tl.float32, bitcast=True)
+    return bytes_of(tl.reshape(words, (STRIPS * STRIP, GROUP // 4))), scales
+
+
+@triton.jit
+def _expand(
+    Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, GROUPS: tl.constexpr, PACKING: tl.constexpr
+) -> None:
+    group, strips = tl.program_id(0), tl.program_id(1) * 4 + tl.arange(0, 4)
+    values, scales = load_group(Weight, Scales, strips, group, GROUPS, PACKING, tl.float32)
+    row = tl.program_id(1).to(tl.int64) * 4 * STRIP + tl.arange(0, 4 * STRIP)[:, None]
+    tl.store(Out + (row * GROUPS + group) * GROUP + tl.arange(0, GROUP)[None, :], values * scales[:, None])
+
+
+@kernel_for(expand_reference)
+def expand(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if matrix.scales is None or matrix.rotated:  # no step expands a rotated matrix
+        return expand_reference(matrix, dtype)
+    groups, out = matrix.weight.shape[1], matrix.weight.new_empty(matrix.rows, matrix.inputs, dtype=dtype)
+    _expand[groups, matrix.rows // 64](matrix.weight, matrix.scales, out, groups, matrix.packing)
+    return out

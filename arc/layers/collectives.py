@@ -1,0 +1,29 @@
+"""What ranks exchange within a step. Every rank must make the same calls in the same order."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from arc.types.ranks import Ranks
+
+
+def sum_over(ranks: Ranks, x: Tensor) -> Tensor:
+    """In place."""
+    if ranks.joined:
+        dist.all_reduce(x)
+    return x
+
+
+def join_columns(ranks: Ranks, x: Tensor) -> Tensor:
+    """Each rank's [tokens, n], side by side."""
+    if not ranks.joined:
+        return x
+    stacked = x.new_empty(ranks.count * len(x), x.shape[1])
+    dist.all_gather(list(stacked.chunk(ranks.count)), x.contiguous())
+    return stacked.view(ranks.count, *x.shape).transpose(0, 1).flatten(1)
+
+
+def as_the_first(ranks: Ranks, x: Tensor) -> Tensor:
+    """Overwrites `x` with the first rank's, so that no rounding or chance can set the ranks apart."""
+    if ranks.joined:
+        dist.broadcast(x, 0)
+    return x

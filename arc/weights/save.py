@@ -1,0 +1,46 @@
+"""Writing tensors as safetensors."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from arc.weights.checkpoint import INDEX_FILE
+
+SHARD_BYTES = 2 * 2**30
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """They are on the disk when this returns, so that a rename after it is safe even if the power fails."""
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def save_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Shards and their index. It holds one shard at a time."""
+    files: dict[str, str] = {}
+    for number, shard in enumerate(_shards(tensors), 1):
+        name = f"model-{number:05}.safetensors"
+        save_tensors(folder / name, shard, {"format": "pt"})
+        files |= dict.fromkeys(shard, name)
+        shard.clear()
+    (folder / INDEX_FILE).write_text(json.dumps({"weight_map": files}))
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterable[dict[str, Tensor]]:
+    shard, size = {}, 0
+    for name, tensor in tensors:
+        shard[name], size = tensor.contiguous(), size + tensor.nbytes
+        if size >= SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+    if shard:
+        yield shard

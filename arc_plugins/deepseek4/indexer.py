@@ -1,0 +1,165 @@
+"""Choosing which compressed entries a query reads. The work follows each sequence's true length."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+from arc.cache.batch import Batch
+from arc.cache.vectors import VectorLayer
+from arc.kernels.dispatch import await_inputs, dependent_launch, in_order, kernel_for, release_next
+from arc.kernels.paged_vectors import load_vectors
+from arc.kernels.product import PROGRAMS
+from arc.kernels.slots import padded
+from arc.layers.linear import Linear
+from arc_plugins.deepseek4.compressor import Compressor
+from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config
+from arc_plugins.deepseek4.precision import wide_product
+from arc_plugins.deepseek4.rotary import turn
+
+REFERENCE_TOKENS = 32  # whose keys the reference gathers at once
+
+
+class Indexer(nn.Module):
+    def __init__(self, config: V4Config, stream: int) -> None:
+        super().__init__()
+        self.heads, self.dim, self.top = config.index_n_heads, config.index_head_dim, config.index_topk
+        self.compressor = Compressor(config, INDEXED_RATIO, self.dim, stream)
+        self.wq_b = Linear(config.q_lora_rank, self.heads * self.dim, packing=config.packing)
+        self.weights_proj = Linear(config.hidden_size, self.heads)
+
+    def forward(self, x: Tensor, low_rank_queries: Tensor, turns: Tensor, batch: Batch) -> Tensor:
+        """The entries [tokens, index_topk] that each token reads, oldest first, and then -1."""
+        self.compressor(x, batch)
+        keys = batch.vectors(self.compressor.entries)
+        queries = turn(self.wq_b(low_rank_queries).unflatten(1, (self.heads, self.dim)), turns)
+        # The published scale of these weights is positive, so it cannot change the order.
+        weights = wide_product(x, self.weights_proj.weight)
+        chosen = []
+        for tile, most in keys.tiles(entry_bytes=4):
+            scores = weights.new_empty(tile.stop - tile.start, most + 16 - most % 16)
+            score_entries(scores, queries[tile], weights[tile], keys, tile, self.top)
+            chosen.append(choose_entries(scores, batch.positions[tile], self.top))
+        return chosen[0] if len(chosen) == 1 else torch.cat(chosen)
+
+
+def score_entries_reference(
+    scores: Tensor, queries: Tensor, weights: Tensor, keys: VectorLayer, tile: slice, top: int
+) -> None:
+    """Fills in the scores of each token's complete entries, if it has more than `top` to choose from."""
+    for start in range(0, len(scores), REFERENCE_TOKENS):
+        part = slice(start, min(start + REFERENCE_TOKENS, len(scores)))
+        tokens = slice(tile.start + part.start, tile.start + part.stop)
+        entries = keys.complete(tokens)
+        matches = (queries[part].float() @ keys.read(tokens, entries).float().mT).relu_()
+        wanted, old = (
+            (entries >= 0) & ((entries >= 0).sum(1, keepdim=True) > top),
+            scores[part, : entries.shape[1]],
+        )
+        old.copy_(torch.where(wanted, (weights[part, None] @ matches)[:, 0], old))
+
+
+@triton.jit(
+    do_not_specialize=["width", "table_width"],
+    do_not_specialize_on_alignment=["Weights", "Table", "Rows", "Positions"],
+)
+def _score_entries(
+    Scores: tl.tensor, Queries: tl.tensor, Weights: tl.tensor, Pages: tl.tensor, Table: tl.tensor,
+    Rows: tl.tensor, Positions: tl.tensor, width: int, table_width: int, HEADS: tl.constexpr,
+    RATIO: tl.constexpr, TOP: tl.constexpr, LAYOUT: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    head, channel = tl.arange(0, padded(HEADS))[None, :], tl.arange(0, padded(LAYOUT.dim))[:, None]
+    await_inputs()
+    release_next()
+    count = (tl.load(Positions + token).to(tl.int32) + 1) // RATIO
+    if (count <= TOP) | (count <= first):
+        return
+    Query = Queries + (token * HEADS + head) * LAYOUT.dim + channel
+    queries = tl.load(Query, (head < HEADS) & (channel < LAYOUT.dim), 0.0)
+    weights = tl.load(Weights + token * HEADS + head, head < HEADS, 0.0)
+    Row = Table + tl.load(Rows + token) * table_width
+    for start in range(first, count, tl.num_programs(1) * BLOCK):
+        entries = start + tl.arange(0, BLOCK)
+        keys = load_vectors(Pages, Row, entries, entries < count, queries.dtype, LAYOUT)
+        matches = tl.maximum(tl.dot(keys, queries, input_precision="ieee"), 0.0)
+        tl.store(Scores + token * width + entries, tl.sum(matches * weights, 1), entries < count)
+
+
+@kernel_for(score_entries_reference)
+def score_entries(
+    scores: Tensor, queries: Tensor, weights: Tensor, keys: VectorLayer, tile: slice, top: int
+) -> None:
+    (tokens, width), store, block = scores.shape, keys.store, 64
+    # Several programs a token even in a large batch, so that one long sequence does not hold it up.
+    programs = min(triton.cdiv(width, 4 * block), max(8, PROGRAMS // tokens))
+    _score_entries[tokens, programs](
+        scores, queries, weights, keys.pages, store.table, keys.tokens.rows[tile],
+        keys.tokens.positions[tile], width, store.table.stride(0), queries.shape[1], store.stride, top,
+        store.format.layout, block, launch_pdl=dependent_launch(),
+    )  # fmt: skip
+
+
+def choose_entries_reference(scores: Tensor, positions: Tensor, top: int) -> Tensor:
+    """Of equal scores the older entry is the better."""
+    counts = (positions[:, None] + 1) // INDEXED_RATIO
+    scores = torch.nn.functional.pad(scores[:, : int(counts.max())], (0, top))
+    complete = torch.arange(scores.shape[1], device=scores.device) < counts
+    scores = scores.masked_fill(counts <= top, 0).masked_fill(~complete, -torch.inf)
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, :top].sort().values
+    return best.masked_fill(best >= counts, -1).int()
+
+
+@triton.jit
+def _count_from(Scores: tl.tensor, count: tl.tensor, least: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    found = tl.zeros([BLOCK], tl.int32)
+    for start in range(0, count, BLOCK):
+        entries = start + tl.arange(0, BLOCK)
+        found += (entries < count) & (in_order(tl.load(Scores + entries, entries < count)) >= least)
+    return tl.sum(found)
+
+
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["Positions"])
+def _choose_entries(
+    Scores: tl.tensor, Positions: tl.tensor, Chosen: tl.tensor, width: int, RATIO: tl.constexpr,
+    TOP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    Scores, Chosen = Scores + token * width, Chosen + token * TOP
+    await_inputs()
+    release_next()
+    count = (tl.load(Positions + token).to(tl.int32) + 1) // RATIO
+    if count <= TOP:
+        place = tl.arange(0, triton.next_power_of_2(TOP))
+        tl.store(Chosen + place, tl.where(place < count, place, -1), place < TOP)
+        return
+    # Bit by bit, the highest bar that TOP scores still reach. No sort is needed.
+    bar, reaching, bit = tl.full([], -(2**31), tl.int32), count, tl.full([], 31, tl.int32)
+    while (reaching > TOP) & (bit >= 0):
+        higher = bar ^ 1 << bit
+        found = _count_from(Scores, count, higher, BLOCK)
+        bar, reaching, bit = (
+            tl.where(found >= TOP, higher, bar),
+            tl.where(found >= TOP, found, reaching),
+            bit - 1,
+        )
+    room = tl.full([], TOP, tl.int32)  # for scores that equal the bar
+    if (reaching > TOP) & (bar < 2**31 - 1):
+        room -= _count_from(Scores, count, bar + 1, BLOCK)
+    for start in range(0, count, BLOCK):
+        entries = start + tl.arange(0, BLOCK)
+        keys = in_order(tl.load(Scores + entries, entries < count))
+        ties = ((entries < count) & (keys == bar)).to(tl.int32)
+        taken = (entries < count) & (keys > bar) | (ties > 0) & (tl.cumsum(ties, 0) <= room)
+        tl.store(Chosen + tl.cumsum(taken.to(tl.int32), 0) - 1, entries, taken)
+        Chosen, room = Chosen + tl.sum(taken.to(tl.int32)), room - tl.sum(ties)
+
+
+@kernel_for(choose_entries_reference)
+def choose_entries(scores: Tensor, positions: Tensor, top: int) -> Tensor:
+    chosen = scores.new_empty(len(scores), top, dtype=torch.int32)
+    _choose_entries[(len(scores),)](
+        scores, positions, chosen, scores.shape[1], INDEXED_RATIO, top, 2048, num_warps=8,
+        launch_pdl=dependent_launch(),
+    )  # fmt: skip
+    return chosen

@@ -1,0 +1,92 @@
+"""V4's kernels against their references, which the `device` fixture does on every call."""
+
+import pytest
+import torch
+
+from arc.cache.batch import Batch
+from arc.cache.cache import Cache
+from arc.cache.store import Chunk, Decodes, Prefills
+from arc.layers.norm import RMSNorm
+from arc.types.footprint import Footprint
+from arc.types.stream import CACHE_TYPES
+from arc_plugins.deepseek4.attention import Attention
+from arc_plugins.deepseek4.config import V4Config
+from arc_plugins.deepseek4.hyper import Collapse, HyperConnection
+from arc_plugins.deepseek4.indexer import choose_entries
+from arc_plugins.deepseek4.moe import Router
+from tests.deepseek4.support import FLASH, TINY, randomise
+from tests.kernels.conftest import TARGET, on_gpu_only
+
+SMALL = TINY | {"sliding_window": 40, "hidden_size": 160, "head_dim": 128}
+# The interpreter checks small shapes; the real ones are compiled without a GPU, and run on one.
+CONFIG = SMALL if TARGET == "interpreter" else FLASH | {"quantization_config": None}
+
+
+def made(kind, *arguments, device, dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        module = kind(*arguments).requires_grad_(False)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    randomise(module.state_dict())
+    return module.to(device)
+
+
+@pytest.mark.parametrize("tokens", [3, on_gpu_only(300)])
+def test_hyper_connections(device, half, tokens):
+    config = V4Config.read(CONFIG)
+    around, head = (made(kind, config, device=device, dtype=half) for kind in (HyperConnection, Collapse))
+    norm = made(RMSNorm, config.hidden_size, 1e-6, device=device, dtype=half)
+    streams = 3 * torch.randn(tokens, 4, config.hidden_size, device=device).to(half)
+    assert head.collapse(around(streams, norm, torch.sin), norm)[0].shape == (tokens, config.hidden_size)
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+def test_router(device, half, hashed):
+    config = V4Config.read(CONFIG | {"vocab_size": 50, "num_experts_per_tok": 3, "n_routed_experts": 200})
+    router = made(Router, config, hashed, device=device, dtype=half)
+    x = (torch.randn(4, config.hidden_size) * torch.tensor([[1], [1], [9], [30]])).to(device, half)
+    _, weights = router(x, torch.tensor([3, 49, 0, 7], dtype=torch.int32, device=device))
+    torch.testing.assert_close(weights.sum(1), torch.full((4,), 1.5, device=device))
+
+
+@pytest.mark.parametrize("top", [8, on_gpu_only(512)])
+def test_choosing_entries(device, top):
+    """Among few, among just enough, past one block, with many ties, and among equals."""
+    counts = torch.tensor([0, top - 1, top, top + 1, 2500, 2500, 700], device=device)
+    scores = torch.randn(len(counts), 2512, device=device)
+    scores[-2], scores[-1] = (scores[-2] * 2).round() - 20, 0
+    chosen = choose_entries(scores, 4 * counts - 1, top)
+    assert (chosen >= 0).sum(1).tolist() == counts.clamp_max(top).tolist()
+
+
+@pytest.mark.parametrize(
+    ("ratio", "cache_type", "lengths"),
+    [
+        (4, "auto", (127, 2, 250)),
+        (128, "f8e4m3", (255,)),
+        (0, "turboquant-3", (45,)),
+        *(on_gpu_only(r, c, (5000, 127, 1)) for r in (0, 4, 128) for c in ("auto", "f8e4m3", "turboquant")),
+    ],
+)
+def test_an_attention_layer(device, half, ratio, cache_type, lengths):
+    """On a cache of noise: verifying two tokens a row beside a padding row, and then beside a chunk too."""
+    config, rows, pages = V4Config.read(CONFIG), len(lengths) + 1, max(lengths) // 128 + 2
+    layer, streams = made(Attention, config, ratio, 0, device=device, dtype=half), config.streams(ratio)
+    footprint = Footprint(CACHE_TYPES[cache_type], 128, 2, 2, has_heads=False)
+    cache = Cache(streams, None, footprint, rows, pages * 128, 0, half, device)
+    cache.allocate([rows * pages] * len(cache.windows))
+    cache.tables[:, :rows] = torch.randperm(rows * pages, device=device).view(rows, pages)
+    for store in cache.vectors.values():
+        noise = torch.randn(store.pages.shape[1] - 2, store.format.layout.dim, device=device)
+        store.pages[:, :-2] = torch.cat([store.format.encode(part) for part in noise.split(64)])
+    for ring in cache.rings.values():
+        ring.buffer[:, :-2].normal_()
+
+    positions = torch.tensor([[n, n + 1] for n in lengths] + [[-1, -1]], device=device)
+    decoding = torch.tensor([*range(len(lengths)), rows], device=device)
+    decodes, end = Decodes(decoding, positions, torch.zeros_like(decoding)), 9 if TARGET else 200
+    chunk = Prefills.of([(Chunk(rows - 1, 0, end, 0, 0), 0, end)], device)
+    for batch in (Batch(cache, decodes, None), Batch(cache, decodes, chunk))[ratio != 4 and bool(TARGET) :]:
+        x = torch.randn(len(batch.rows), config.hidden_size, device=device).to(half)
+        assert layer(x, batch).isfinite().all()
