@@ -85,15 +85,20 @@ def decode(pages: Tensor, gains: Tensor, layout: PageLayout) -> Tensor:
     return rotated @ hadamard(layout.dim, pages.device) / gains
 
 
-def quantise_reference(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Codes, and the scale |x|²/⟨x, levels⟩ under which inner products are unbiased."""
-    book = codebook(bits)
+def quantise_reference(x: Tensor, bits: int, refits: int = 0) -> tuple[Tensor, Tensor]:
+    """Codes, and the scale |x|²/⟨x, levels⟩ under which inner products are unbiased.
+
+    Each of the `refits` chooses the codes again, for the size that fitted the last ones best.
+    """
+    book, sizes = codebook(bits), x.abs()
     energy = x.square().sum(-1, keepdim=True)
-    rms = (energy / x.shape[-1]).sqrt()
-    index = sum(((x.abs() > edge * rms).long() for edge in book.edges), torch.zeros_like(x, dtype=torch.long))
-    overlap = (x.abs() * x.new_tensor(book.magnitudes)[index]).sum(-1) * book.unit
-    scales = energy[..., 0] / overlap.clamp_min(1e-30)
-    return (index + (x < 0) * len(book.magnitudes)).to(torch.uint8), scales
+    fitted = (energy / x.shape[-1]).sqrt()
+    for _ in range(1 + refits):
+        index = sum((sizes > edge * fitted for edge in book.edges), torch.zeros_like(x, dtype=torch.uint8))
+        levels = x.new_tensor(book.magnitudes)[index.int()]
+        overlap = (sizes * levels).sum(-1, keepdim=True) * book.unit
+        fitted = overlap / (levels.square().sum(-1, keepdim=True) * book.unit**2)
+    return index + (x < 0).byte() * len(book.magnitudes), (energy / overlap.clamp_min(1e-30))[..., 0]
 
 
 @triton.constexpr_function

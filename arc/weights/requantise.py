@@ -7,6 +7,8 @@ from arc.kernels.packed_format import quantise_reference
 from arc.kernels.weight_formats import rotation
 from arc.types.packing import BLOCK
 
+REFITS = 3
+
 
 def requantise(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """uint8 codes [rows, inputs], and bfloat16 scales [rows, inputs / 128].
@@ -14,5 +16,5 @@ def requantise(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     The rotation makes any group of weights nearly Gaussian, which is what the codebook is made for.
     """
     turned = weight.float().unflatten(1, (-1, BLOCK)) @ rotation(weight.device, torch.float32) * BLOCK**-0.5
-    codes, scales = quantise_reference(turned, bits)
+    codes, scales = quantise_reference(turned, bits, REFITS)
     return codes.flatten(1), scales.bfloat16()

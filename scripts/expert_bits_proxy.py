@@ -1,0 +1,105 @@
+"""What --expert-bits costs, by proxy: a dense model's MLPs stand in for experts that are published in MXFP4.
+
+    python scripts/expert_bits_proxy.py MODEL TEXT [WINDOWS]
+
+Its MLP weights are rounded to MXFP4, and from there to each of Arc's formats, with their inputs rounded as
+the GPU's kernels round them. It needs the test extra.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from arc.bench.hardware import cpu_name
+from arc.bench.quality.corpus import Corpus
+from arc.bench.quality.divergence import compare
+from arc.engine.revision import revision
+from arc.kernels.rotate_inputs import rotate_inputs_reference
+from arc.kernels.weight_formats import E2M1, Matrix, expand_reference, pack_codes, pack_scales, rotation
+from arc.types.packing import BLOCK, ROTATED, bytes_each
+from arc.weights.packed import MXFP4_RUN
+from arc.weights.requantise import requantise
+
+WINDOW_TOKENS = 1024
+
+
+def through_mxfp4(weight: Tensor) -> Tensor:
+    runs, levels = weight.unflatten(1, (-1, MXFP4_RUN)), torch.tensor(E2M1[:8])
+    scales = (runs.abs().amax(2, keepdim=True).clamp_min(1e-20) / levels[-1]).log2().ceil().exp2()
+    nearest = levels[torch.bucketize(runs.abs() / scales, (levels[1:] + levels[:-1]) / 2)]
+    return (nearest * scales * runs.sign()).flatten(1)
+
+
+def in_groups(rounding: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Where the width is not whole groups, the last group overlaps the one before it."""
+    whole, rest = x.shape[1] // BLOCK * BLOCK, x.shape[1] % BLOCK
+    if not rest:
+        return rounding(x)
+    rounded = rounding(torch.cat([x[:, :whole], x[:, -BLOCK:]], 1))
+    return torch.cat([rounded[:, :whole], rounded[:, -rest:]], 1)
+
+
+def through_bits(bits: int, weight: Tensor) -> Tensor:
+    codes, scales = requantise(weight, bits)
+    return expand_reference(Matrix(pack_codes(codes, bits), pack_scales(scales), ROTATED[bits]), weight.dtype)
+
+
+def through_int8(x: Tensor) -> Tensor:
+    levels, steps = rotate_inputs_reference(x)
+    turned = (levels * steps[:, None]).unflatten(1, (-1, BLOCK))
+    return (turned @ rotation(x.device, x.dtype).T * BLOCK**-0.5).flatten(1)
+
+
+@torch.inference_mode()
+def main(name: str, text: str, count: str = "8") -> None:
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(name),
+    )
+    tokens = tokenizer.encode(Path(text).read_text(), add_special_tokens=False, verbose=False)
+    corpus = Corpus(name=text, tokens=tokens, start=[], vocab_size=len(tokenizer), tokenizer=None)
+    windows = corpus.windows(WINDOW_TOKENS, int(count))
+    mlps = [m for path, m in model.named_modules() if ".mlp." in path and isinstance(m, nn.Linear)]
+
+    def logprobs() -> Tensor:
+        logits = (model(torch.tensor([w[:-1]]), logits_to_keep=WINDOW_TOKENS // 2).logits[0] for w in windows)
+        return torch.stack([rows.log_softmax(-1) for rows in logits])
+
+    def report(label: str, bits: float, before: list[Tensor], reference: Tensor) -> Tensor:
+        errors = [(m.weight - old).norm() / old.norm() for m, old in zip(mlps, before, strict=True)]
+        divergence = compare(reference, mine := logprobs(), windows)
+        cells = [label, f"{bits:g}", f"{torch.stack(errors).square().mean().sqrt():.3f}", f"{2**-bits:.3f}"]
+        cells += [
+            divergence.kl.show(3),
+            divergence.perplexity_change.show(1, 100, "+"),
+            divergence.top1.show(1, 100),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        return mine
+
+    print(f"{name}, {len(windows)} windows of {Path(text).name}, on {cpu_name()}, revision {revision()}\n")
+    print(
+        "| Rounding | Bits | Relative error | Bound | KL | Perplexity change % | Top-1 % |\n"
+        + "|---" * 7
+        + "|"
+    )
+    original, weights = logprobs(), [m.weight.clone() for m in mlps]
+    for m in mlps:
+        m.weight.copy_(through_mxfp4(m.weight))
+    published = report("BF16 to MXFP4", 8 * bytes_each("mxfp4"), weights, original)
+    weights = [m.weight.clone() for m in mlps]
+    for m in mlps:
+        m.register_forward_pre_hook(lambda _, inputs: in_groups(through_int8, inputs[0][0])[None])
+    for bits, packing in ROTATED.items():
+        for m, weight in zip(mlps, weights, strict=True):
+            m.weight.copy_(in_groups(partial(through_bits, bits), weight))
+        report(f"MXFP4 to {bits} bits", 8 * bytes_each(packing), weights, published)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
