@@ -1,0 +1,81 @@
+"""Where a decode step's time goes on a GPU, and how long the host takes to plan, launch and read one.
+
+python scripts/profile_step.py -m MODEL --dummy-weights --batch 32 --prompt-tokens 144
+"""
+
+import statistics
+import time
+from collections import Counter
+from itertools import pairwise, product
+
+import click
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from arc.cli.options import engine_options
+from arc.cli.output import print_table
+from arc.engine.config import resolve
+from arc.engine.engine import Engine
+from arc.engine.logs import configure_logging
+from arc.engine.options import EngineOptions
+from arc.testing.harness import prompts_of, requests_for
+
+STEPS = 20
+
+
+def host_seconds(engine: Engine) -> float:
+    """With the device idle beforehand, the step has nothing to wait for."""
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    engine.step()
+    return time.perf_counter() - began
+
+
+def kernel_rows(engine: Engine) -> list[tuple[object, ...]]:
+    """Kernels overlap while they wait for each other, so each is charged from the end of the one before."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for _ in range(STEPS):
+            engine.step()
+        torch.cuda.synchronize()
+    kernels = sorted(
+        (e.time_range.end, e.name[:60]) for e in trace.events() if e.device_type == DeviceType.CUDA
+    )
+    times, calls = Counter[str](), Counter(name for _, name in kernels)
+    for (before, _), (end, name) in pairwise(kernels):
+        times[name] += end - before
+    return [
+        (name, f"{calls[name] / STEPS:.0f}", f"{spent / STEPS:.1f}", f"{spent / times.total():.1%}")
+        for name, spent in times.most_common()
+    ]
+
+
+@click.command(help=__doc__)
+@click.option("--batch", "batches", type=int, multiple=True, default=[1], help="Sequences; repeatable.")
+@click.option("--prompt-tokens", "lengths", type=int, multiple=True, default=[144], help="Repeatable.")
+@engine_options
+def main(options: EngineOptions, batches: tuple[int, ...], lengths: tuple[int, ...]) -> None:
+    configure_logging()
+    engine = Engine(resolve(options))
+    for seed, (batch, length) in enumerate(product(batches, lengths)):
+        if batch > engine.config.max_seqs or batch * (length + 4 * STEPS) > engine.status().cache.tokens:
+            click.echo(f"B={batch} prompt={length}: does not fit\n")
+            continue
+        prompts = prompts_of([length] * batch, seed, engine.limits.vocab_size)
+        requests = requests_for(prompts, 16 * STEPS, logprobs=None, cohort="all")
+        for request in requests:
+            engine.submit(request)
+        decoding = engine.status().counters.decode_steps + 3
+        while engine.status().counters.decode_steps < decoding:
+            engine.step()
+        host = statistics.median(host_seconds(engine) for _ in range(STEPS))
+        click.echo(f"B={batch} prompt={length}: the host takes {host * 1e6:.0f} us a step")
+        print_table([("KERNEL", "CALLS", "US A STEP", "SHARE"), *kernel_rows(engine)])
+        click.echo()
+        for request in requests:
+            engine.cancel(request.id)
+        engine.generate([])
+
+
+if __name__ == "__main__":
+    main()
