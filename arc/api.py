@@ -1,13 +1,16 @@
 """Arc from Python: the server's engine and request handling, in the caller's own process."""
 
 import os
+import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import structlog
 
+from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.engine.announce import announce
 from arc.engine.config import resolve
 from arc.engine.logs import configure_logging
@@ -69,6 +72,8 @@ class LLM:
         self.config = resolve(options, {**os.environ, **given})
         announce(self.config)
         codec = load_codec(self.config)
+        threading.stack_size(THREAD_STACK_BYTES)
+        self._preparer = ThreadPoolExecutor(1)  # checking a deep schema would overflow the caller's stack
 
         from arc.engine.engine import Engine  # after the checks, so that a mistake costs no import of torch
 
@@ -109,6 +114,7 @@ class LLM:
         """Frees the cache. The weights go when this object does."""
         if not self._closed:
             self._closed = True
+            self._preparer.shutdown()
             self._engine.close()
 
     def __enter__(self) -> "LLM":
@@ -120,6 +126,11 @@ class LLM:
     # What follows serves `arc run` too, and is not part of the stable API.
 
     def job(self, url: str, body: dict[str, Any]) -> Job:
+        if self._closed:
+            raise ArcError("this LLM is closed")
+        return self._preparer.submit(self._prepare, url, body).result()
+
+    def _prepare(self, url: str, body: dict[str, Any]) -> Job:
         if url == "/v1/chat/completions":
             return self._service.chat(wire.parse(wire.ChatRequest, body))
         if url == "/v1/completions":

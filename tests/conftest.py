@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from arc.testing import checkpoints
 
 
 def pytest_collection_modifyitems(items):
+    # By far the longest file goes first, so that under xdist no core idles while it ends.
+    items.sort(key=lambda item: item.path.name != "test_without_gpu.py" or "KERNEL_TARGET" in os.environ)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from arc import LLM, ArcError, EngineOptions
-from tests.config.support import arc
+from tests.config.support import arc, python
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 12}
 
@@ -142,3 +142,22 @@ def test_another_file_is_never_overwritten(run, tmp_path, content):
     output.write_text(content)
     assert run("--requests", requests, "--output", output).exit_code == 2
     assert output.read_text() == content
+
+
+def test_a_long_chain_of_references_overflows_no_stack(talker, tmp_path):
+    chain = {f"{at}": {"allOf": [{"$ref": f"#/$defs/{at + 1}"}, {}]} for at in range(5000)}
+    schema = {"name": "deep", "schema": {"$ref": "#/$defs/0", "$defs": chain | {"5000": {"type": "null"}}}}
+    body = {
+        "messages": [{"role": "user", "content": "x"}],
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    requests, results = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
+    requests.write_text(
+        json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body})
+    )
+    result = python(
+        "-m", "arc", "run", "-m", talker, "--device", "cpu", "--requests", requests, "--output", results
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(results.read_text())["response"]["body"]["choices"][0]["message"]["content"] == "null"
