@@ -4,6 +4,7 @@ import gc
 import random
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
 from msgspec.structs import replace
@@ -31,8 +32,10 @@ class Engine:
         self._team = None
         if config.ranks.joined:
             self._team = Team.lead(config.launch, config.ranks.count, config.device, brief(config))
+        self._explaining_loss = self._team.explaining_loss if self._team else nullcontext
         try:
-            self.runner, self.scheduler, self._cache_status = start(config, model, self._team)
+            with self._explaining_loss():
+                self.runner, self.scheduler, self._cache_status = start(config, model, self._team)
         except BaseException:
             if self._team:
                 self._team.abandon()
@@ -123,16 +126,18 @@ class Engine:
             gc.collect()
             torch.cuda.empty_cache()
         if self._team:
-            self._team.order()
+            with self._explaining_loss():
+                self._team.order()
             self._team.disband()
 
     def _launch(self, step: Step) -> Readback:
         masks = self._grammars.masks
         if self._cache_status.rings == "RESIZING":
             step.ring_bounds = self._ring_bounds(step)
-        if self._team:
-            self._team.order(encode_step(step))
-        readback = self.runner.launch(step, masks)
+        with self._explaining_loss():
+            if self._team:
+                self._team.order(encode_step(step))
+            readback = self.runner.launch(step, masks)
         if step.segments:
             step.counts.update(self._every_step, overlapped_steps=int(self._in_flight is not None))
         if step.counts["draft_tokens"] and self.config.flags[PER_SEQ_ADVANCE]:

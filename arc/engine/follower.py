@@ -43,9 +43,10 @@ def _follow(launch: Launch) -> None:
     team = Team(launch, store, brief.options.device, [])
     if brief.revision != revision():
         raise ArcError(f"this rank runs Arc {revision()}, and the first runs {brief.revision}")
-    runner, steps = start(resolve(brief.options, os.environ | brief.flags), None, team)[0], StepDecoder()
-    while message := team.order():
-        runner.launch(steps.decode(message), {})
+    with team.explaining_loss():
+        runner, steps = start(resolve(brief.options, os.environ | brief.flags), None, team)[0], StepDecoder()
+        while message := team.order():
+            runner.launch(steps.decode(message), {})
     del runner
     gc.unfreeze()
     gc.collect()

@@ -11,7 +11,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import structlog
@@ -28,6 +29,7 @@ SILENCE_SECONDS = 20  # after which a rank that gives no pulse is lost
 GRACE_SECONDS = 2  # for the main thread to report an error of its own, which would say more
 STEP_SECONDS = 600  # for a collective. A server's --stall-timeout strikes long before.
 FRAME_BYTES = 4096  # most orders fit, and then take one broadcast
+LOST = f"another rank has died, or has been silent for {SILENCE_SECONDS} s"
 WORKER_COMMAND = (sys.executable, "-m", "arc.engine.follower")
 
 
@@ -60,7 +62,7 @@ class Team:
         # A server may be idle for months, and a download may take hours.
         self._orders = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
         self._pulses = dist.new_group(backend="gloo", timeout=timedelta(seconds=SILENCE_SECONDS))
-        self._leaving = threading.Event()
+        self._leaving, self._lost = threading.Event(), threading.Event()
         self._pulse = threading.Thread(target=self._beat, daemon=True)
         self._pulse.start()
         atexit.register(self.abandon)
@@ -103,6 +105,16 @@ class Team:
         dist.all_reduce(values, dist.ReduceOp.MIN, self._orders)
         return int(values)
 
+    @contextmanager
+    def explaining_loss(self) -> Iterator[None]:
+        """A collective that fails for want of a rank says so only in its transport's words."""
+        try:
+            yield
+        except RuntimeError:
+            if self._lost.wait(3 * PULSE_SECONDS):
+                raise ArcError(LOST) from None
+            raise
+
     def disband(self) -> None:
         """Every rank calls this after the last order, once its graphs are gone: they hold on to NCCL."""
         self._pulse.join()
@@ -122,10 +134,7 @@ class Team:
             dist.destroy_process_group()
 
     def _broadcast(self, data: memoryview) -> None:
-        try:
-            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._orders)
-        except RuntimeError as error:
-            raise ArcError("another rank has died") from error
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._orders)
 
     def _beat(self) -> None:
         """The ranks stop beating together, at the first pulse in which one of them is leaving."""
@@ -137,10 +146,9 @@ class Team:
                     break
         except RuntimeError:
             pass
+        self._lost.set()
         if not self._leaving.wait(GRACE_SECONDS):
-            structlog.get_logger().error(
-                f"another rank has died, or has been silent for {SILENCE_SECONDS} s", rank=self._rank
-            )
+            structlog.get_logger().error(LOST, rank=self._rank)
             _end(self._workers)
             os._exit(1)
 

@@ -37,11 +37,11 @@ def test_losing_a_worker_fails_the_requests_and_ends_every_process(tmp_path, num
             next(stream := server.complete(max_tokens=30000, stream=True, extra={"ignore_eos": True}))
         os.kill(worker, number)
         if busy:
-            with pytest.raises(openai.APIError, match=r"rank|engine"):
+            with pytest.raises(openai.APIError, match=r"another rank has died|process ended"):
                 list(stream)
         assert_ends(server, engine, 1)
         eventually(lambda: gone(worker))
-        assert "rank" in server.log.partition("serving")[2]
+        assert "another rank has died" in server.log and "Traceback" not in server.log
 
 
 def test_under_torchrun_it_joins_the_ranks_and_they_stop_with_it(tiny_qwen3, tmp_path):
