@@ -1,9 +1,10 @@
 """Users' files: read however their editor saved them, and rewritten without risk to what they hold."""
 
 import codecs
+import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from arc.types.errors import ArcError, UsageError
@@ -40,8 +41,14 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(content)
+    if not is_special(path):
+        with replacing(path) as draft:
+            draft.write_bytes(content)
+        return
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise ArcError(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextmanager
@@ -50,23 +57,21 @@ def replacing(path: Path) -> Iterator[Path]:
 
     All or nothing, so that an interruption or a full disk leaves what was there.
     """
-    draft = path.resolve().with_name(f".{path.resolve().name}.partial")
+    draft = path.resolve().with_name(f"{draft_prefix(path)}{secrets.token_hex(4)}")  # no other writer's
     try:
-        if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe, or /dev/null
-            yield path
-            return
-        _remove(draft)  # of a process that was killed
-        try:
-            yield draft
-            draft.replace(path.resolve())
-        finally:
-            _remove(draft)
+        yield draft
+        draft.replace(path.resolve())
     except OSError as error:
         raise ArcError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def draft_prefix(path: Path) -> str:
+    return f".{path.resolve().name}.partial-"
+
+
+def is_special(path: Path) -> bool:
+    """A pipe or a device such as /dev/null, which can be written to but must never be replaced."""
+    return path.exists() and not (path.is_file() or path.is_dir())

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import signal
 from collections.abc import Iterable
 from functools import partial
 from itertools import pairwise
@@ -21,6 +20,7 @@ from arc.cli.options import engine_options
 from arc.cli.output import print_table, warn
 from arc.cli.serve import SECONDS
 from arc.engine.options import EngineOptions, option_name
+from arc.engine.signals import stopping_as_interrupts
 from arc.types.errors import ArcError, UsageError
 from flags import API_KEY_VARIABLE, flag_name
 
@@ -139,17 +139,11 @@ def command(
             record.save(so_far, json_file)
 
     run = Run(planned, on_change=save)
-    # A time limit or a lost terminal ends the run as Ctrl-C does, unless nohup says otherwise.
-    stops = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
-    for each in stops:
-        signal.signal(each, signal.default_int_handler)
     try:
-        run.execute()
+        with stopping_as_interrupts():
+            run.execute()
     except KeyboardInterrupt:
         warn("interrupted; the finished cells are kept")
-    finally:
-        for each in stops:
-            signal.signal(each, signal.SIG_DFL)
     save(result := run.record())
     if _is_stdout(json_file):
         click.echo(record.encode(result), nl=False)

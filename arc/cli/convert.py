@@ -8,11 +8,14 @@ from typing import Any
 import click
 
 from arc.cli.options import device_option, model_option
+from arc.cli.output import warn
 from arc.engine.config import resolve_model
 from arc.engine.describe import saved_expert_bits
 from arc.engine.fit import gigabytes
 from arc.engine.options import EngineOptions
 from arc.engine.setup import resolve_setup
+from arc.engine.signals import stopping_as_interrupts
+from arc.textfile import draft_prefix
 from arc.types.errors import ArcError, UsageError
 from arc.weights.checkpoint import Checkpoint
 
@@ -37,15 +40,11 @@ def command(folder: Path, **fields: Any) -> None:
     configure_logging()
     options = EngineOptions(**fields)
     setup = resolve_setup(options)
-    if folder.exists() and (any(folder.iterdir()) or folder.is_mount()):
-        raise UsageError(f"{folder} exists already, and is not an empty folder that can be replaced")
+    nearest = _check_folder(folder)
     if saved_expert_bits(checkpoint := Checkpoint.open(options.model_id)):
         raise UsageError(f"the experts of {options.model_id} are requantised already")
     config = resolve_model(setup, checkpoint)
     size = sum(spec.weight_bytes(2) for spec in (config.spec, config.spec.mtp) if spec)
-    nearest = next(filter(Path.exists, folder.resolve().parents))
-    if not os.access(nearest, os.W_OK):
-        raise UsageError(f"cannot write in {nearest}")
     if size > (free := shutil.disk_usage(nearest).free):
         raise ArcError(f"{folder} would take {gigabytes(size)}, and {gigabytes(free)} is free there")
     if obstacle := config.download_obstacle():
@@ -55,7 +54,24 @@ def command(folder: Path, **fields: Any) -> None:
 
     log = structlog.get_logger()
     log.info("converting", model=options.model_id, expert_bits=options.expert_bits, device=config.device)
-    convert(config, folder)
+    with stopping_as_interrupts():
+        convert(config, folder)
     log.info(
         "saved", folder=str(folder), size=gigabytes(sum(file.stat().st_size for file in folder.iterdir()))
     )
+
+
+def _check_folder(folder: Path) -> Path:
+    """Returns the nearest of its parents that exists."""
+    try:
+        if folder.exists() and (any(folder.iterdir()) or folder.is_mount()):
+            raise UsageError(f"{folder} exists already, and is not an empty folder that can be replaced")
+        nearest = next(filter(Path.exists, folder.resolve().parents))
+        drafts = [path for path in nearest.iterdir() if path.name.startswith(draft_prefix(folder))]
+    except (OSError, RuntimeError) as error:  # the latter is a loop of links
+        raise UsageError(f"cannot use {folder}: {error}") from None
+    if not os.access(nearest, os.W_OK):
+        raise UsageError(f"cannot write in {nearest}")
+    for draft in drafts:
+        warn(f"{draft} is another conversion's; delete it if that was killed")
+    return nearest

@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from arc.cli.options import engine_options
 from arc.cli.output import print_json, print_table, write_json
 from arc.engine.options import EngineOptions, option_name
+from arc.textfile import is_special
 from arc.types.errors import UsageError
 from arc.types.stream import CACHE_TYPES
 from flags import suggestion
@@ -101,9 +102,7 @@ def command(
     """
     _check(options, cache_types, task, given["data"])
     file = Path(json_path) if json_path not in (None, "-") else None
-    for path in filter(None, [file, given["save_logprobs"]]):
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise UsageError(f"cannot write {path}")
+    _check_files(file, given)
 
     from msgspec.structs import replace
 
@@ -168,3 +167,17 @@ def _check(options: EngineOptions, cache_types: list[str] | None, task: str, dat
         raise UsageError("give --cache-types or --pa-cache-type, not both")
     if options.paged_attn == "off":
         raise UsageError("arc eval compares the types of the paged cache, which --paged-attn off turns off")
+
+
+def _check_files(record: Path | None, given: dict[str, Any]) -> None:
+    logprobs = given["save_logprobs"]
+    named = [
+        path.resolve() for path in (record, logprobs, given["against"], given["text"], given["data"]) if path
+    ]
+    for path in filter(None, [record, logprobs]):
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UsageError(f"cannot write {path}")
+        if named.count(path.resolve()) > 1:
+            raise UsageError(f"{path} is named twice, and would be overwritten")
+    if logprobs and is_special(logprobs):
+        raise UsageError(f"--save-logprobs needs an ordinary file, which {logprobs} is not")

@@ -1,16 +1,14 @@
 """The conversation behind `arc run`."""
 
-import signal
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import click
 
 from arc.api import LLM
+from arc.engine.signals import noting_interrupts
 from arc.types.errors import RequestError
 
 
@@ -41,7 +39,7 @@ class Chat:
         job = self._llm.chat_job(messages, **self._settings)
         (choice,) = job.choices.values()
         text, started, first = "", time.perf_counter(), None
-        with _interruptible() as interrupted, closing(self._llm.deltas(job)) as deltas:
+        with noting_interrupts() as interrupted, closing(self._llm.deltas(job)) as deltas:
             for delta in deltas:
                 first = first or time.perf_counter()
                 _note(delta.get("reasoning_content", ""), nl=False)
@@ -80,14 +78,3 @@ def _read_turn() -> str | None:
 def _note(text: str, nl: bool = True) -> None:
     if text:
         click.secho(text, err=True, dim=True, nl=nl)
-
-
-@contextmanager
-def _interruptible() -> Iterator[threading.Event]:
-    """Ctrl-C sets the event: as an exception in the middle of a step, it would leave the engine unusable."""
-    event = threading.Event()
-    previous = signal.signal(signal.SIGINT, lambda *_: event.set())
-    try:
-        yield event
-    finally:
-        signal.signal(signal.SIGINT, previous)

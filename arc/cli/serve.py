@@ -90,7 +90,7 @@ def command(options: EngineOptions, **values: Any) -> None:
     if (launch := Launch.read(os.environ)) and launch.rank:
         from arc.engine.follower import follow
 
-        follow(launch)
+        follow(launch, options)
     # Taken out, so that the engine's process does not inherit it.
     from_environment = os.environ.pop(API_KEY_VARIABLE, None)
     settings = ServerSettings(**values)

@@ -67,7 +67,10 @@ def describe_share(setup: Setup, checkpoint: Checkpoint, family: Family, whole: 
         raise UsageError(
             f"--expert-bits is {bits}, but {name} holds {saved}-bit experts: start from the original weights"
         )
-    spec = family.describe(tailored(checkpoint, setup.ranks, bits).config)
+    try:
+        spec = family.describe(tailored(checkpoint, setup.ranks, bits).config)
+    except ArcError as error:  # the model as it is stored was accepted
+        raise UsageError(f"--expert-bits cannot be honoured: {error}") from None
     if bits and not (spec.routing and spec.routing.expert.packing == ROTATED[bits]):
         raise UsageError(f"--expert-bits is for routed experts, and {name} has none that can be requantised")
     return spec

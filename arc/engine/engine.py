@@ -13,10 +13,12 @@ from arc.engine.config import EngineConfig
 from arc.engine.grammar import Grammars
 from arc.engine.orders import brief, encode_step
 from arc.engine.revision import revision
+from arc.engine.signals import noting_interrupts
 from arc.engine.startup import start
 from arc.engine.team import Team
 from arc.layers.model import CausalLM
 from arc.runner.readback import Readback
+from arc.types.errors import ArcError
 from arc.types.request import Output, Request
 from arc.types.status import Counters, Status
 from arc.types.step import Step
@@ -44,6 +46,7 @@ class Engine:
         self._grammars = Grammars(config.checkpoint, self.limits)
         self._overlap = config.flags[OVERLAP]
         self._in_flight: tuple[Step, Readback] | None = None
+        self._launching = False  # stays set if a launch is interrupted
         self._counts: Counter[str] = Counter()
         self._seeds = random.Random(config.options.seed)
         self._revision = revision()
@@ -73,6 +76,14 @@ class Engine:
 
     def step(self) -> list[Output]:
         """Launches the next step, then reads the one before it, so the device never waits for the host."""
+        if not self._team:
+            return self._step()
+        if self._launching:
+            raise ArcError("a step failed midway, which has left the ranks out of step")
+        with noting_interrupts(then_raise=True):
+            return self._step()
+
+    def _step(self) -> list[Output]:
         failures = self._collect_masks()
         step = self.scheduler.schedule()
         launched = (step, self._launch(step)) if step else None
@@ -117,9 +128,13 @@ class Engine:
 
     def close(self) -> None:
         """Frees the cache and the graphs, and ends any other ranks. The model stays, for another engine."""
+        self._grammars.close()
+        if self._team and self._launching:  # the ranks are out of step, and any wait might never end
+            self._team.abandon()
+            return
         if self._in_flight:
             self._in_flight[1].wait()
-        self._grammars.close()
+        self.runner.graphs = None  # a traceback may still hold the runner
         del self.runner
         if self.config.gpu:
             gc.unfreeze()
@@ -134,10 +149,12 @@ class Engine:
         masks = self._grammars.masks
         if self._cache_status.rings == "RESIZING":
             step.ring_bounds = self._ring_bounds(step)
+        self._launching = True
         with self._explaining_loss():
             if self._team:
                 self._team.order(encode_step(step))
             readback = self.runner.launch(step, masks)
+        self._launching = False
         if step.segments:
             step.counts.update(self._every_step, overlapped_steps=int(self._in_flight is not None))
         if step.counts["draft_tokens"] and self.config.flags[PER_SEQ_ADVANCE]:

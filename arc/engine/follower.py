@@ -12,17 +12,19 @@ import structlog
 from arc.engine.config import resolve
 from arc.engine.launch import Launch
 from arc.engine.logs import configure_logging
+from arc.engine.options import EngineOptions, option_name
 from arc.engine.orders import Brief, StepDecoder
 from arc.engine.revision import revision
 from arc.engine.signals import end_with_parent, leave_signals_to_the_server
 from arc.types.errors import ArcError
 
 
-def follow(launch: Launch) -> NoReturn:
+def follow(launch: Launch, asked: EngineOptions | None = None) -> NoReturn:
+    """`asked` is this rank's own command line, if it has one."""
     leave_signals_to_the_server()
     configure_logging(level=logging.WARNING)
     try:
-        _follow(launch)
+        _follow(launch, asked)
     except ArcError as error:
         structlog.get_logger().error(str(error), rank=launch.rank)
     except Exception:
@@ -32,7 +34,7 @@ def follow(launch: Launch) -> NoReturn:
     os._exit(1)  # no clean-up, which a broken GPU context can hang
 
 
-def _follow(launch: Launch) -> None:
+def _follow(launch: Launch, asked: EngineOptions | None) -> None:
     from arc.engine.startup import start
     from arc.engine.team import Team, connect
 
@@ -40,11 +42,15 @@ def _follow(launch: Launch) -> None:
     brief = msgspec.msgpack.decode(store.get("brief"), type=Brief)
     configure_logging(brief.json_logs, logging.WARNING)
     store.add("arrived", 1)
-    team = Team(launch, store, brief.options.device, [])
+    team = Team(launch, store, brief.device, [])
     if brief.revision != revision():
         raise ArcError(f"this rank runs Arc {revision()}, and the first runs {brief.revision}")
+    for field, value in msgspec.structs.asdict(asked).items() if asked else ():
+        if value != (first := getattr(brief.options, field)) and field != "file_flags":
+            raise ArcError(f"{option_name(field)} is {value} here, and {first} on the first rank")
+    options = msgspec.structs.replace(brief.options, device=brief.device, max_seqs=brief.max_seqs)
     with team.explaining_loss():
-        runner, steps = start(resolve(brief.options, os.environ | brief.flags), None, team)[0], StepDecoder()
+        runner, steps = start(resolve(options, os.environ | brief.flags), None, team)[0], StepDecoder()
         while message := team.order():
             runner.launch(steps.decode(message), {})
     del runner
@@ -54,7 +60,7 @@ def _follow(launch: Launch) -> None:
 
 
 if __name__ == "__main__":
-    if "--tied" in sys.argv:
-        end_with_parent()
+    if sys.argv[1:]:
+        end_with_parent(int(sys.argv[1]))
     if given := Launch.read(os.environ):
         follow(given)

@@ -1,8 +1,9 @@
 """What the first rank tells the others: once how to start, and then each step."""
 
+from typing import Literal
+
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from arc.engine.config import EngineConfig
 from arc.engine.logs import logs_json
@@ -16,6 +17,9 @@ from flags import show
 class Brief(Struct, frozen=True):
     revision: str
     options: EngineOptions
+    # These two depend on the machine, so the first rank settles them.
+    device: Literal["cpu", "cuda"]
+    max_seqs: int
     flags: dict[str, str]  # every one, as requested; empty is unset
     json_logs: bool
 
@@ -31,12 +35,12 @@ class _Order(Struct, array_like=True):
 
 
 def brief(config: EngineConfig) -> bytes:
-    """What depends on the machine is settled, so that every rank resolves the same."""
-    options = replace(config.options, device=config.device, max_seqs=config.max_seqs)
     flags = {
         state.name: "" if state.requested is None else show(state.requested) for state in config.flags.states
     }
-    return msgspec.msgpack.encode(Brief(revision(), options, flags, logs_json()))
+    return msgspec.msgpack.encode(
+        Brief(revision(), config.options, config.device, config.max_seqs, flags, logs_json())
+    )
 
 
 def encode_step(step: Step) -> bytes:

@@ -1,8 +1,12 @@
-"""How the processes behind a server end."""
+"""How the processes that hold an engine take signals."""
 
 import ctypes
+import os
 import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _PR_SET_PDEATHSIG = 1
 
@@ -13,7 +17,38 @@ def leave_signals_to_the_server() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
-def end_with_parent() -> None:
+def end_with_parent(parent: int | None = None) -> None:
     """However the parent ends, the GPU is freed, even from inside a kernel that never returns."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if parent not in (None, os.getppid()):  # it ended before that call
+        os._exit(1)
+
+
+@contextmanager
+def noting_interrupts(then_raise: bool = False) -> Iterator[threading.Event]:
+    """Ctrl-C sets the event: as an exception in the middle of a step, it would leave the engine unusable."""
+    event = threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # which alone is interrupted
+        yield event
+        return
+    previous = signal.signal(signal.SIGINT, lambda *_: event.set())
+    try:
+        yield event
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if then_raise and event.is_set():
+        signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
+def stopping_as_interrupts() -> Iterator[None]:
+    """A time limit or a lost terminal ends the work as Ctrl-C does, unless nohup says otherwise."""
+    stops = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for each in stops:
+        signal.signal(each, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for each in stops:
+            signal.signal(each, signal.SIG_DFL)

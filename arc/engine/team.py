@@ -73,7 +73,10 @@ class Team:
         if launch and launch.rank:
             raise ArcError("under torchrun only arc serve can run as a rank other than the first")
         if dist.is_initialized():
-            raise ArcError("a process can have only one engine with --tp at a time; close the other")
+            raise ArcError(
+                "a process can have only one engine with --tp at a time: close the other, "
+                "or if it failed on a GPU, restart the process"
+            )
         workers: list[subprocess.Popen[bytes]] = []
         try:
             launch, store = (launch, connect(launch)) if launch else _start_workers(count, workers)
@@ -162,11 +165,17 @@ def _start_workers(count: int, workers: list[subprocess.Popen[bytes]]) -> tuple[
     store = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
     launch = Launch(rank=0, count=count, local_rank=0, local_count=count, host=host, port=port)
     # Linux ties a child to the thread that started it, and only the main one is sure to last.
-    tied = ["--tied"] * (threading.current_thread() is threading.main_thread())
+    tied = [str(os.getpid())] * (threading.current_thread() is threading.main_thread())
     for rank in range(1, count):
         environ = os.environ | replace(launch, rank=rank, local_rank=rank).environ()
         workers.append(
-            subprocess.Popen([*WORKER_COMMAND, *tied], stdin=subprocess.DEVNULL, stdout=2, env=environ)
+            subprocess.Popen(
+                [*WORKER_COMMAND, *tied],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                env=environ,
+                start_new_session=True,
+            )
         )
     return launch, dist.PrefixStore(f"arc/{launch.attempt}", store)
 

@@ -21,6 +21,7 @@ class Mixture(NamedTuple):
     down: Matrix
     limit: float | None  # see `silu_gate`
     used: Tensor  # int8 [experts]: a run sets the entries of those that it reads
+    ranks: int = 1  # so many times as many experts share the tokens
 
 
 def choose_experts_reference(logits: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor]:
@@ -76,7 +77,7 @@ def run_experts_reference(
 
     For rotated experts the kernels also round each product's inputs: see `rotate_inputs`.
     """
-    (gate_up, down, limit, used), hidden = mixture, x.shape[1]
+    (gate_up, down, limit, used, _), hidden = mixture, x.shape[1]
     out = torch.zeros_like(x, dtype=torch.float32) if plus is None else plus.to(torch.float32, copy=True)
     rows = gate_up.rows // len(used)
     for expert in chosen[chosen < len(used)].unique().tolist():
@@ -156,10 +157,12 @@ def run_experts(
     x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Tensor | None = None
 ) -> Tensor:
     (tokens, hidden), count, pairs = x.shape, chosen.shape[1], chosen.numel()
-    (gate_up, down, limit, used), chosen = mixture, chosen.contiguous().flatten()
+    (gate_up, down, limit, used, ranks), chosen = mixture, chosen.contiguous().flatten()
     experts = len(used)
-    tiling, routes = _tiling(pairs / experts, down, x.dtype), Routes(chosen, None, None, experts)
-    if pairs > experts // 8:  # fewer so seldom share an expert that sorting them costs more than it saves
+    tiling, routes = _tiling(pairs / experts / ranks, down, x.dtype), Routes(chosen, None, None, experts)
+    if (
+        pairs > experts * ranks // 8
+    ):  # fewer so seldom share an expert that sorting them costs more than it saves
         blocks = pairs // tiling.tokens + experts + 1
         owners, spans, order = (chosen.new_empty(n, dtype=torch.int32) for n in (blocks, 2 * blocks, pairs))
         _sort_pairs[(experts + 1,)](

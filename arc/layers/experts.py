@@ -48,7 +48,7 @@ class Experts(nn.Module):
             chosen = ((chosen - self.held.start) % (len(self.held) * self.ranks.count)).clamp_max_(
                 len(self.held)
             )
-        mixture = Mixture(self.gate_up.matrix, self.down.matrix, self.limit, self.used)
+        mixture = Mixture(self.gate_up.matrix, self.down.matrix, self.limit, self.used, self.ranks.count)
         return sum_over(self.ranks, run_experts(x, chosen, weights, mixture, plus))
 
 

@@ -16,10 +16,13 @@ SHARD_BYTES = 2 * 2**30
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     """They are on the disk when this returns, so that a rename after it is safe even if the power fails."""
+    path.touch()
+    mode = path.stat().st_mode  # what the umask allows; the library would leave the file to its owner alone
     try:
         save_file(tensors, path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from None
+    path.chmod(mode)
     with path.open("rb") as file:
         os.fsync(file.fileno())
 

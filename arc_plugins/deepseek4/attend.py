@@ -119,7 +119,7 @@ def attend(queries: Tensor, sinks: Tensor, memory: Memory) -> Tensor:
         compressed and compressed.pages, store and store.table, chosen, parts, log_masses,
         window.store.table.stride(0), heads, size, store and store.stride, top, layout,
         store and store.format.layout, block,
-        num_stages=2 if block == 16 else 3, launch_pdl=dependent_launch(),
+        num_warps=8 if block == 16 else 4, num_stages=2 if block == 16 else 3, launch_pdl=dependent_launch(),
     )  # fmt: skip
     if splits > 1:
         grid = (tokens * heads, triton.cdiv(dim, 128))

@@ -120,7 +120,9 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
 
     def divides(self, ranks: int) -> bool:
         sizes = (self.o_groups, self.n_routed_experts, self.moe_intermediate_size)
-        return all(size % ranks == 0 for size in sizes) and (not self.packing or self._in_blocks(ranks))
+        return all(size % ranks == 0 for size in sizes) and (
+            not self.quantization_config or self._in_blocks(ranks)
+        )
 
     def streams(self, ratio: int) -> list[Stream]:
         """A layer's window; then its compressor's raw rows and entries; then the same of its indexer."""

@@ -40,6 +40,7 @@ class Indexer(nn.Module):
             scores = weights.new_empty(tile.stop - tile.start, most + 16 - most % 16)
             score_entries(scores, queries[tile], weights[tile], keys, tile, self.top)
             chosen.append(choose_entries(scores, batch.positions[tile], self.top))
+            del scores  # or the next tile's would be allocated beside it
         return chosen[0] if len(chosen) == 1 else torch.cat(chosen)
 
 

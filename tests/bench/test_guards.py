@@ -171,7 +171,7 @@ def gpu(monkeypatch, fakes):
     card = SimpleNamespace(others=lambda: [], ours=lambda: range(9000, 9000 + len(fakes.alive)), used=0)
     facts = {"memory_bytes": 80 << 30, "free_bytes": 80 << 30, "capability": (9, 0), "driver_cuda": (13, 0)}
 
-    def usable_gpu(environ):
+    def usable_gpu(environ, index):
         return Gpu(name=card.name, uuid="GPU-0", driver="580", **facts)
 
     card.name = "NVIDIA H100 80GB HBM3"

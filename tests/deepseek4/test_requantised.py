@@ -1,6 +1,7 @@
 """`--expert-bits` and `arc convert`."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from arc.engine.config import resolve
 from arc.engine.options import EngineOptions
 from arc.kernels.weight_formats import expand_reference
 from arc.testing.harness import distributions, held_bytes, kl, prompts_of, requests_for, worst_error
+from arc.textfile import replacing
 from arc.types.errors import ArcError, UsageError
 from arc.weights import save as saving
 from arc.weights.requantise import requantise
@@ -45,7 +47,7 @@ def test_it_is_saved_as_documented_and_serves_what_was_saved(
     assert arc("convert", folder, "-m", source, "--expert-bits", bits).exit_code == 0
     shards = [load_file(path) for path in folder.glob("*.safetensors")]
     saved, twin = {name: x for shard in shards for name, x in shard.items()}, dict(exact)
-    assert len(shards) > 3
+    assert len(shards) > 3 and len({path.stat().st_mode for path in folder.iterdir()}) == 1
     for name in (name.removesuffix("weight") for name in exact if ".experts." in name):
         twin[f"{name}weight"] = read_as_documented(saved[f"{name}codes"], saved[f"{name}code_scales"], bits)
         error = (twin[f"{name}weight"] - exact[f"{name}weight"]).norm() / exact[f"{name}weight"].norm()
@@ -87,6 +89,16 @@ def test_a_failed_conversion_leaves_nothing(published, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "save_file", full)
     result = arc("convert", tmp_path / "saved", "-m", published[0], "--expert-bits", 3)
     assert result.exit_code == 1 and "No space left" in result.stderr and not list(tmp_path.iterdir())
+
+
+def test_of_two_writers_of_one_folder_only_one_publishes(tmp_path):
+    with pytest.raises(ArcError, match="cannot write"), replacing(tmp_path / "saved") as slow:
+        slow.mkdir()
+        with replacing(tmp_path / "saved") as quick:
+            quick.mkdir()
+            (quick / "quick").touch()
+        (slow / "slow").touch()
+    assert [path.name for path in tmp_path.rglob("*")] == ["saved", "quick"]
 
 
 def test_refusals(published, tmp_path):
@@ -132,5 +144,8 @@ def test_eval_compares_weight_formats_through_saved_logprobs(published, tmp_path
     same, rounded = (record["results"][0]["divergence"]["kl"]["mean"] for record in records)
     assert same == 0 < rounded and records[1]["expert_bits"] == 3
     assert str(published[0]) in records[1]["method"]["against"]
+    assert "named twice" in arc("eval", *short, "--against", file, "--json", file).stderr
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert "ordinary file" in arc("eval", *short, "--save-logprobs", pipe).stderr
     assert "other tokens" in arc("eval", *short, "--against", file, "--seed", 1).stderr
     assert "has the format" in arc("eval", *short, "--against", published[0] / "model.safetensors").stderr

@@ -1,5 +1,6 @@
 """Several ranks give what one gives. The conformance suite runs each family on two."""
 
+import signal
 from contextlib import closing
 
 import pytest
@@ -78,6 +79,26 @@ def test_a_failed_start_is_reported_and_leaves_no_worker(tiny_qwen3, tmp_path, m
     monkeypatch.setattr("arc.engine.team.WORKER_COMMAND", ("false",))
     with pytest.raises(ArcError, match="only 1 of the 2 ranks started"):
         engine_for(tiny_qwen3, tp=2)
+
+
+def test_ctrl_c_waits_for_the_step_and_an_error_in_one_waits_for_no_rank(tiny_qwen3, monkeypatch):
+    requests = requests_for(RAGGED)
+    with closing(engine_for(tiny_qwen3, tp=2)) as engine:
+        logits = engine.model.logits
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(engine.model, "logits", lambda x: signal.raise_signal(signal.SIGINT) or logits(x))
+            engine.generate(requests)
+        for request in requests:
+            engine.cancel(request.id)
+        engine.generate([])
+        assert worst_error(tiny_qwen3, requests, engine.generate(requests)) < SAME
+
+        monkeypatch.setattr(engine.model, "logits", lambda x: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            engine.generate(requests)
+        with pytest.raises(ArcError, match="out of step"):
+            engine.step()
+    assert not dist.is_initialized()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -75,6 +75,7 @@ def test_each_rank_reads_and_holds_half_of_what_is_split(tmp_path, monkeypatch, 
         (QWEN3_8B, 3, 4, "3 are visible; it accepts 1, 2$"),
         (QWEN3_8B, 1, 2, "1 is visible; it accepts 1$"),
         (FLASH, 16, 16, "it accepts 1, 2, 4, 8$"),
+        (FLASH | {"moe_intermediate_size": 192}, 2, 2, "it accepts 1$"),  # a rank would get part of a block
         (
             QWEN3_8B | {"intermediate_size": 9728, "quantization_config": quantise.CONFIGS["awq"]},
             8,
