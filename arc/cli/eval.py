@@ -144,9 +144,9 @@ def command(
     if json_path == "-":
         print_json(record)
         return
-    weights = ", dummy weights" * record.dummy_weights + f", {record.expert_bits}-bit experts" * bool(
-        record.expert_bits
-    )
+    weights = ", dummy weights" if record.dummy_weights else ""
+    if record.expert_bits:
+        weights += f", {record.expert_bits}-bit experts"
     click.echo(f"{record.model} ({record.dtype}{weights}) on {record.hardware}, revision {record.revision}")
     click.echo(", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in record.method.items()) + "\n")
     print_table(table(record.results))

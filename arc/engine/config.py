@@ -55,9 +55,8 @@ class EngineConfig(Setup):
         """Why the model is certain not to fit, in memory or on the disk that it would be downloaded to."""
         if obstacle := self.fit.obstacle():
             ways = ", or ".join(self._ways_to_fit())
-            return f"{self.options.model_id} does not fit: {obstacle}" + f". It would fit with {ways}" * bool(
-                ways
-            )
+            advice = f". It would fit with {ways}" if ways else ""
+            return f"{self.options.model_id} does not fit: {obstacle}{advice}"
         return self.download_obstacle()
 
     def download_obstacle(self) -> str | None:

@@ -41,7 +41,7 @@ def connect(launch: Launch) -> dist.Store:
         )
     except RuntimeError as error:
         raise ArcError(f"cannot reach the other ranks at {launch.host}:{launch.port}: {error}") from None
-    return dist.PrefixStore(f"arc/{launch.attempt}", store)
+    return _own_keys(store, launch)
 
 
 class Team:
@@ -177,7 +177,12 @@ def _start_workers(count: int, workers: list[subprocess.Popen[bytes]]) -> tuple[
                 start_new_session=True,
             )
         )
-    return launch, dist.PrefixStore(f"arc/{launch.attempt}", store)
+    return launch, _own_keys(store, launch)
+
+
+def _own_keys(store: dist.Store, launch: Launch) -> dist.Store:
+    """Apart from torchrun's keys, and from those that an earlier attempt left."""
+    return dist.PrefixStore(f"arc/{launch.attempt}", store)
 
 
 def _end(workers: list[subprocess.Popen[bytes]]) -> None:

@@ -160,9 +160,8 @@ def run_experts(
     (gate_up, down, limit, used, ranks), chosen = mixture, chosen.contiguous().flatten()
     experts = len(used)
     tiling, routes = _tiling(pairs / experts / ranks, down, x.dtype), Routes(chosen, None, None, experts)
-    if (
-        pairs > experts * ranks // 8
-    ):  # fewer so seldom share an expert that sorting them costs more than it saves
+    # Fewer pairs so seldom share an expert that sorting them costs more than it saves.
+    if pairs > experts * ranks // 8:
         blocks = pairs // tiling.tokens + experts + 1
         owners, spans, order = (chosen.new_empty(n, dtype=torch.int32) for n in (blocks, 2 * blocks, pairs))
         _sort_pairs[(experts + 1,)](

@@ -15,17 +15,8 @@ from arc.runner.runner import SCORE_BLOCK, Runner
 from arc.types.request import MAX_TOP_LOGPROBS, Request, Sampling
 from arc.types.step import Admission, Segment, Step
 
-CHUNK_SIZES = (
-    16,
-    32,
-    64,
-    128,
-    256,
-    384,
-    512,
-    1024,
-    2048,
-)  # products choose their tiles by the number of tokens
+# Products choose their tiles by the number of tokens.
+CHUNK_SIZES = (16, 32, 64, 128, 256, 384, 512, 1024, 2048)
 
 
 @torch.inference_mode()

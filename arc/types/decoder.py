@@ -127,12 +127,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def spec(self) -> ModelSpec:
         """Parameter counts leave out norms, biases and routers, which are under a hundredth of them."""
-        hidden, count, rope, positions = (
-            self.hidden_size,
-            self.ranks.count,
-            self.rope,
-            self.max_position_embeddings,
-        )
+        hidden, count = self.hidden_size, self.ranks.count
+        rope, positions = self.rope, self.max_position_embeddings
         streams = tuple(self.stream(layer).share(self.ranks) for layer in range(self.num_hidden_layers))
         attention = sum(2 * (s.query_heads + s.kv_heads) * s.head_dim * hidden for s in streams)
         table = self.vocab_size * hidden

@@ -39,11 +39,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         config, eps = self.config, self.config.rms_norm_eps
-        turns, window, compressed = (
-            turns_of(batch.tokens, config, self.ratio),
-            batch.vectors(self.stream),
-            None,
-        )
+        turns = turns_of(batch.tokens, config, self.ratio)
+        window, compressed = batch.vectors(self.stream), None
         low_rank, vectors = self.first(x).tensor_split([config.q_lora_rank], 1)
         low_rank = turn(low_rank, None, Norm(eps, self.q_norm.weight))
         window.write(turn(vectors, turns, Norm(eps, self.kv_norm.weight)))

@@ -39,9 +39,8 @@ class Compressor(nn.Module):
 def pool_reference(rows: Tensor, ring: RingLayer, ape: Tensor, dtype: torch.dtype) -> Tensor:
     """Each closing token's span of values, weighted channel by channel by a softmax of their scores."""
     ratio = len(ape)
-    values, scores = (
-        ring.spans(rows).unflatten(1, (-1, ratio)).chunk(2, -1)
-    )  # [entries, groups, ratio, width]
+    spans = ring.spans(rows).unflatten(1, (-1, ratio))
+    values, scores = spans.chunk(2, -1)  # [entries, groups, ratio, width]
     scores = scores + ape
     if values.shape[1] == 2:
         first = ring.tokens.closing(ratio).positions < ratio
