@@ -9,6 +9,8 @@ from torch import Tensor
 
 from arc.cache.tokens import Tokens
 from arc.cache.vectors import BLANK, DISCARD
+from arc.kernels.heads import Writes
+from arc.kernels.put_rows import put_rows
 from arc.types.footprint import Footprint
 from arc.types.stream import Ring
 
@@ -63,7 +65,7 @@ class RingStore:
         return True
 
     def plan(self, tokens: Tokens) -> RingPlan:
-        (starts, ends), closing = tokens.extents(), tokens.closing(self.ring.period)
+        (starts, ends), closing = tokens.extents(len(self.table)), tokens.closing(self.ring.period)
         back = self._range(1 - self.ring.span, 1)
         positions = closing.positions[:, None] + back
         # A long chunk laps the buffer, so only its last tokens are written there.
@@ -114,6 +116,5 @@ class RingLayer:
 
     def write(self, rows: Tensor) -> None:
         """Remembers a row per token. It may overwrite what this step's spans read, so it comes after them."""
-        self.buffer[self.plan.write_slots] = rows
-        if self.store.tail:
-            self.store.pages[self.layer][self.plan.tail_slots] = rows
+        tails = Writes(self.store.pages[self.layer], self.plan.tail_slots) if self.store.tail else None
+        put_rows(rows, Writes(self.buffer, self.plan.write_slots), tails)

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from arc.cache.store import Decodes, Prefills
-from arc.cache.transfer import upload
 
 T = TypeVar("T")
 
@@ -22,7 +20,11 @@ class Closing(NamedTuple):
 
 
 class Tokens:
-    """Also keeps what is planned once a step for all layers."""
+    """Also keeps what is planned once a step for all layers.
+
+    A plan may take its shapes from the host, but its values only from the device: a graph replays it for
+    other tokens.
+    """
 
     def __init__(
         self, decodes: Decodes | None, prefills: Prefills | None, rows: Tensor, positions: Tensor
@@ -37,6 +39,9 @@ class Tokens:
             self._plans[key] = plan()
         return self._plans[key]
 
+    def forget_plans(self) -> None:
+        self._plans.clear()
+
     def parts(self, limit: int) -> list[tuple[range, int]]:
         """Runs of the flat list, each with a bound on its contexts. A decoding row's is `limit`."""
         longest = max((chunk.end for chunk in self._chunks), default=0)
@@ -46,9 +51,14 @@ class Tokens:
     def closing(self, stride: int) -> Closing:
         return self.once(("closing", stride), lambda: self._closing(stride))
 
-    def extents(self) -> tuple[Tensor, Tensor]:
+    def extents(self, table_rows: int) -> tuple[Tensor, Tensor]:
         """For each token, where its row's share of the step starts and ends."""
-        return self.once("extents", self._extents)
+
+        def bound(kind: str) -> Tensor:
+            rows, bounds = self.rows % table_rows, self.positions.new_empty(table_rows)
+            return bounds.scatter_reduce_(0, rows, self.positions, kind, include_self=False)[rows]
+
+        return self.once("extents", lambda: (bound("amin"), bound("amax") + 1))
 
     def _closing(self, stride: int) -> Closing:
         device, places, filled = self.rows.device, [], []
@@ -62,20 +72,10 @@ class Tokens:
             places.append((starts + offsets.clamp_max(queries - 1)).flatten())
             filled.append((offsets < queries).flatten())
         if self._chunks:
-            positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in self._chunks])
-            places.append(upload(self._decoding + np.flatnonzero(positions % stride == stride - 1), device))
-            filled.append(torch.ones_like(places[-1], dtype=torch.bool))
+            count = sum(chunk.end // stride - chunk.start // stride for chunk in self._chunks)
+            closes = self.positions[self._decoding :].clamp_min(0) % stride == stride - 1
+            firsts = closes.byte().argsort(descending=True, stable=True)[:count]
+            places.append(self._decoding + firsts)
+            filled.append(closes[firsts])
         index = torch.cat(places)
         return Closing(index, self.rows[index], self.positions[index].masked_fill_(~torch.cat(filled), -1))
-
-    def _extents(self) -> tuple[Tensor, Tensor]:
-        parts = []
-        if self._decodes:
-            positions = self._decodes.positions
-            ends = positions.amax(1, keepdim=True) + 1
-            parts.append(torch.stack([positions[:, :1], ends]).expand(2, *positions.shape).flatten(1))
-        if self._chunks:
-            spans = np.array([(chunk.start, chunk.end) for chunk in self._chunks])
-            parts.append(upload(spans.repeat(spans[:, 1] - spans[:, 0], 0).T, self.rows.device))
-        starts, ends = torch.cat(parts, 1)
-        return starts, ends

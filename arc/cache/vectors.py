@@ -8,6 +8,8 @@ from torch import Tensor
 
 from arc.cache.tokens import Tokens
 from arc.cache.vector_formats import format_of
+from arc.kernels.heads import Writes
+from arc.kernels.put_rows import put_rows
 from arc.types.footprint import Footprint
 from arc.types.stream import Stream
 
@@ -58,7 +60,7 @@ class VectorLayer:
         store, (_, rows, positions) = self.store, self.tokens.closing(self.store.stride)
         slots = self.tokens.once(store, lambda: store.slots(rows, positions // store.stride, DISCARD))
         if len(vectors):
-            self.pages[slots] = store.format.encode(vectors)
+            put_rows(store.format.encode(vectors), Writes(self.pages, slots))
 
     def read(self, tile: slice, entries: Tensor) -> Tensor:
         """Entries [tokens, n] of each token's sequence, in the format's basis. A negative one is zeros."""

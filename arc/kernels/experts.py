@@ -144,12 +144,15 @@ def _weighted_sum(
 def _tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(16, 32, 2, depth=32)
+    if matrix.rotated:  # as measured on an H200. Instructions are the limit, and a taller tile saves some.
+        if tokens_per_expert > 8:
+            return Tiling(32 if tokens_per_expert <= 32 else 64, 128, 3)
+        return Tiling(8 if tokens_per_expert <= 2 else 16, 128, 3, depth=256)
     if tokens_per_expert > 64:
         return Tiling(128, 64, 3) if matrix.bits else Tiling(128, 128, 3, warps=8, depth=64)
     if tokens_per_expert > 12:
         return Tiling(64, 128, 3, warps=8, depth=64)
-    # A group of narrow codes is few bytes, so a turn takes two, to keep as many in flight.
-    return Tiling(16, 64, 4, depth=256 if matrix.rotated else 128)
+    return Tiling(16, 64, 4)
 
 
 @kernel_for(run_experts_reference)

@@ -29,7 +29,7 @@ class Heads(NamedTuple):
 
 
 class Writes(NamedTuple):
-    storage: Tensor  # [slots, kv_heads, 2, dim]
+    storage: Tensor  # [slots, ...]; for heads, [slots, kv_heads, 2, dim]
     slots: Tensor  # one per token; a negative one writes nowhere
 
 

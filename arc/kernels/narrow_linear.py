@@ -18,8 +18,9 @@ def is_narrow(weight: Tensor) -> bool:
     return 4 * len(weight) <= weight.shape[1]
 
 
-def narrow_linear_reference(x: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(x, weight)
+def narrow_linear_reference(x: Tensor, weight: Tensor, unrounded: bool = False) -> Tensor:
+    """`unrounded` gives the sums in float32."""
+    return F.linear(x.float(), weight.float()) if unrounded else F.linear(x, weight)
 
 
 @triton.jit
@@ -33,12 +34,17 @@ def _narrow_linear(X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, IN: tl.const
 
 
 @kernel_for(narrow_linear_reference)
-def narrow_linear(x: Tensor, weight: Tensor) -> Tensor:
+def narrow_linear(x: Tensor, weight: Tensor, unrounded: bool = False) -> Tensor:
     x, tokens, (rows, inputs) = x.contiguous(), len(x), weight.shape
+    dtype = torch.float32 if unrounded else x.dtype
     if tokens * rows <= MOST_SUMS and rows <= 256:  # as in a router, where all the time is latency
-        out, warps = x.new_empty(tokens, rows), min(max(triton.next_power_of_2(inputs) // 1024, 1), 16)
+        out = x.new_empty(tokens, rows, dtype=dtype)
+        warps = min(max(triton.next_power_of_2(inputs) // 1024, 1), 16)
         _narrow_linear[rows, tokens](x, weight, out, inputs, num_warps=warps, launch_pdl=dependent_launch())
         return out
-    if tokens > SKINNY_TOKENS or x.dtype == torch.float32:
-        return F.linear(x, weight)
-    return product(x, Matrix(weight), Tiling(16 if tokens <= 16 else 32, 64, 4).filling(tokens, rows, inputs))
+    if tokens <= SKINNY_TOKENS and x.dtype != torch.float32:
+        tiling = Tiling(16 if tokens <= 16 else 32, 64, 4).filling(tokens, rows, inputs)
+        return product(x, Matrix(weight), tiling, dtype=dtype)
+    if x.is_cuda and dtype != x.dtype:
+        return torch.mm(x, weight.T, out_dtype=dtype)
+    return narrow_linear_reference(x, weight, unrounded)

@@ -32,9 +32,9 @@ class Tiling(NamedTuple):
     registers: int | None = None  # per thread, at most
 
     def filling(self, tokens: int, rows: int, inputs: int) -> "Tiling":
-        """With as many splits as fill the GPU, while each still has a few turns to make."""
+        """With as many splits as fill the GPU, while each has enough turns to repay storing its sums."""
         tiles = triton.cdiv(tokens, self.tokens) * triton.cdiv(rows, self.rows)
-        return self._replace(splits=max(1, min(PROGRAMS // tiles, inputs // 512)))
+        return self._replace(splits=max(1, min(PROGRAMS // tiles, inputs // max(512, 8 * self.tokens))))
 
 
 class Routes(NamedTuple):
@@ -156,6 +156,7 @@ def product(
     gated: bool = False,
     limit: float | None = None,
     routes: Routes | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """A gated matrix stacks a gate on an up projection, and gives silu(gate) * up.
 
@@ -164,7 +165,7 @@ def product(
     stacked, fan_out = (routes.stacked, routes.fan_out) if routes else (1, 1)
     tokens, inputs, rows = len(x), matrix.inputs, matrix.rows // stacked
     tables, diagonal = routes[:3] if routes else (None, None, None), x.shape[1] // inputs
-    out, steps, scales = x.new_empty(tokens * fan_out, rows // (1 + gated)), None, matrix.scales
+    out, steps, scales = x.new_empty(tokens * fan_out, rows // (1 + gated), dtype=dtype), None, matrix.scales
     if matrix.rotated and scales is not None:
         (x, steps), scales = rotate_inputs(x), scales.view(torch.int32)
     blocks = len(routes.experts) if routes else triton.cdiv(tokens, tiling.tokens)

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from arc.cache.vectors import VectorLayer
 from arc.kernels.dispatch import LOG2_E, NO_SCORE, await_inputs, dependent_launch, kernel_for, release_next
-from arc.kernels.paged_vectors import load_vectors
+from arc.kernels.paged_vectors import VectorLayout, load_vectors
 from arc.kernels.product import PROGRAMS
 from arc.kernels.slots import padded
 from arc.kernels.softmax import attend_tile, no_tiles
 
 REFERENCE_TOKENS = 32  # whose rows the reference gathers at once
-HEAD_BLOCK = tl.constexpr(16)
 MOST_SPLITS = tl.constexpr(32)
 
 
@@ -51,7 +50,8 @@ def _attend(
     Queries: tl.tensor, Sinks: tl.tensor, Rows: tl.tensor, Positions: tl.tensor, Window: tl.tensor,
     WindowTable: tl.tensor, Entries: tl.tensor, EntryTable: tl.tensor, Chosen: tl.tensor, Out: tl.tensor,
     LogMasses: tl.tensor, table_width: int, HEADS: tl.constexpr, SIZE: tl.constexpr, RATIO: tl.constexpr,
-    TOP: tl.constexpr, WINDOW: tl.constexpr, ENTRIES: tl.constexpr, BLOCK: tl.constexpr,
+    TOP: tl.constexpr, WINDOW: tl.constexpr, ENTRIES: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Splits take turns at the tiles, so the work follows the true length. The first also has the sink."""
     DIM: tl.constexpr = WINDOW.dim
@@ -90,26 +90,46 @@ def _attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(Parts: tl.tensor, LogMasses: tl.tensor, Out: tl.tensor, splits: int, DIM: tl.constexpr) -> None:
-    query, split = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS)[:, None]
-    channel = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    query, channel, every = (
+        tl.program_id(0).to(tl.int64),
+        tl.arange(0, padded(DIM)),
+        tl.arange(0, MOST_SPLITS),
+    )
     await_inputs()
     release_next()
-    log_masses = tl.load(LogMasses + query * splits + split, split < splits, NO_SCORE)
-    shares = tl.exp2(log_masses - tl.max(log_masses))
-    parts = tl.load(Parts + (query * splits + split) * DIM + channel, (split < splits) & (channel < DIM), 0.0)
-    merged = tl.sum(parts.to(tl.float32) * shares, 0, keep_dims=True) / tl.sum(shares)
-    tl.store(Out + query * DIM + channel, merged, channel < DIM)
+    log_masses = tl.load(LogMasses + query * splits + every, every < splits, NO_SCORE)
+    top, merged = tl.max(log_masses), tl.zeros(channel.shape, tl.float32)
+    for first in range(0, splits, 8):
+        for i in tl.static_range(8):  # unrolled, so that these loads are all in flight at once
+            part, live = query * splits + first + i, first + i < splits
+            values = tl.load(Parts + part * DIM + channel, live & (channel < DIM), 0.0)
+            merged += tl.exp2(tl.load(LogMasses + part, live, NO_SCORE) - top) * values.to(tl.float32)
+    tl.store(Out + query * DIM + channel, merged / tl.sum(tl.exp2(log_masses - top)), channel < DIM)
+
+
+class Tiling(NamedTuple):
+    heads: int
+    rows: int
+    warps: int
+    stages: int
+    programs: int = PROGRAMS  # that fill the GPU
+
+
+def _tiling(queries: Tensor, layout: VectorLayout) -> Tiling:
+    # Rows that are wider or must be unpacked leave registers and shared memory for fewer of them.
+    if queries.dtype == torch.float32 or layout.bits or layout.fp8_channels:
+        return Tiling(16, 16, 8, 2)
+    return Tiling(16, 32, 4, 3)
 
 
 @kernel_for(attend_reference)
 def attend(queries: Tensor, sinks: Tensor, memory: Memory) -> Tensor:
     (tokens, heads, dim), (window, size, compressed, chosen) = queries.shape, memory
     layout, out = window.store.format.layout, torch.empty_like(queries)
-    # Rows that are wider or must be unpacked leave registers and shared memory for fewer of them.
-    block = 16 if queries.dtype == torch.float32 or layout.bits or layout.fp8_channels else 32
-    programs, top = tokens * triton.cdiv(heads, HEAD_BLOCK.value), 0 if chosen is None else chosen.shape[1]
-    most = MOST_SPLITS.value if compressed and not top else triton.cdiv(size + top, block)
-    splits = max(1, min(PROGRAMS // programs, most, MOST_SPLITS.value))
+    tiling, top = _tiling(queries, layout), 0 if chosen is None else chosen.shape[1]
+    programs = tokens * triton.cdiv(heads, tiling.heads)
+    most = MOST_SPLITS.value if compressed and not top else triton.cdiv(size + top, tiling.rows)
+    splits = max(1, min(tiling.programs // programs, most, MOST_SPLITS.value))
     parts, log_masses = out, None
     if splits > 1:
         parts, log_masses = out.new_empty(tokens, heads, splits, dim), sinks.new_empty(tokens, heads, splits)
@@ -118,10 +138,11 @@ def attend(queries: Tensor, sinks: Tensor, memory: Memory) -> Tensor:
         queries, sinks, window.tokens.rows, window.tokens.positions, window.pages, window.store.table,
         compressed and compressed.pages, store and store.table, chosen, parts, log_masses,
         window.store.table.stride(0), heads, size, store and store.stride, top, layout,
-        store and store.format.layout, block,
-        num_warps=8 if block == 16 else 4, num_stages=2 if block == 16 else 3, launch_pdl=dependent_launch(),
+        store and store.format.layout, tiling.heads, tiling.rows,
+        num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=dependent_launch(),
     )  # fmt: skip
     if splits > 1:
-        grid = (tokens * heads, triton.cdiv(dim, 128))
-        _merge[grid](parts, log_masses, out, splits, dim, launch_pdl=dependent_launch())
+        _merge[(tokens * heads,)](
+            parts, log_masses, out, splits, dim, num_warps=2, launch_pdl=dependent_launch()
+        )
     return out

@@ -112,12 +112,10 @@ def choose_entries_reference(scores: Tensor, positions: Tensor, top: int) -> Ten
 
 
 @triton.jit
-def _count_from(Scores: tl.tensor, count: tl.tensor, least: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    found = tl.zeros([BLOCK], tl.int32)
-    for start in range(0, count, BLOCK):
-        entries = start + tl.arange(0, BLOCK)
-        found += (entries < count) & (in_order(tl.load(Scores + entries, entries < count)) >= least)
-    return tl.sum(found)
+def _leading_bits(Scores: tl.tensor, live: tl.tensor, dropped: tl.tensor) -> tl.tensor:
+    """Of unsigned keys in the order of the scores."""
+    keys = in_order(tl.load(Scores, live, 0.0)) ^ -(2**31)
+    return keys.to(tl.uint32, bitcast=True) >> dropped.to(tl.uint32)
 
 
 @triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["Positions"])
@@ -134,22 +132,22 @@ def _choose_entries(
         place = tl.arange(0, triton.next_power_of_2(TOP))
         tl.store(Chosen + place, tl.where(place < count, place, -1), place < TOP)
         return
-    # Bit by bit, the highest bar that TOP scores still reach. No sort is needed.
-    bar, reaching, bit = tl.full([], -(2**31), tl.int32), count, tl.full([], 31, tl.int32)
-    while (reaching > TOP) & (bit >= 0):
-        higher = bar ^ 1 << bit
-        found = _count_from(Scores, count, higher, BLOCK)
-        bar, reaching, bit = (
-            tl.where(found >= TOP, higher, bar),
-            tl.where(found >= TOP, found, reaching),
-            bit - 1,
-        )
-    room = tl.full([], TOP, tl.int32)  # for scores that equal the bar
-    if (reaching > TOP) & (bar < 2**31 - 1):
-        room -= _count_from(Scores, count, bar + 1, BLOCK)
+    # Four bits at a time, the highest bar that TOP scores still reach. No sort is needed.
+    bar, dropped, digits = tl.full([], 0, tl.uint32), tl.full([], 32, tl.int32), tl.arange(0, 16)
+    tied, room = count, tl.full([], TOP, tl.int32)  # the scores at the bar, and how many of them are wanted
+    while (tied > room) & (dropped > 0):
+        dropped -= 4
+        counts = tl.zeros([16], tl.int32)
+        for start in range(0, count, BLOCK):
+            entries = start + tl.arange(0, BLOCK)
+            keys = _leading_bits(Scores + entries, entries < count, dropped)
+            counts += tl.histogram((keys & 15).to(tl.int32), 16, (entries < count) & (keys >> 4 == bar))
+        digit = tl.sum((tl.sum(counts) - tl.cumsum(counts, 0) >= room).to(tl.int32))
+        bar, tied = bar << 4 | digit.to(tl.uint32), tl.sum(tl.where(digits == digit, counts, 0))
+        room -= tl.sum(tl.where(digits > digit, counts, 0))
     for start in range(0, count, BLOCK):
         entries = start + tl.arange(0, BLOCK)
-        keys = in_order(tl.load(Scores + entries, entries < count))
+        keys = _leading_bits(Scores + entries, entries < count, dropped)
         ties = ((entries < count) & (keys == bar)).to(tl.int32)
         taken = (entries < count) & (keys > bar) | (ties > 0) & (tl.cumsum(ties, 0) <= room)
         tl.store(Chosen + tl.cumsum(taken.to(tl.int32), 0) - 1, entries, taken)
@@ -160,7 +158,7 @@ def _choose_entries(
 def choose_entries(scores: Tensor, positions: Tensor, top: int) -> Tensor:
     chosen = scores.new_empty(len(scores), top, dtype=torch.int32)
     _choose_entries[(len(scores),)](
-        scores, positions, chosen, scores.shape[1], INDEXED_RATIO, top, 2048, num_warps=8,
+        scores, positions, chosen, scores.shape[1], INDEXED_RATIO, top, 4096, num_warps=16,
         launch_pdl=dependent_launch(),
     )  # fmt: skip
     return chosen

@@ -1,0 +1,35 @@
+"""Writing whole rows to their slots."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.heads import Writes
+
+
+def put_rows_reference(rows: Tensor, first: Writes, second: Writes | None = None) -> None:
+    for storage, slots in filter(None, (first, second)):
+        storage[slots[slots >= 0]] = rows[slots >= 0]
+
+
+@triton.jit(do_not_specialize_on_alignment=["FirstSlots", "SecondSlots"])
+def _put_rows(
+    Rows: tl.tensor, First: tl.tensor, FirstSlots: tl.tensor, Second: tl.tensor, SecondSlots: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    index, channel = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
+    await_inputs()
+    release_next()
+    row, slot = tl.load(Rows + index * WIDTH + channel, channel < WIDTH), tl.load(FirstSlots + index)
+    tl.store(First + slot * WIDTH + channel, row, (channel < WIDTH) & (slot >= 0))
+    if Second is not None:
+        slot = tl.load(SecondSlots + index)
+        tl.store(Second + slot * WIDTH + channel, row, (channel < WIDTH) & (slot >= 0))
+
+
+@kernel_for(put_rows_reference)
+def put_rows(rows: Tensor, first: Writes, second: Writes | None = None) -> None:
+    _put_rows[(len(rows),)](
+        rows.contiguous(), *first, *(second or (None, None)), rows.shape[1], launch_pdl=dependent_launch()
+    )
