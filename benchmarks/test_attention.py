@@ -45,7 +45,9 @@ def test_flashinfer(time_layers, device, batch, context):
     flashinfer, half, pages = pytest.importorskip("flashinfer"), torch.bfloat16, context // PAGE
     cache = torch.randn(LAYERS, batch * pages, 2, PAGE, KV_HEADS, DIM, dtype=half, device=device)
     workspace = torch.zeros(256 * 2**20, dtype=torch.uint8, device=device)
-    kernel = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
+    kernel = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        workspace, "NHD", use_tensor_cores=True, backend="fa2"
+    )
     tables = (torch.arange(batch + 1) * pages, torch.randperm(batch * pages), torch.full((batch,), PAGE))
     kernel.plan(*(x.to(device, torch.int32) for x in tables), HEADS, KV_HEADS, DIM, PAGE, q_data_type=half)
     queries = torch.randn(batch, HEADS, DIM, dtype=half, device=device)
