@@ -162,7 +162,12 @@ class Run:
         settings = {
             **structs.asdict(arm.options),
             **(
-                {name: getattr(config, name) for name in ("max_seq_len", "max_step_tokens")} if config else {}
+                {
+                    name: getattr(config, name)
+                    for name in ("max_seq_len", "max_step_tokens", "max_mixed_tokens")
+                }
+                if config
+                else {}
             ),
             **shown,
             "prefix_cache_n": config and config.prefix_cache,

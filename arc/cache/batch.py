@@ -1,5 +1,7 @@
 """A step as a model sees it."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -25,15 +27,20 @@ class Batch:
                 0, (decodes.rows[:, None].expand_as(decodes.positions).flatten(), decodes.positions.flatten())
             )
         self.rows, self.positions = (_join(list(column)).contiguous() for column in zip(*parts, strict=True))
+        self.decodes, self.prefills = decodes, prefills
         self._cache, self._decoding = cache, decodes.positions.numel() if decodes else 0
         self.tokens = Tokens(decodes, prefills, self.rows, self.positions)
         self._layers = [layer for layer in cache.layers if layer[0].drafter == drafter]
         stores = [(stream, store) for stream, store in cache.stores.items() if stream.drafter == drafter]
-        self._stores, self._chunks = dict(stores), prefills.chunks if prefills else []
+        self._stores, self.chunks = dict(stores), prefills.chunks if prefills else []
         self._decodes = {stream: store.plan_decode(decodes) for stream, store in stores} if decodes else {}
         self._prefills = (
             {stream: store.plan_prefill(prefills) for stream, store in stores} if prefills else {}
         )
+
+    def prefill_inputs(self) -> list[Tensor]:
+        """All that a pass reads of its chunks, beyond shapes. Each may be padded at its end with -1."""
+        return list(_tensors_in((self.prefills, *self._prefills.values())))
 
     def attend(self, layer: int, heads: Heads, scale: float) -> Tensor:
         """Remembers the keys and values in the model's `layer`th stream; returns [tokens, heads, dim]."""
@@ -50,7 +57,7 @@ class Batch:
     def readers(self) -> Readers:
         """The tokens that need logits, for layers that only read streams. Set `ModelSpec.shares_streams`."""
         return Readers(
-            self._layers, self._stores, self._decoding, self._decodes, self._chunks, self.rows.device
+            self._layers, self._stores, self._decoding, self._decodes, self.chunks, self.rows.device
         )
 
     def vectors(self, layer: int) -> VectorLayer:
@@ -61,6 +68,14 @@ class Batch:
     def ring(self, layer: int) -> RingLayer:
         stream, index = self._layers[layer]
         return RingLayer(self._cache.rings[stream], index, self.tokens)
+
+
+def _tensors_in(tree: object) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, tuple):
+        for branch in tree:
+            yield from _tensors_in(branch)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

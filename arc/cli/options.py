@@ -105,6 +105,13 @@ ENGINE_OPTIONS = (
         help="The token budget of a step. Default 8192 on a GPU, 512 on the CPU.",
     ),
     click.option(
+        "--max-mixed-tokens",
+        type=int,
+        metavar="TOKENS",
+        help="Most prompt tokens in a step while other sequences are decoding, and so wait for it. "
+        "Default 2048.",
+    ),
+    click.option(
         "--prefix-cache-n",
         type=int,
         metavar="N",

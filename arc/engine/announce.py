@@ -63,6 +63,7 @@ def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
     lowered = options.max_seqs is None and config.max_seqs < DEFAULT_MAX_SEQS[config.device]
     seqs_reason = f"lowered, since each sequence's windows take {gigabytes(config.fit.window_bytes)}"
     saved = config.expert_bits and not options.expert_bits
+    whole_step = config.max_mixed_tokens == config.max_step_tokens
     seed_reason = "requests without a seed differ from run to run" if options.seed is None else ""
     return [
         ("device", config.device, config.device_reason),
@@ -76,6 +77,7 @@ def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         ("max_seqs", config.max_seqs, seqs_reason if lowered else ""),
         ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else "the model's own limit"),
         ("max_step_tokens", config.max_step_tokens, ""),
+        ("max_mixed_tokens", config.max_mixed_tokens, "a step holds no more" if whole_step else ""),
         ("draft", (options.draft or "mtp") if drafting else "none", ""),
         (
             "mtp_depth",

@@ -21,6 +21,8 @@ from arc.types.stream import CacheType
 from arc.weights import hub
 from arc.weights.checkpoint import Checkpoint
 
+DEFAULT_MAX_MIXED_TOKENS = 2048
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Setup):
@@ -37,6 +39,7 @@ class EngineConfig(Setup):
     max_seqs: int
     max_seq_len: int
     max_step_tokens: int
+    max_mixed_tokens: int
 
     @property
     def cache_type(self) -> CacheType:
@@ -142,6 +145,7 @@ def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
         max_seqs=fit.max_seqs,
         max_seq_len=fit.max_seq_len,
         max_step_tokens=fit.max_step_tokens,
+        max_mixed_tokens=min(options.max_mixed_tokens or DEFAULT_MAX_MIXED_TOKENS, fit.max_step_tokens),
     )
 
 

@@ -30,6 +30,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_seqs: int | None = None
     max_seq_len: int | None = None
     max_step_tokens: int | None = None
+    max_mixed_tokens: int | None = None
     prefix_cache_n: int | None = None
     draft: str | None = None
     mtp_depth: int | None = None
@@ -87,6 +88,7 @@ MINIMUMS = {
     "max_seqs": 1,
     "max_seq_len": 2,
     "max_step_tokens": 1,
+    "max_mixed_tokens": 1,
     "prefix_cache_n": 0,
     "mtp_depth": 0,
 }

@@ -16,6 +16,7 @@ from arc.engine.loading import load_model
 from arc.engine.sizing import size_groups
 from arc.engine.team import Team
 from arc.layers.model import CausalLM
+from arc.runner.chunk_graphs import chunk_sizes
 from arc.runner.drafters import Drafter, DraftModel, MtpBlock, PromptLookup
 from arc.runner.rows import Rows
 from arc.runner.runner import Runner
@@ -57,7 +58,8 @@ def start(
         runner.cache.allocate([group.pool.total for group in groups])
     if config.flags[CUDA_GRAPHS]:
         with _phase("graphs"):
-            runner.capture(depths)
+            runner.capture(depths, _chunk_sizes(config), config.page_size)
+            torch.cuda.empty_cache()  # of the rehearsals
     if drafting and drafting.adaptive:
         with _phase("timing each depth"):
             depth.step_seconds = time_steps(runner, depths)
@@ -122,6 +124,7 @@ def _policy(config: EngineConfig) -> Policy:
     return Policy(
         max_seqs=config.max_seqs,
         step_tokens=config.max_step_tokens,
+        mixed_tokens=config.max_mixed_tokens,
         scratch_tokens=config.max_seq_len + config.max_step_tokens + config.max_seqs,
         ragged=config.flags[RAGGED_ADMISSION],
         eager=not config.paged,
@@ -134,9 +137,17 @@ def _policy(config: EngineConfig) -> Policy:
     )
 
 
+def _chunk_sizes(config: EngineConfig) -> list[int]:
+    """Those that get graphs. Which tokens reach layers that share streams is decided on the host."""
+    if not config.flags[CUDA_GRAPHS] or config.spec.shares_streams:
+        return []
+    weight_bytes = config.spec.weight_bytes_per_step(config.fit.itemsize)
+    return chunk_sizes(weight_bytes, min(config.max_step_tokens, config.max_seq_len - 1))
+
+
 def _measure_room(config: EngineConfig, runner: Runner, depths: list[int]) -> int:
     """The bytes that the cache may take, if the GPU is to stay within its share during the heaviest step."""
-    working = warm_up(runner, config.max_step_tokens, config.page_size, depths)
+    working = warm_up(runner, config.max_step_tokens, config.page_size, depths, _chunk_sizes(config))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     share = config.options.pa_memory_fraction or DEFAULT_GPU_MEMORY_FRACTION

@@ -114,14 +114,13 @@ def pack_pages(
 def unpack_pages_reference(
     pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
 ) -> None:
-    tokens = decode(pages[table[jobs.rows, 1 + jobs.firsts // layout.tokens]], gains, layout)
-    slots = (
-        jobs.bases[:, None]
-        + (jobs.firsts[:, None] + jobs.firsts.new_tensor(range(layout.tokens))) % jobs.period
-    )
+    rows, firsts, bases = (column[jobs.firsts >= 0] for column in jobs[:3])
+    if not len(rows):
+        return
+    tokens = decode(pages[table[rows, 1 + firsts // layout.tokens]], gains, layout)
+    slots = bases[:, None] + (firsts[:, None] + firsts.new_tensor(range(layout.tokens))) % jobs.period
     exact[slots.flatten()] = tokens.to(exact.dtype)
-    leading = jobs.firsts == 0
-    for row, base in zip(jobs.rows[leading].tolist(), jobs.bases[leading].tolist(), strict=True):
+    for row, base in zip(rows[firsts == 0].tolist(), bases[firsts == 0].tolist(), strict=True):
         exact[base : base + packed_format.SINKS] = sinks_of(pages[int(table[row, 0])], layout, exact.dtype)
 
 
@@ -133,6 +132,8 @@ def _unpack_pages(
 ) -> None:  # fmt: skip
     job, head = tl.program_id(0), tl.program_id(1)
     first, Row = tl.load(Firsts + job), Table + tl.load(Rows + job) * table_width
+    if first < 0:
+        return
     Page = Pages + (tl.load(Row + 1 + first // LAYOUT.tokens).to(tl.int64) * HEADS + head) * LAYOUT.size
     token, inner = tl.arange(0, LAYOUT.tokens)[:, None], tl.arange(0, LAYOUT.dim)[:, None]
     channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :]

@@ -34,8 +34,9 @@ def _tiling(dim: int, dtype: torch.dtype) -> Tiling:
 
 
 def prefill_attention_reference(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:
-    out = torch.empty_like(queries)
-    for first, count, base, history in contexts.spans.tolist():
+    """A span of -1 is padding, and the result for a query that no span holds may be anything."""
+    out = torch.full_like(queries, torch.nan)
+    for first, count, base, history in contexts.spans[contexts.spans[:, 1] > 0].tolist():
         index = torch.arange(history + count, device=queries.device)
         age = index[history:, None] - index
         visible = (age >= 0) & (age < (contexts.window or len(index)))

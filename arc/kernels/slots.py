@@ -84,7 +84,9 @@ def load_pair(
 
 
 def copy_slots_reference(source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
-    target[target_slots] = widen(source[source_slots], target.dtype)
+    """A negative target is padding."""
+    live = target_slots >= 0
+    target[target_slots[live]] = widen(source[source_slots[live]], target.dtype)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["SourceSlots", "TargetSlots"])
@@ -93,9 +95,9 @@ def _copy_slots(
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index, head = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
-    live = index < count
+    slots = tl.load(TargetSlots + index, index < count, -1)
+    live, target = slots >= 0, keys_at(Target, slots, head, HEADS, DIM)
     source = keys_at(Source, tl.load(SourceSlots + index, live), head, HEADS, DIM)
-    target = keys_at(Target, tl.load(TargetSlots + index, live), head, HEADS, DIM)
     keys, values = load_pair(source, live[:, None], Target.dtype.element_ty, DIM)
     tl.store(target, keys, live[:, None])
     tl.store(target + DIM, values, live[:, None])

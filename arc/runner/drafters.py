@@ -12,7 +12,6 @@ from torch import Tensor
 
 from arc.cache.batch import Batch
 from arc.cache.cache import Cache
-from arc.cache.store import Prefills
 from arc.cache.transfer import upload
 from arc.kernels.lookup import look_up
 from arc.layers.model import CausalLM
@@ -27,8 +26,8 @@ class Drafter(ABC):
     def propose(self, rows: Tensor, depth: int) -> None:
         """Writes `depth` drafts for each of these rows. Any valid ids will do: bad ones only cost time."""
 
-    def follow(self, batch: Batch, prefills: Prefills | None, hidden: Tensor) -> None:  # noqa: B027
-        """Sees each pass of the model, whose last tokens are those of `prefills`."""
+    def follow(self, batch: Batch, hidden: Tensor) -> None:  # noqa: B027
+        """Sees each pass of the model."""
 
 
 class PromptLookup(Drafter):
@@ -82,9 +81,9 @@ class DraftModel(CachedDrafter):
         super().__init__(rows, cache, lookback)
         self.model = model
 
-    def follow(self, batch: Batch, prefills: Prefills | None, hidden: Tensor) -> None:
-        if prefills:
-            batch = Batch(self.cache, None, prefills, drafter=True)
+    def follow(self, batch: Batch, hidden: Tensor) -> None:
+        if batch.prefills:
+            batch = Batch(self.cache, None, batch.prefills, drafter=True)
             self.model(self._tokens(batch), batch)
 
     def _run(self, tokens: Tensor, batch: Batch, hidden: Tensor | None) -> Tensor:
@@ -105,11 +104,11 @@ class MtpBlock(CachedDrafter):
         self.ring = 2 * lookback  # the positions that are fed again, and the rejected ones after them
         self.states: Tensor | None = None  # the model's, at [row, position % ring]; sized by the first pass
 
-    def follow(self, batch: Batch, prefills: Prefills | None, hidden: Tensor) -> None:
+    def follow(self, batch: Batch, hidden: Tensor) -> None:
         if self.states is None:
             self.states = hidden.new_zeros(len(self.rows.lengths), self.ring, hidden.shape[1])
         kept: Tensor | slice = slice(None)
-        if prefills:
+        if prefills := batch.prefills:
             end = decoding = len(hidden) - len(prefills.rows)
             ranges = [np.arange(decoding)]
             for chunk in prefills.chunks:  # a long one would lap the ring

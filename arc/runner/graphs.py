@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from arc.cache.transfer import upload
 
 # A part of a step, given its rows and its number of drafts.
 Pass = Callable[[Tensor, int], Tensor]
+Replay = Callable[[], Tensor]
 
 
 def buckets(max_seqs: int) -> list[int]:
@@ -17,29 +19,50 @@ def buckets(max_seqs: int) -> list[int]:
     return [size for size in sizes if size < max_seqs] + [max_seqs]
 
 
+class Recorder:
+    """Its graphs share their memory, so any replay may overwrite an earlier one's result.
+
+    Record the largest first: the smaller ones then fit in its memory.
+    """
+
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def record(self, run: Callable[[], Tensor], rehearse: bool) -> Replay:
+        """Each kind of pass needs one rehearsal, since cuBLAS cannot set up a stream during capture."""
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            if rehearse:
+                run()
+                self._stream.synchronize()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            result = run()
+            graph.capture_end()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
 class Graphs:
-    """A step's only input is its list of rows. Capture runs on padding rows, so it changes nothing."""
+    """A decode step's only input is its list of rows. Capture runs on padding rows, so it changes nothing."""
 
     def __init__(
-        self, passes: Iterable[tuple[Pass, int]], max_seqs: int, padding: int, device: torch.device
+        self, recorder: Recorder, passes: Iterable[tuple[Pass, int]], padding: int, device: torch.device
     ) -> None:
-        self._sizes, self._padding = buckets(max_seqs), padding
-        self._rows = torch.full((max_seqs,), padding, device=device)
+        """The `padding` row follows all the others."""
+        self._sizes, self._padding = buckets(padding), padding
+        self._rows = torch.full((padding,), padding, device=device)
         self._loaded: list[int] = []
         self._size = 0
-        self._graphs: dict[tuple[Pass, int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for run, drafts in passes:
-                run(self._rows, drafts)  # cuBLAS sets up each stream on first use, which cannot be captured
-                stream.synchronize()
-                for size in reversed(self._sizes):  # the smaller ones then fit the largest one's memory
-                    graph = torch.cuda.CUDAGraph()
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                    self._graphs[run, drafts, size] = graph, run(self._rows[:size], drafts)
-                    graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
+        self._replays = {
+            (run, drafts, size): recorder.record(partial(run, self._rows[:size], drafts), size == padding)
+            for run, drafts in passes
+            for size in reversed(self._sizes)
+        }
 
     def load(self, rows: list[int]) -> Tensor:
         """Sets the rows of the replays that follow, and returns them on the device."""
@@ -50,7 +73,6 @@ class Graphs:
         return self._rows[: len(rows)]
 
     def replay(self, run: Pass, drafts: int) -> Tensor:
-        """The result, without the padding rows' part. Any later replay may overwrite it."""
-        graph, result = self._graphs[run, drafts, self._size]
-        graph.replay()
+        """The result, without the padding rows' part."""
+        result = self._replays[run, drafts, self._size]()
         return result[: len(result) // self._size * len(self._loaded)]

@@ -13,7 +13,8 @@ from arc.cache.store import Chunk, Prefills
 from arc.cache.transfer import upload
 from arc.layers.experts import track_use
 from arc.layers.model import CausalLM
-from arc.runner.graphs import Graphs, Pass
+from arc.runner.chunk_graphs import ChunkGraphs, template
+from arc.runner.graphs import Graphs, Pass, Recorder
 from arc.runner.logits import Draws, TokenMask, adjust
 from arc.runner.readback import Readback
 from arc.runner.rows import Rows
@@ -31,18 +32,25 @@ class Runner:
         self.model, self.cache, self.rows, self.limits, self.verifier = model, cache, rows, limits, verifier
         self.device = rows.device
         self.graphs: Graphs | None = None
+        self.chunk_graphs: ChunkGraphs | None = None
         self._experts_used = track_use(model)
         # Shown whole distributions of scored prompts, as (request id, first, logprobs [n, vocab]):
         # row i is that of prompt[first + i].
         self.observer: Callable[[str, int, Tensor], None] | None = None
 
-    def capture(self, depths: Iterable[int]) -> None:
+    def capture(self, depths: Iterable[int], chunk_sizes: list[int], page_size: int) -> None:
+        recorder = Recorder()
+        if chunk_sizes:
+            templates = [
+                template(self.cache, size, page_size, self.limits.max_seq_len) for size in chunk_sizes
+            ]
+            self.chunk_graphs = ChunkGraphs(recorder, self._run_model, templates)
         passes: list[tuple[Pass, int]] = []
         for drafts in sorted(depths, reverse=True):
             passes.append((self.forward, drafts))
             if self.verifier and drafts:
                 passes.append((self.verifier.accept, drafts))
-        self.graphs = Graphs(passes, self.rows.padding, self.rows.padding, self.device)
+        self.graphs = Graphs(recorder, passes, self.rows.padding, self.device)
 
     @torch.inference_mode()
     def launch(self, step: Step, masks: Mapping[str, TokenMask]) -> Readback:
@@ -55,10 +63,11 @@ class Runner:
         decodes = [segment for segment in step.segments if segment.decodes]
         chunks = [segment for segment in step.segments if not segment.decodes]
         drafts = step.drafts if decodes else 0
-        if graphs := None if chunks else self.graphs:
+        replayed = self._replayable(chunks)
+        if graphs := self.graphs if len(replayed) == len(chunks) else None:
             rows = graphs.load([segment.row for segment in decodes])
-            hidden = graphs.replay(self.forward, drafts)
-            step.counts["graph_steps"] += 1
+            hidden = self._replay(graphs if decodes else None, drafts, replayed)
+            step.counts.update(graph_steps=int(bool(decodes)), graph_chunks=len(chunks))
         else:
             rows = upload([segment.row for segment in decodes], self.device)
             hidden = self.forward(rows, drafts, chunks)
@@ -81,22 +90,43 @@ class Runner:
 
         Lengths advance by all but the drafts, which are not yet verified.
         """
-        rows, drafter = self.rows, self.verifier and self.verifier.drafter
-        if drafter and drafts:
-            drafter.propose(decoding, drafts)
-        decodes = rows.decodes(decoding, 0, 1 + drafts) if len(decoding) else None
-        prefills = self._prefills(chunks) if chunks else None
-        batch = Batch(self.cache, decodes, prefills)
-        hidden = self.model(rows.tokens[batch.rows, batch.positions], batch)
-        if drafter and (drafts or prefills):
-            drafter.follow(batch, prefills, hidden)
+        if self.verifier and drafts:
+            self.verifier.drafter.propose(decoding, drafts)
+        decodes = self.rows.decodes(decoding, 0, 1 + drafts) if len(decoding) else None
+        batch = Batch(self.cache, decodes, self._prefills(chunks) if chunks else None)
+        return self._advance(batch, self._run_model(batch), drafts)
+
+    def _run_model(self, batch: Batch) -> Tensor:
+        return self.model(self.rows.tokens[batch.rows, batch.positions], batch)
+
+    def _advance(self, batch: Batch, hidden: Tensor, drafts: int = 0) -> Tensor:
+        decodes, prefills, lengths = batch.decodes, batch.prefills, self.rows.lengths
+        if self.verifier and (drafts or prefills):
+            self.verifier.drafter.follow(batch, hidden)
         if decodes:
             before = decodes.positions[:, 0]
-            self.cache.settle(decoding, before, before + 1)
-            rows.lengths.index_add_(0, decoding, (before >= 0).long())
+            self.cache.settle(decodes.rows, before, before + 1)
+            lengths.index_add_(0, decodes.rows, (before >= 0).long())
         if prefills:
-            rows.lengths.index_add_(0, prefills.rows, torch.ones_like(prefills.rows))
+            lengths.index_add_(0, prefills.rows, torch.ones_like(prefills.rows))
         return hidden
+
+    def _replayable(self, chunks: list[Segment]) -> list[Batch]:
+        """A batch for each chunk, if graphs should serve all of them; otherwise none."""
+        graphs = self.chunk_graphs
+        if not (graphs and graphs.is_faster([chunk.size for chunk in chunks])):
+            return []
+        batches = [Batch(self.cache, None, self._prefills([chunk])) for chunk in chunks]
+        return batches if all(map(graphs.holds, batches)) else []
+
+    def _replay(self, decoding: Graphs | None, drafts: int, chunks: list[Batch]) -> Tensor:
+        """As `forward`, but the loaded rows and then each chunk take a pass of their own."""
+        parts = [decoding.replay(self.forward, drafts)] if decoding else []
+        if not (chunks and self.chunk_graphs):
+            return parts[0]
+        parts = [part.clone() for part in parts]
+        parts += [self._advance(batch, self.chunk_graphs.replay(batch)) for batch in chunks]
+        return torch.cat(parts)
 
     def _prefills(self, segments: list[Segment]) -> Prefills:
         spans, base = [], 0

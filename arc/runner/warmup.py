@@ -20,7 +20,9 @@ CHUNK_SIZES = (16, 32, 64, 128, 256, 384, 512, 1024, 2048)
 
 
 @torch.inference_mode()
-def warm_up(runner: Runner, step_tokens: int, page_size: int, depths: list[int]) -> int:
+def warm_up(
+    runner: Runner, step_tokens: int, page_size: int, depths: list[int], graph_chunks: list[int]
+) -> int:
     """Returns the GPU bytes that steps need beyond the weights and the cache."""
     max_seqs, longest, deepest = runner.rows.padding, runner.limits.max_seq_len - 1, max(depths)
     # A chunk that follows both packed and exact history.
@@ -30,6 +32,8 @@ def warm_up(runner: Runner, step_tokens: int, page_size: int, depths: list[int])
     resident = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     runner.forward(torch.full((max_seqs,), runner.rows.padding, device=runner.device), deepest)
+    if graph_chunks:
+        runner.launch(*_step(runner, [(0, graph_chunks[-1])], 0, 0)).wait()
     graphs = torch.cuda.max_memory_allocated() - resident  # they keep a pool of their own
     for drafts in depths:
         for size in buckets(max_seqs):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Policy:
     max_seqs: int
     step_tokens: int
+    mixed_tokens: int | None = None  # the most prefill tokens in a step while any sequence is decoding
     scratch_tokens: int  # the most that the contexts of one step's prefill chunks may add up to
     ragged: bool = True  # off: only sequences of one length decode together
     eager: bool = False  # reserve every page at admission, so nothing is preempted

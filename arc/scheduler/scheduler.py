@@ -32,7 +32,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(policy.max_seqs)))
         self._unprefilled: dict[str | None, set[str]] = {}  # by cohort
         self._planned = 0
-        self._step, self._tokens_left, self._scratch_left = Step(), 0, 0
+        self._step, self._tokens_left, self._prefill_left, self._scratch_left = Step(), 0, 0, 0
 
     def add(self, request: Request) -> None:
         self.limits.check(request)
@@ -60,6 +60,7 @@ class Scheduler:
         self._planned += 1
         ready = [sequence for sequence in self.running if self._is_ready(sequence)]
         offered = [sequence for sequence in ready if sequence.decoding]
+        self._prefill_left = (self.policy.mixed_tokens if offered else None) or self.policy.step_tokens
         buckets = 1
         if offered and not self.policy.ragged:
             turn = min(offered, key=lambda sequence: sequence.last_decoded).scheduled
@@ -123,7 +124,7 @@ class Scheduler:
         step.counts["accepted_tokens"] += accepted
 
     def _has_room(self) -> bool:
-        spare = self._tokens_left and self._scratch_left and self._free_rows
+        spare = self._tokens_left and self._prefill_left and self._scratch_left and self._free_rows
         return bool(spare) and not self._step.counts["preemptions"]
 
     def _is_ready(self, sequence: Sequence) -> bool:
@@ -158,7 +159,7 @@ class Scheduler:
 
     def _prefill(self, sequence: Sequence) -> None:
         start, unscored = sequence.scheduled, sequence.unscored
-        end = min(sequence.length, start + self._tokens_left)
+        end = min(sequence.length, start + min(self._tokens_left, self._prefill_left))
         span = self.policy.decoding_score_span if sequence.request.score_as_decoding else None
         if unscored and (span := span or self.policy.score_span):
             end = min(end, unscored.start if start < unscored.start else (start // span + 1) * span)
@@ -171,6 +172,7 @@ class Scheduler:
             return
         samples, scored = end == sequence.length, unscored[: max(0, end - unscored.start)]
         self._tokens_left -= end - start
+        self._prefill_left -= end - start
         sequence.scheduled, sequence.settled = end, end - self.policy.lookahead * samples
         sequence.unscored = unscored[len(scored) :]
         if samples:

@@ -36,7 +36,8 @@ class Counters(Struct, kw_only=True):
 
     # Each shows that a mechanism ran.
     ragged_steps: int = 0  # decode steps that were planned without regard to lengths
-    graph_steps: int = 0
+    graph_steps: int = 0  # decode steps that were replayed
+    graph_chunks: int = 0  # prefill chunks that were
     overlapped_steps: int = 0  # launched before the step ahead of them was read
     turboquant_steps: int = 0  # on TurboQuant storage, paged or eager
     eager_turboquant_steps: int = 0

@@ -38,7 +38,11 @@ def poison(engine):
 @pytest.mark.parametrize("cache_type", ["turboquant", "auto"])
 def test_graphs_and_overlap_agree_with_the_plain_path(model, cache_type):
     tuned, plain = gpu_engine(model, cache_type), gpu_engine(model, cache_type, PLAIN)
-    assert kl(distributions(plain, PROMPTS, 200), distributions(tuned, PROMPTS, 200)) < AGREE
+    for as_decoding in (True, False):
+        expected, got = (distributions(e, PROMPTS, 200, as_decoding) for e in (plain, tuned))
+        assert kl(expected, got) < AGREE
+    assert tuned.status().counters.graph_chunks > plain.status().counters.graph_chunks == 0
+    tuned.runner.chunk_graphs = None  # they multiply in other shapes, whose rounding could change a draw
     requests = requests_for(prompts_of(seed=1), 150, sampling=Sampling(temperature=1, top_p=0.9, seed=3))
     assert [o.tokens for o in tuned.generate(requests)] == [o.tokens for o in plain.generate(requests)]
     on, off = tuned.status().counters, plain.status().counters
@@ -73,6 +77,7 @@ def test_padding_rows_write_nowhere_and_stale_nans_are_never_read(model, cache_t
     results = []
     for flags in (None, PLAIN):
         engine = gpu_engine(model, cache_type, flags, **options)
+        engine.runner.chunk_graphs = None  # they round differently
         poison(engine)
         for request in requests_for([prompt[:100] for prompt in prompts], 156):
             engine.submit(request)
@@ -122,5 +127,6 @@ def test_serving_neither_compiles_nor_waits_for_the_device(model, cache_type, mo
     prompts = prompts_of([*range(1, 400, 7), 1500])
     engine.generate(requests_for(prompts, 70, sampling=sampling, min_tokens=3, score_from=1))
     engine.generate(requests_for(prompts, 3))
-    assert engine.status().counters.prefix_hit_tokens > 0
+    engine.generate(requests_for(prompts_of([20], seed=1), 3))
+    assert engine.status().counters.prefix_hit_tokens and engine.status().counters.graph_chunks
     assert not compiled

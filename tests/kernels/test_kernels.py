@@ -70,7 +70,7 @@ def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, gro
         poison(tensor)
     lengths = [0, 0, 0, -1]  # the last row is padding
 
-    def step(decoding, chunks):
+    def step(decoding, chunks, padded=False):
         spans, base = [], 0
         for row, size in chunks.items():
             start, end = lengths[row], lengths[row] + size
@@ -80,6 +80,9 @@ def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, gro
         before = rows.new_tensor(lengths)[rows]
         decodes = Decodes(rows, before[:, None], torch.zeros_like(rows)) if decoding else None
         batch = Batch(cache, decodes, Prefills.of(spans, device) if spans else None)
+        if padded:  # as in a graph; the step before left what this then skips
+            plan = batch._prefills[stream]
+            (plan.old.firsts if hasattr(plan, "old") else plan.scratch_slots)[0] = -1
         for layer in range(2 if TARGET is None else 1):
             out = batch.attend(
                 layer, random_heads(len(batch.rows), stream, dtype, device, window is None), dim**-0.5
@@ -94,7 +97,7 @@ def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, gro
 
     step([], {1: 201, 2: 63})
     step([2, 0], {1: 114})
-    step([], {1: 3})
+    step([], {1: 3}, padded=True)
     for _ in range(3):  # row 1 fills a page, and its window moves past another
         step([0, 1, 2, 3], {})
     assert lengths == [4, 321, 67, -1]

@@ -101,6 +101,7 @@ def simulate(seed, scheduler_type=Scheduler):
     policy = Policy(
         max_seqs=rng.randint(1, 8),
         step_tokens=rng.choice([1 + drafts, 5, 16, 100]),
+        mixed_tokens=rng.choice([None, None, 3]),
         scratch_tokens=rng.choice([48, 200]),
         prefix_cache=not eager and rng.random() < 0.8,
         replayed_pages=head,
@@ -231,6 +232,20 @@ def test_a_cohort_starts_decoding_together_and_lengths_take_turns_only_in_the_co
         assert not step.counts["mixed_steps"]
         decoded += [step.counts["decoded_sequences"]] * step.counts["decode_steps"]
     assert decoded == [together] * (30 // together)
+
+
+@pytest.mark.parametrize(("mixed_tokens", "sizes"), [(None, [30, 10]), (12, [12, 12, 12, 4])])
+def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, sizes):
+    groups = [Group(PagePool(40), PAGE)]
+    policy = Policy(max_seqs=2, step_tokens=31, mixed_tokens=mixed_tokens, scratch_tokens=99)
+    scheduler, device, chunks = Scheduler(policy, LIMITS, groups), Device(groups), []
+    scheduler.add(Request(id="first", prompt=[1] * 25, max_tokens=20, ignore_eos=True))
+    while step := scheduler.schedule():
+        scheduler.record(step, device.run(step))
+        if not chunks:
+            scheduler.add(Request(id="second", prompt=[2] * 40, max_tokens=1))
+        chunks += [segment.size for segment in step.segments if not segment.decodes]
+    assert chunks == [25, *sizes]
 
 
 def test_a_paused_request_holds_up_none_behind_it():

@@ -1,0 +1,79 @@
+"""Padded chunks against plain ones. The CPU has no graphs, so there a replay runs the padded pass again."""
+
+import pytest
+import torch
+
+from arc.runner import chunk_graphs, runner
+from arc.runner.chunk_graphs import chunk_sizes
+from arc.testing.conformance import AGREE, SAME
+from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for, worst_error
+from tests.deepseek4.conftest import tiny_v4  # noqa: F401
+
+SIZES = [32, 64, 128, 384]
+
+
+class Rerun:
+    def record(self, run, rehearse):
+        run()
+        return run
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def replaying(request, monkeypatch):
+    def replaying(model, **options):
+        options = {"dtype": "float32", "max_step_tokens": 400, "max_seq_len": 900, "max_seqs": 4} | options
+        engine = engine_for(model, device=request.param, **options)
+        if request.param == "cpu":
+            monkeypatch.setattr(runner, "Recorder", Rerun)
+            with torch.inference_mode():
+                engine.runner.capture(range(engine.scheduler.depth.most + 1), SIZES, engine.config.page_size)
+        return engine
+
+    return replaying
+
+
+def staggered(engine, requests):
+    """Each request arrives while the others decode."""
+    outputs = {}
+    for request in [*requests, *[None] * 200]:
+        if request:
+            engine.submit(request)
+        for output in (output for _ in range(3) for output in engine.step()):
+            outputs[output.id].extend(output) if output.id in outputs else outputs.update({output.id: output})
+    return [outputs[request.id] for request in requests]
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "drafted", "deepseek4"])
+def test_replayed_chunks_match_transformers(request, replaying, kind):
+    model = request.getfixturevalue("tiny_v4" if kind == "deepseek4" else "tiny_qwen3")
+    drafting = {"draft": str(model), "mtp_depth": 2} if kind == "drafted" else {}
+    engine = replaying(model, pa_cache_type="auto", max_mixed_tokens=101, **drafting)
+    requests = requests_for(prompts_of((33, 2, 290, 64)), 25)
+    for _ in range(2):  # the second time after prefix hits
+        assert worst_error(model, requests, staggered(engine, requests)) < SAME
+    counters = engine.status().counters
+    assert counters.graph_chunks >= 10 and counters.mixed_steps >= 8 and counters.prefix_hit_tokens
+    assert counters.graph_steps == counters.decode_steps
+
+
+@pytest.mark.parametrize("cache_type", ["turboquant", "f8e4m3"])
+def test_replayed_chunks_read_and_write_a_quantised_cache(tiny_qwen3, replaying, cache_type):
+    replayed, plain = (replaying(tiny_qwen3, pa_cache_type=cache_type, max_step_tokens=90) for _ in range(2))
+    plain.runner.chunk_graphs, prompts = None, prompts_of([400])
+    expected, got = (distributions(engine, prompts, 1, as_decoding=False) for engine in (plain, replayed))
+    assert kl(expected, got) < AGREE / 10
+    assert replayed.status().counters.graph_chunks > plain.status().counters.graph_chunks == 0
+
+
+def test_what_no_graph_holds_is_launched_as_before(tiny_qwen3, replaying, monkeypatch):
+    monkeypatch.setattr(chunk_graphs, "HISTORY", 128)
+    engine = replaying(tiny_qwen3, pa_cache_type="auto", max_step_tokens=64, prefix_cache_n=0)
+    for lengths, replayed in (([250], 2), ([20, 20, 20], 0)):  # too long a history; too many chunks
+        requests, before = requests_for(prompts_of(lengths), 2), engine.status().counters.graph_chunks
+        assert worst_error(tiny_qwen3, requests, engine.generate(requests)) < SAME
+        assert engine.status().counters.graph_chunks - before == replayed
+
+
+def test_a_larger_model_replays_only_smaller_chunks():
+    assert [chunk_sizes(int(size * 1e9), 8192)[-1] for size in (1.2, 15.1, 64)] == [2048, 1536, 192]
+    assert chunk_sizes(10**9, 100) == [32, 64] and chunk_sizes(10**12, 8192) == []
