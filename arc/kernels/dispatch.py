@@ -37,6 +37,11 @@ def runs_triton(tensor: object) -> bool:
 
 
 @functools.cache
+def is_hopper() -> bool:
+    return bool(cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0))
+
+
+@functools.cache
 def dependent_launch() -> bool:
     """Whether a kernel can start while the one before it still runs, which hides its launch.
 

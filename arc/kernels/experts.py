@@ -144,10 +144,13 @@ def _weighted_sum(
 def _tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(16, 32, 2, depth=32)
-    if matrix.rotated:  # as measured on an H200. Instructions are the limit, and a taller tile saves some.
-        if tokens_per_expert > 8:
-            return Tiling(32 if tokens_per_expert <= 32 else 64, 128, 3)
-        return Tiling(8 if tokens_per_expert <= 2 else 16, 128, 3, depth=256)
+    if 0 < matrix.bits <= 4:  # as measured on an H200: instructions are the limit, and tall tiles save some
+        if tokens_per_expert > 12:
+            return Tiling(32 if tokens_per_expert <= 28 else 64, 128, 3)
+        if matrix.rotated:  # a group of its codes is few bytes, so a turn takes two
+            return Tiling(8 if tokens_per_expert <= 2 else 16, 128, 3, depth=256)
+        if tokens_per_expert > 1 / 8:
+            return Tiling(16, 128, 3, registers=128)
     if tokens_per_expert > 64:
         return Tiling(128, 64, 3) if matrix.bits else Tiling(128, 128, 3, warps=8, depth=64)
     if tokens_per_expert > 12:

@@ -16,7 +16,7 @@ SIZES = (32, 64, 128, 192, *range(256, 2049, 128))
 HISTORY = 16384  # the most tokens ahead of a replayed chunk; each costs every replay a little
 WEIGHTS_AS_TOKENS = 200  # reading the weights takes about as long as multiplying this many tokens by them
 # Launching a step from Python takes about as long as multiplying one token by this many bytes of weights.
-LAUNCH_AS_BYTES = 27 * 10**12
+LAUNCH_AS_BYTES = 35 * 10**12
 
 
 def chunk_sizes(weight_bytes: int, most_tokens: int) -> list[int]:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.cache.vectors import VectorLayer
-from arc.kernels.dispatch import LOG2_E, NO_SCORE, await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import LOG2_E, NO_SCORE, await_inputs, dependent_launch, is_hopper, kernel_for, release_next
 from arc.kernels.paged_vectors import VectorLayout, load_vectors
 from arc.kernels.product import PROGRAMS
 from arc.kernels.slots import padded
@@ -119,7 +119,10 @@ def _tiling(queries: Tensor, layout: VectorLayout) -> Tiling:
     # Rows that are wider or must be unpacked leave registers and shared memory for fewer of them.
     if queries.dtype == torch.float32 or layout.bits or layout.fp8_channels:
         return Tiling(16, 16, 8, 2)
-    return Tiling(16, 32, 4, 3)
+    # As measured on an H200: with tokens enough, a program reads each row once for all of the heads.
+    if len(queries) >= 24 and queries.shape[1] % 64 == 0 and is_hopper():
+        return Tiling(64, 32, 8, 3, PROGRAMS // 2)
+    return Tiling(16, 32, 8 if len(queries) <= 4 else 4, 3)
 
 
 @kernel_for(attend_reference)

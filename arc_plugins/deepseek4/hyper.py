@@ -93,18 +93,20 @@ def _collapse(
 ) -> None:  # fmt: skip
     token, mix = tl.program_id(0).to(tl.int64), tl.arange(0, padded(MIXES + 1))
     part, channel = tl.arange(0, padded(PARTS))[:, None], tl.arange(0, triton.next_power_of_2(HIDDEN))
-    live, stream = channel < HIDDEN, tl.arange(0, COUNT)[:, None]
+    live, streams = channel < HIDDEN, ()
     scale = tl.load(Scale + tl.minimum(mix // COUNT, 2), mix < MIXES, 0.0)
     base, weight = tl.load(Base + mix, mix < MIXES, 0.0), tl.load(Weight + channel, live)
-    streams = tl.load(Streams + (token * COUNT + stream) * HIDDEN + channel[None, :], live[None, :], 0.0)
+    for j in tl.static_range(COUNT):  # one by one: as a single tile, they spill out of the registers
+        streams += (tl.load(Streams + (token * COUNT + j) * HIDDEN + channel, live, 0.0),)
     await_inputs()
     release_next()
     sums = tl.sum(tl.load(Parts + (token * PARTS + part) * mix.shape[0] + mix[None, :], part < PARTS, 0.0), 0)
     size = tl.rsqrt(tl.sum(tl.where(mix == MIXES, sums, 0.0)) / (COUNT * HIDDEN) + NORM_EPS)
     logits = sums * size * scale + base
     tl.store(Logits + token * MIXES + mix, logits, mix < MIXES)
-    weights = tl.sigmoid(tl.sum(tl.where(mix[None, :] == stream, logits[None, :], 0.0), 1)) + EPS
-    x = tl.sum(weights[:, None] * streams.to(tl.float32), 0)
+    x, weights = tl.zeros(channel.shape, tl.float32), tl.sigmoid(logits) + EPS
+    for j in tl.static_range(COUNT):
+        x += tl.sum(tl.where(mix == j, weights, 0.0)) * streams[j].to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + NORM_EPS) * weight.to(tl.float32)
     tl.store(Out + token * HIDDEN + channel, x, live)
 

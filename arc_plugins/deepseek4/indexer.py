@@ -158,7 +158,7 @@ def _choose_entries(
 def choose_entries(scores: Tensor, positions: Tensor, top: int) -> Tensor:
     chosen = scores.new_empty(len(scores), top, dtype=torch.int32)
     _choose_entries[(len(scores),)](
-        scores, positions, chosen, scores.shape[1], INDEXED_RATIO, top, 4096, num_warps=16,
+        scores, positions, chosen, scores.shape[1], INDEXED_RATIO, top, 2048, num_warps=8,
         launch_pdl=dependent_launch(),
     )  # fmt: skip
     return chosen

@@ -75,5 +75,5 @@ def test_what_no_graph_holds_is_launched_as_before(tiny_qwen3, replaying, monkey
 
 
 def test_a_larger_model_replays_only_smaller_chunks():
-    assert [chunk_sizes(int(size * 1e9), 8192)[-1] for size in (1.2, 15.1, 64)] == [2048, 1536, 192]
+    assert [chunk_sizes(int(size * 1e9), 8192)[-1] for size in (1.2, 28, 64)] == [2048, 1024, 256]
     assert chunk_sizes(10**9, 100) == [32, 64] and chunk_sizes(10**12, 8192) == []
