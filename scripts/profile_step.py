@@ -1,12 +1,14 @@
 """Where a decode step's time goes on a GPU, and how long the host takes to plan, launch and read one.
 
-python scripts/profile_step.py -m MODEL --dummy-weights --batch 32 --prompt-tokens 144
+python scripts/profile_step.py -m MODEL --dummy-weights --cell 1 144 --cell 32 8192
 """
 
 import statistics
 import time
 from collections import Counter
-from itertools import pairwise, product
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
 
 import click
 import torch
@@ -50,31 +52,46 @@ def kernel_rows(engine: Engine) -> list[tuple[object, ...]]:
     ]
 
 
+@contextmanager
+def decoding(engine: Engine, batch: int, length: int) -> Iterator[None]:
+    if batch > engine.config.max_seqs or batch * (length + 4 * STEPS) > engine.status().cache.tokens:
+        raise click.UsageError(f"{batch} sequences of {length} tokens do not fit: see --max-seqs")
+    prompts = prompts_of([length] * batch, batch + length, engine.limits.vocab_size)
+    requests = requests_for(prompts, 16 * STEPS, logprobs=None, cohort="all")
+    for request in requests:
+        engine.submit(request)
+    settled = engine.status().counters.decode_steps + 3
+    while engine.status().counters.decode_steps < settled:
+        engine.step()
+    yield
+    for request in requests:
+        engine.cancel(request.id)
+    engine.generate([])
+
+
 @click.command(help=__doc__)
-@click.option("--batch", "batches", type=int, multiple=True, default=[1], help="Sequences; repeatable.")
-@click.option("--prompt-tokens", "lengths", type=int, multiple=True, default=[144], help="Repeatable.")
+@click.option(
+    "--cell",
+    "cells",
+    type=(int, int),
+    multiple=True,
+    default=[(1, 144)],
+    help="Sequences, and tokens in each.",
+)
 @engine_options
-def main(options: EngineOptions, batches: tuple[int, ...], lengths: tuple[int, ...]) -> None:
+def main(options: EngineOptions, cells: tuple[tuple[int, int], ...]) -> None:
     configure_logging()
     engine = Engine(resolve(options))
-    for seed, (batch, length) in enumerate(product(batches, lengths)):
-        if batch > engine.config.max_seqs or batch * (length + 4 * STEPS) > engine.status().cache.tokens:
-            click.echo(f"B={batch} prompt={length}: does not fit\n")
-            continue
-        prompts = prompts_of([length] * batch, seed, engine.limits.vocab_size)
-        requests = requests_for(prompts, 16 * STEPS, logprobs=None, cohort="all")
-        for request in requests:
-            engine.submit(request)
-        decoding = engine.status().counters.decode_steps + 3
-        while engine.status().counters.decode_steps < decoding:
-            engine.step()
-        host = statistics.median(host_seconds(engine) for _ in range(STEPS))
+    if not engine.config.gpu:
+        raise click.UsageError("there is no GPU to profile")
+    for batch, length in cells:  # all of these first: once the profiler has run, launches stay slower
+        with decoding(engine, batch, length):
+            host = statistics.median(host_seconds(engine) for _ in range(STEPS))
         click.echo(f"B={batch} prompt={length}: the host takes {host * 1e6:.0f} us a step")
-        print_table([("KERNEL", "CALLS", "US A STEP", "SHARE"), *kernel_rows(engine)])
-        click.echo()
-        for request in requests:
-            engine.cancel(request.id)
-        engine.generate([])
+    for batch, length in cells:
+        with decoding(engine, batch, length):
+            click.echo(f"\nB={batch} prompt={length}")
+            print_table([("KERNEL", "CALLS", "US A STEP", "SHARE"), *kernel_rows(engine)])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arc.engine.config import resolve
+from arc.engine.config import EngineConfig, resolve
 from arc.engine.engine import Engine
 from arc.engine.options import EngineOptions
 from arc.types.request import Output, Request
@@ -17,14 +17,18 @@ from arc.types.request import Output, Request
 LENGTHS = (1, 7, 33, 64, 65, 100, 129, 200)
 
 
-def engine_for(model: Path | str, flags: Mapping[str, str] | None = None, **options: Any) -> Engine:
+def config_for(model: Path | str, flags: Mapping[str, str] | None = None, **options: Any) -> EngineConfig:
     defaults: dict[str, Any] = {
         "device": "cpu",
         "max_seqs": 8,
         "pa_context_len": 4096,
         "max_step_tokens": 512,
     }
-    return Engine(resolve(EngineOptions(model_id=str(model), **defaults | options), flags or {}))
+    return resolve(EngineOptions(model_id=str(model), **defaults | options), flags or {})
+
+
+def engine_for(model: Path | str, flags: Mapping[str, str] | None = None, **options: Any) -> Engine:
+    return Engine(config_for(model, flags, **options))
 
 
 def prompts_of(lengths: Iterable[int] = LENGTHS, seed: int = 0, vocab: int = 512) -> list[list[int]]:

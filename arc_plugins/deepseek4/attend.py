@@ -8,7 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.cache.vectors import VectorLayer
-from arc.kernels.dispatch import LOG2_E, NO_SCORE, await_inputs, dependent_launch, is_hopper, kernel_for, release_next
+from arc.kernels.dispatch import (
+    LOG2_E,
+    NO_SCORE,
+    await_inputs,
+    dependent_launch,
+    is_hopper,
+    kernel_for,
+    release_next,
+)
 from arc.kernels.paged_vectors import VectorLayout, load_vectors
 from arc.kernels.product import PROGRAMS
 from arc.kernels.slots import padded

@@ -1,9 +1,15 @@
-"""The tiny model on a GPU, where decode steps are replayed from CUDA graphs."""
+"""On a GPU, where steps are replayed from CUDA graphs: the tiny model, and a few layers of the real one."""
+
+import json
 
 import pytest
+import torch
 
-from arc.testing.harness import distributions, kl, prompts_of, requests_for, worst_error
-from tests.deepseek4.support import PIN, v4_engine
+from arc.engine.engine import Engine
+from arc.kernels import dispatch
+from arc.testing.conformance import AGREE
+from arc.testing.harness import config_for, distributions, kl, prompts_of, requests_for, worst_error
+from tests.deepseek4.support import FLASH, PIN, v4_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -33,3 +39,37 @@ def test_each_cache_type_agrees_with_the_cpu(tiny_v4, name):
         divergence = kl(expected, distributions(engine, prompts, 1))
         print(f"{name} {dtype}: KL against the CPU {divergence:.1e}")
         assert divergence < most and engine.status().counters.graph_steps > 100
+
+
+@pytest.mark.parametrize(("stored", "bits"), [("fp8", None), ("fp4", None), ("fp4", 3), ("fp4", 2)])
+def test_layers_at_the_real_widths_agree_with_the_references(tmp_path, monkeypatch, stored, bits):
+    """One of each kind, with fewer experts, and so far into a sequence that the indexer must choose.
+
+    Rounding to 16 bits now and then changes a token's experts, so the median has the tighter limit.
+    """
+    layers = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+    shapes = FLASH | layers | {"vocab_size": 512, "n_routed_experts": 24, "expert_dtype": stored}
+    (tmp_path / "config.json").write_text(json.dumps(shapes))
+    options = {"device": "cuda", "dummy_weights": True, "expert_bits": bits, "prefix_cache_n": 0}
+    options |= {"max_seqs": 1, "max_seq_len": 4096, "max_step_tokens": 1024}
+    tuned = Engine(config_for(tmp_path, **options))
+    plain = Engine(config_for(tmp_path, {"ARC_CUDA_GRAPHS": "0"}, **options), tuned.model)
+
+    def run(engine):
+        prompts = prompts_of([2570])
+        return [distributions(engine, prompts, 2400, as_decoding=False), distributions(engine, prompts, 2550)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "runs_triton", lambda tensor: False)
+        expected = run(plain)
+
+    def divergences():
+        return [(a.exp() * (a - b)).sum(1) for a, b in zip(expected, run(tuned), strict=True)]
+
+    for kind, each in zip(("prefill", "decoding"), divergences(), strict=True):
+        print(f"{stored} {bits} {kind}: KL has median {each.median():.1e} and mean {each.mean():.1e}")
+        assert 0 < each.median() < AGREE and each.mean() < 5 * AGREE
+    assert tuned.status().counters.graph_steps and tuned.status().counters.graph_chunks
+    with torch.inference_mode():
+        tuned.model.layers[1].ffn.experts.down.weight.zero_()
+    assert min(each.median() for each in divergences()) > 2 * AGREE
