@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import structlog
 
 from arc.chat.grammar import THREAD_STACK_BYTES
@@ -15,13 +16,13 @@ from arc.engine.announce import announce
 from arc.engine.config import resolve
 from arc.engine.logs import configure_logging
 from arc.engine.options import DEFAULT_MODEL, EngineOptions
-from arc.plugins.discovery import all_flags
+from arc.plugins.discovery import find_flag
 from arc.server import wire
 from arc.server.job import Job
 from arc.server.service import Service, load_codec
 from arc.types.errors import ArcError, RequestError, UsageError
 from arc.types.status import Status
-from flags import FlagValue, flag_name, suggestion
+from flags import FlagValue
 
 __all__ = ["LLM", "Answer", "ArcError", "EngineOptions"]
 
@@ -65,10 +66,11 @@ class LLM:
         options = EngineOptions(model_id=model) if isinstance(model, str) else model
         if options.simulated_acceptance is not None:
             raise UsageError("simulated_acceptance gives wrong answers, and is only for arc bench")
-        given = {flag_name(name): str(value) for name, value in (flags or {}).items()}
-        known = [flag.name for flag in all_flags()]
-        if unknown := sorted(given.keys() - known):
-            raise UsageError(f"{unknown[0]} is not a flag{suggestion(unknown[0], known)}")
+        try:
+            options = msgspec.convert(msgspec.structs.asdict(options), EngineOptions)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"EngineOptions: {error}") from None
+        given = {find_flag(name).name: str(value) for name, value in (flags or {}).items()}
         self.config = resolve(options, {**os.environ, **given})
         announce(self.config)
         codec = load_codec(self.config)

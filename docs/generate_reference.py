@@ -69,7 +69,7 @@ def flags_page() -> Iterator[str]:
         yield f"## {flag.name}"
         yield f"{flag.help} Default: **{show(flag.default)}**. Counter: `{flag.counter}`."
         yield flag.explanation
-        yield flag.flip.describe(flag.name) if flag.flip else ""
+        yield flag.flip.describe(flag.name, bool(flag.default)) if flag.flip else ""
 
 
 def pages() -> dict[Path, str]:

@@ -21,9 +21,10 @@ class Flip:
             f"on: {flag_name}=1 {self.both_arms}".strip(),
         )
 
-    def describe(self, flag_name: str) -> str:
+    def describe(self, flag_name: str, default: bool) -> str:
         control, treatment = self.arms(flag_name)
+        rule = "is on because" if default else "turns on once"
         return (
-            f"The default turns on once '{treatment}' is faster than '{control}' at {self.cell}, "
+            f"The default {rule} '{treatment}' is faster than '{control}' at {self.cell}, "
             f"with identical tokens. Run: arc bench --flip {flag_name}"
         )

@@ -6,11 +6,11 @@ Its MLP weights are rounded to MXFP4, and from there to each of Arc's formats, w
 the GPU's kernels round them. It needs the test extra.
 """
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import click
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -56,14 +56,18 @@ def through_int8(x: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def main(name: str, text: str, count: str = "8") -> None:
+@click.command(help=__doc__)
+@click.argument("name", metavar="MODEL")
+@click.argument("text", type=click.Path(exists=True, dir_okay=False))
+@click.argument("count", type=click.IntRange(min=2), default=8, metavar="[WINDOWS]")
+def main(name: str, text: str, count: int) -> None:
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         AutoTokenizer.from_pretrained(name),
     )
     tokens = tokenizer.encode(Path(text).read_text(), add_special_tokens=False, verbose=False)
     corpus = Corpus(name=text, tokens=tokens, start=[], vocab_size=len(tokenizer), tokenizer=None)
-    windows = corpus.windows(WINDOW_TOKENS, int(count))
+    windows = corpus.windows(WINDOW_TOKENS, count)
     mlps = [m for path, m in model.named_modules() if ".mlp." in path and isinstance(m, nn.Linear)]
 
     def logprobs() -> Tensor:
@@ -102,4 +106,4 @@ def main(name: str, text: str, count: str = "8") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

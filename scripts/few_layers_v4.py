@@ -4,17 +4,23 @@ python scripts/few_layers_v4.py SOURCE FOLDER 4,128
 """
 
 import json
-import sys
 from pathlib import Path
+from typing import TextIO
+
+import click
 
 
-def main(source: str, folder: str, ratios: str) -> None:
-    kinds = [int(ratio) for ratio in ratios.split(",")]
-    config = json.loads(Path(source).read_text())
-    config |= {"num_hidden_layers": len(kinds), "compress_ratios": kinds, "num_hash_layers": 1}
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    Path(folder, "config.json").write_text(json.dumps(config, indent=2))
+@click.command(help=__doc__)
+@click.argument("source", type=click.File())
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("ratios", type=lambda text: [int(ratio) for ratio in text.split(",")])
+def main(source: TextIO, folder: Path, ratios: list[int]) -> None:
+    if (folder / "config.json").exists():
+        raise click.ClickException(f"{folder / 'config.json'} exists already")
+    changes = {"num_hidden_layers": len(ratios), "compress_ratios": ratios, "num_hash_layers": 1}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(json.load(source) | changes, indent=2))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

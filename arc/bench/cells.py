@@ -16,9 +16,7 @@ Mode = Literal["decode", "closed", "job", "trace"]
 
 MODES = ("decode", "closed", "job")
 REGIMES = ("uniform", "spread")
-DEFAULT_BATCHES = (1, 8, 32, 128)
 DEFAULT_PROMPT_TOKENS = 144
-DEFAULT_MAX_TOKENS = 256
 SPREAD = (144, 24, 320, 64, 260, 40, 200, 96)  # scaled by prompt_tokens / DEFAULT_PROMPT_TOKENS
 # One token comes from the prefill, one ends the warm-up, and the last ends the timed window.
 FEWEST_DECODE_TOKENS = 4
@@ -57,11 +55,11 @@ class Cell(Struct, frozen=True, kw_only=True):
 class Grid(Struct, frozen=True, kw_only=True):
     """Lists of values, whose cross product is a list of cells."""
 
-    modes: tuple[str, ...] = ("decode",)
-    regimes: tuple[str, ...] = REGIMES
-    batches: tuple[int, ...] = DEFAULT_BATCHES
-    prompts: tuple[int, ...] = (DEFAULT_PROMPT_TOKENS,)
-    news: tuple[int, ...] = (DEFAULT_MAX_TOKENS,)
+    modes: tuple[str, ...]
+    regimes: tuple[str, ...]
+    batches: tuple[int, ...]
+    prompts: tuple[int, ...]
+    news: tuple[int, ...]
 
     def cells(self) -> list[Cell]:
         if min(self.news) < FEWEST_DECODE_TOKENS and set(self.modes) != {"job"}:

@@ -1,21 +1,14 @@
-"""Flags whose defaults wait for evidence: the experiment's outcome, and whether the default agrees."""
+"""Flags whose defaults wait for evidence: the experiment, and its outcome."""
 
-from collections.abc import Iterable
-from typing import Any
-
-from arc.bench.record import FlipOutcome, Record, Result
-from arc.plugins.discovery import all_flags
+from arc.bench.record import FlipOutcome, Result
+from arc.plugins.discovery import all_flags, find_flag
 from arc.types.errors import UsageError
-from flags import Flag, suggestion
 from flags.flip import Flip
 
 
 def flip_of(name: str) -> Flip:
-    flags = {flag.name: flag for flag in all_flags()}
-    if name not in flags:
-        raise UsageError(f"{name} is not a flag{suggestion(name, flags)}")
-    if (flip := flags[name].flip) is None:
-        waiting = ", ".join(flag.name for flag in flags.values() if flag.flip) or "none"
+    if (flip := find_flag(name).flip) is None:
+        waiting = ", ".join(flag.name for flag in all_flags() if flag.flip) or "none"
         raise UsageError(f"{name} has no flip condition; flags that have one: {waiting}")
     return flip
 
@@ -35,15 +28,3 @@ def outcome(flag: str, results: list[Result]) -> FlipOutcome:
     if interval[0] <= 1:
         return failed(f"{'slower' if interval[1] < 1 else 'a tie'}, at {span}")
     return FlipOutcome(flag=flag, passed=True, reason=f"faster, at {span}, with identical tokens")
-
-
-def parked(flags: Iterable[Flag[Any]], records: Iterable[Record]) -> list[str]:
-    """One message for each flag whose default disagrees with the recorded evidence."""
-    proven = {record.flip.flag for record in records if record.flip and record.flip.passed}
-    return [
-        f"{flag.name} is on by default, but no record shows `arc bench --flip {flag.name}` passing"
-        if flag.default
-        else f"{flag.name} has passed its flip condition, but its default is still off"
-        for flag in flags
-        if flag.flip and bool(flag.default) != (flag.name in proven)
-    ]

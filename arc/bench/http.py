@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from arc.bench.guards import Void
 from arc.bench.target import Flight, clock
+from arc.server.service import SAMPLING_DEFAULTS
 from arc.types.status import Status
 
 T = TypeVar("T")
@@ -113,10 +114,7 @@ class HttpTarget:
             "start_together": together,
             "cache_salt": request.cache_salt,
             # Each is spelled out, since the server would fill a gap from the model's own defaults.
-            **{
-                name: getattr(sampling, name)
-                for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
-            },
+            **{name: getattr(sampling, name) for name in (*SAMPLING_DEFAULTS, "seed")},
         }
         try:
             async with self.session.post(

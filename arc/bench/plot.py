@@ -5,7 +5,7 @@ from collections import defaultdict
 from html import escape
 
 from arc.bench.record import Record
-from arc.bench.report import caption
+from arc.bench.report import caption, simulation_notes
 
 Series = dict[str, list[tuple[float, float]]]
 
@@ -28,7 +28,7 @@ def plot(record: Record) -> str:
                 point = (result.tok_s, getattr(latency, name))
                 panels["tok/s", f"{title}, ms"][f"{result.arm}: {name}"].append(point)
 
-    notes = caption(record)[:1]
+    notes = [caption(record)[0], *simulation_notes(record)]
     if voids := sum(not result.passed for result in record.cells):
         notes.append(f"VOID cells, which are not drawn: {voids}.")
     parts, top = [], 0

@@ -71,6 +71,17 @@ SCHEDULING: list[Column] = [
 ]
 
 
+def simulation_notes(record: Record) -> list[str]:
+    by_chance: dict[float, list[str]] = {}
+    for arm in record.arms:
+        if arm.simulated_acceptance is not None:
+            by_chance.setdefault(arm.simulated_acceptance, []).append(arm.name)
+    return [
+        f"Acceptance is simulated, at {chance:.0%} per draft, in: {', '.join(names)}."
+        for chance, names in sorted(by_chance.items())
+    ]
+
+
 def caption(record: Record) -> list[str]:
     """What must stand beside any figure from this record."""
     weights = ", dummy weights" if record.dummy_weights else ""
@@ -80,11 +91,7 @@ def caption(record: Record) -> list[str]:
     if record.gpu and record.foreign_processes != "none":
         lines[0] += f" Foreign processes: {record.foreign_processes}."
     lines.append(f"`{record.command}`")
-    for chance in sorted(
-        {arm.simulated_acceptance for arm in record.arms if arm.simulated_acceptance is not None}
-    ):
-        arms = ", ".join(arm.name for arm in record.arms if arm.simulated_acceptance == chance)
-        lines.append(f"Acceptance is simulated, at {chance:.0%} per draft, in: {arms}.")
+    lines += simulation_notes(record)
     lines += [f"{arm.name} is an A/A run of {record.control}." for arm in record.arms if arm.same_as_control]
     if any(result.unresolved for result in record.cells):
         lines.append("Unresolved: an effect under 10% that `--isolate` has not measured again.")

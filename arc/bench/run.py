@@ -17,6 +17,7 @@ from arc.bench.plan import Plan
 from arc.bench.ratios import against_control, merge_repeats
 from arc.bench.record import ArmRecord, Bandwidth, Record, Result
 from arc.bench.sessions import Session, open_session
+from arc.bench.watch import GpuWatch, watch_gpu
 from arc.engine.config import EngineConfig
 from arc.engine.revision import revision
 from arc.progress import progress_bar
@@ -35,7 +36,7 @@ class Run:
         self.sessions: dict[str, Session] = {}
         self.proven: set[str] = set()  # arms whose present engine has passed a cell
         self.broken: dict[str, Void] = {}  # arms that are not worth another start
-        self.watch = hardware.GpuWatch(None)
+        self.watch = GpuWatch(None)
         self.bandwidth: Bandwidth | None = None
         self.complete = False
 
@@ -54,15 +55,15 @@ class Run:
             log.info("flip condition", flag=outcome.flag, passed=outcome.passed, reason=outcome.reason)
 
     @contextmanager
-    def _watching(self) -> Iterator[hardware.GpuWatch]:
+    def _watching(self) -> Iterator[GpuWatch]:
         if any(arm.client.url for arm in self.plan.arms):
-            yield hardware.GpuWatch(None, "the server at --url is not the benchmark's own")
+            yield GpuWatch(None, "the server at --url is not the benchmark's own")
         elif self.plan.gpu is None:
-            yield hardware.GpuWatch(None, "other work on the CPU is not watched")
+            yield GpuWatch(None, "other work on the CPU is not watched")
         elif not self.plan.gpu_check:
-            yield hardware.GpuWatch(None, "--no-gpu-check was given")
+            yield GpuWatch(None, "--no-gpu-check was given")
         else:
-            with hardware.watch_gpu(self.plan.gpu) as watch:
+            with watch_gpu(self.plan.gpu) as watch:
                 yield watch
 
     def _ladder(self) -> None:
@@ -70,7 +71,7 @@ class Run:
         with progress_bar("ladder", total) as advance:
             for arm in self.plan.arms:
                 for cell in self.plan.ladder.get(arm.name, []):
-                    self.results[arm.name, cell] = self._measure(arm, cell, repeat=0)
+                    self._keep(self._measure(arm, cell, repeat=0))
                     self.on_change(self.record())
                     advance(1)
                 self._close(arm.name)
@@ -97,10 +98,15 @@ class Run:
                                 self._close(name)
                         repeats[arm.name].append(self._measure(arm, cell, repeat))
                     advance(1)
-                self.results |= {(name, cell): merge_repeats(each) for name, each in repeats.items()}
+                for each in repeats.values():
+                    self._keep(merge_repeats(each))
                 self.on_change(self.record())
         for arm in arms:
             self._close(arm.name)
+
+    def _keep(self, result: Result) -> None:
+        """By the cell as it ran, in which `prompt=fill` has become a length."""
+        self.results[result.arm, result.cell] = result
 
     def _measure(self, arm: Arm, cell: Cell, repeat: int) -> Result:
         task = self.plan.task(arm, cell, repeat)

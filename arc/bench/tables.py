@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from arc.bench import report
 from arc.bench.cells import Cell
 from arc.bench.plot import plot
-from arc.bench.record import FORMAT, Record, Result, format_of, load, read_json
+from arc.bench.record import Record, Result, format_of, load, read_json
 from arc.types.errors import ArcError
 
 MEASUREMENTS = Path("docs/measurements")
@@ -87,11 +87,6 @@ def view(record: Record, name: str, measurements: Path, model: str | None = None
     return report.VIEWS[name](record)
 
 
-def records(root: Path) -> list[Record]:
-    """The folder also holds records of other kinds, such as those of `arc eval`."""
-    return [load(path) for path in sorted((root / MEASUREMENTS).glob("*.json")) if format_of(path) == FORMAT]
-
-
 def outdated(root: Path) -> dict[Path, str]:
     """The pages and plots that disagree with the records, each with what it should hold."""
     wanted: dict[Path, str] = {}
@@ -116,12 +111,8 @@ def _quality(path: Path) -> report.Table:
     if not record.complete:
         raise ArcError(f"{path.name} is from a run that did not finish")
     header, *rows = quality.table(record.results)
-    weights = ", dummy weights" if record.dummy_weights else ""
-    notes = [
-        f"{record.model}{weights}, in {record.dtype} on {record.hardware}, at revision {record.revision}."
-    ]
     header = [title if title == "KL" else title.lower() for title in header]
-    return report.Table([header, *rows], [*notes, f"`{record.command}`"])
+    return report.Table([header, *rows], [record.caption, f"`{record.command}`"])
 
 
 def _block(words: str, page: Path, root: Path, files: dict[Path, str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import llguidance
 import tokenizers
 
-from arc.types.errors import ArcError, RequestError
+from arc.types.errors import ArcError, ContextLimitError
 
 # Set inside a control token's spelling, this keeps the tokenizer from recognising it. The normaliser,
 # which runs after control tokens are matched, takes it out again, so it never reaches the model.
@@ -65,7 +65,7 @@ class Tokenizer:
         """Text that cannot fit in `limit` tokens however it is cut is refused without being tokenised."""
         characters = len(text) - text.count(_BREAK) * len(_BREAK)
         if limit is not None and characters > limit * self._longest_piece:
-            raise RequestError(
+            raise ContextLimitError(
                 f"the prompt has {characters} characters, far past the context limit of {limit} tokens",
                 "prompt",
             )

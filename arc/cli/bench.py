@@ -17,7 +17,7 @@ from arc.bench.flip import flip_of
 from arc.bench.plot import plot
 from arc.bench.trace import read_trace
 from arc.cli.options import engine_options
-from arc.cli.output import print_table, warn
+from arc.cli.output import check_outputs, print_table, warn
 from arc.cli.serve import SECONDS
 from arc.engine.options import EngineOptions, option_name
 from arc.engine.signals import stopping_as_interrupts
@@ -35,7 +35,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 
 option = partial(click.option, show_default=True)
 markdown_option = option("--markdown", type=FILE, help="Write the table as Markdown; - is stdout.")
-svg_option = option("--svg", type=FILE, help="Write a plot.")
+svg_option = option("--svg", type=FILE, help="Write a plot; - is stdout.")
 
 
 class Bench(click.Group):
@@ -128,9 +128,8 @@ def command(
 
     configure_logging()
     os.environ.pop(API_KEY_VARIABLE, None)  # it is for --url, not for the engines that are started here
-    _check_writable(json_file, markdown, svg)
-    given = {name for name in values if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT}
-    planned = _plan(options, values, given)
+    check_outputs([json_file, markdown, svg], [values["trace"]])
+    planned = _plan(options, values, {name: ctx.get_parameter_source(name) for name in values})
     planned.command = ctx.meta[COMMAND_LINE]
     planned.prepare()
 
@@ -147,15 +146,17 @@ def command(
     save(result := run.record())
     if _is_stdout(json_file):
         click.echo(record.encode(result), nl=False)
-    _present(report.full(result), markdown, quiet=_is_stdout(json_file))
-    if svg:
-        svg.write_text(plot(result), "utf-8")
+    _present(report.full(result), markdown, quiet=_is_stdout(json_file) or _is_stdout(svg))
+    _plot(result, svg)
     ctx.exit(_exit_status(result) if result.complete else 1)
 
 
-def _plan(options: EngineOptions, values: dict[str, Any], given: set[str]) -> plan.Plan:
+def _plan(options: EngineOptions, values: dict[str, Any], sources: dict[str, Any]) -> plan.Plan:
+    # A config file serves many runs, so what it sets need not suit this one.
+    given = {name for name, source in sources.items() if source is not ParameterSource.DEFAULT}
+    typed = {name for name in given if sources[name] is ParameterSource.COMMANDLINE}
     for name, needed in NEEDS.items():
-        if name in given and not given & needed:
+        if name in typed and not given & needed:
             raise UsageError(f"{option_name(name)} needs {' or '.join(map(option_name, sorted(needed)))}")
     regimes = tuple(word.strip().lower() for word in values["regime"].split(","))
     if not set(regimes) <= set(cells.REGIMES):
@@ -173,7 +174,7 @@ def _plan(options: EngineOptions, values: dict[str, Any], given: set[str]) -> pl
 
     arm_texts, isolate = values["arm"], [text for text in values["isolate"] if text != UNRESOLVED]
     if name := values["flip"]:
-        if clash := given & {"arm", "batch", "regime", "cell", "trace", "isolate"}:
+        if clash := typed & {"arm", "batch", "regime", "cell", "trace", "isolate"}:
             raise UsageError(f"--flip has its own arms and cell, so it takes no {option_name(min(clash))}")
         flip = flip_of(name := flag_name(name))
         arm_texts, isolate = flip.arms(name), [flip.cell]
@@ -184,11 +185,13 @@ def _plan(options: EngineOptions, values: dict[str, Any], given: set[str]) -> pl
     shared = spelled(values["cell"]) + (cells.trace_cells(trace, values["speed"]) if trace else [])
     if given & {"batch", "regime"} or not (shared or isolate):
         shared = grid.cells() + shared
+    if name:
+        shared = []
     return plan.Plan(
         arms=arms,
         ladder={arm.name: list(dict.fromkeys(spelled(arm.cells) or shared)) for arm in arms},
         isolate=spelled(isolate),
-        isolate_unresolved=UNRESOLVED in values["isolate"],
+        isolate_unresolved=not name and UNRESOLVED in values["isolate"],
         trace=trace,
         flip=name,
         gpu_check=not values["no_gpu_check"],
@@ -200,13 +203,6 @@ def _is_stdout(path: Path | None) -> bool:
     return path == Path("-")
 
 
-def _check_writable(*paths: Path | None) -> None:
-    """Before the run, which may take minutes."""
-    for path in paths:
-        if path and not _is_stdout(path) and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            raise UsageError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
-
-
 def _present(table: report.Table, markdown: Path | None, quiet: bool = False) -> None:
     if _is_stdout(markdown):
         click.echo(table.markdown(), nl=False, err=quiet)
@@ -216,6 +212,12 @@ def _present(table: report.Table, markdown: Path | None, quiet: bool = False) ->
     if not quiet:
         print_table(table.rows)
         click.echo("\n".join(["", *table.notes]))
+
+
+def _plot(shown: record.Record, svg: Path | None) -> None:
+    if svg:
+        with click.open_file(svg, "w", "utf-8") as file:
+            file.write(plot(shown))
 
 
 def _exit_status(*records: record.Record) -> int:
@@ -230,11 +232,10 @@ def _exit_status(*records: record.Record) -> int:
 @svg_option
 def show(path: Path, view: str, arms: str | None, markdown: Path | None, svg: Path | None) -> None:
     """Print a record. The peer view reads peer.json from the record's folder."""
-    _check_writable(markdown, svg)
+    check_outputs([markdown, svg], [path])
     shown = tables.select(record.load(path), arms, cells=None)
-    _present(tables.view(shown, view, path.parent), markdown)
-    if svg:
-        svg.write_text(plot(shown), "utf-8")
+    _present(tables.view(shown, view, path.parent), markdown, quiet=_is_stdout(svg))
+    _plot(shown, svg)
     click.get_current_context().exit(_exit_status(shown))
 
 
@@ -244,7 +245,7 @@ def show(path: Path, view: str, arms: str | None, markdown: Path | None, svg: Pa
 @markdown_option
 def compare(a: Path, b: Path, markdown: Path | None) -> None:
     """Compare two records, as B over A."""
-    _check_writable(markdown)
+    check_outputs([markdown], [a, b])
     before, after = record.load(a), record.load(b)
     for difference in report.differences(before, after):
         warn(difference)

@@ -99,7 +99,7 @@ class ConfigFile:
                 if not isinstance(option.type, click.Path | click.File):
                     typed = option.type_cast_value(ctx, values[option.name])
                     if option.name in EngineOptions.__struct_fields__:
-                        EngineOptions(**{option.name: typed}).check()
+                        EngineOptions(**{option.name: typed}).check_each()
             except (click.BadParameter, UsageError) as error:
                 raise self._error(key, f"{key}: {error}") from None
         return values

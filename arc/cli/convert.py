@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from arc.cli.config_file import config_option
 from arc.cli.options import device_option, model_option
 from arc.cli.output import warn
 from arc.engine.config import resolve_model
@@ -27,6 +28,7 @@ from arc.weights.checkpoint import Checkpoint
     "--expert-bits", type=int, required=True, metavar="3|2", help="Bits for each weight of an expert."
 )
 @device_option
+@config_option
 def command(folder: Path, **fields: Any) -> None:
     """Save a model to FOLDER with its routed experts requantised, which loses accuracy.
 

@@ -14,7 +14,7 @@ from arc.cli.output import print_json, print_table
 from arc.cli.plugins import describe_plugins
 from arc.engine.config import EngineConfig, resolve_model
 from arc.engine.fit import gigabytes, host_memory_bytes
-from arc.engine.gpu import Gpu, NoGpu, torch_build, usable_gpu, visible_gpu
+from arc.engine.gpu import NoGpu, torch_build, usable_gpu, visible_gpu
 from arc.engine.options import EngineOptions
 from arc.engine.revision import revision
 from arc.engine.setup import packing_obstacle, resolve_setup
@@ -25,7 +25,6 @@ from arc.weights import hub
 from arc.weights.checkpoint import Checkpoint
 
 FORMAT = "arc-doctor/1"
-OLDEST_CAPABILITY = (8, 0)
 
 
 @click.command()
@@ -67,8 +66,9 @@ def _machine(options: EngineOptions, problems: list[str]) -> dict[str, Any]:
         why_no_gpu = str(why)
         if gpu and options.device == "auto":
             problems.append(why_no_gpu)
-    if gpu and options.device != "cpu":
-        problems += _gpu_problems(gpu)
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if gpu and options.device != "cpu" and not has_compiler:
+        problems.append("Triton needs a C compiler to launch kernels: install gcc")
     versions = {"arc": revision(), "python": platform.python_version()}
     for package in ("torch", "triton", "huggingface_hub"):
         try:
@@ -87,15 +87,6 @@ def _machine(options: EngineOptions, problems: list[str]) -> dict[str, Any]:
         "plugins": describe_plugins(),
         "warnings": [],
     }
-
-
-def _gpu_problems(gpu: Gpu) -> list[str]:
-    problems = []
-    if gpu.capability < OLDEST_CAPABILITY:
-        problems.append(f"the kernels need compute capability 8.0 or newer, which the {gpu.name} lacks")
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        problems.append("Triton needs a C compiler to launch kernels: install gcc")
-    return problems
 
 
 def _model(config: EngineConfig, problems: list[str]) -> dict[str, Any]:

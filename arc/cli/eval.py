@@ -1,6 +1,5 @@
 """`arc eval`."""
 
-import os
 import shlex
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from arc.cli.options import engine_options
-from arc.cli.output import print_json, print_table, write_json
+from arc.cli.output import check_outputs, print_json, print_table, write_json
 from arc.engine.options import EngineOptions, option_name
 from arc.textfile import is_special
 from arc.types.errors import UsageError
@@ -18,6 +17,7 @@ from arc.types.stream import CACHE_TYPES
 from flags import suggestion
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+INPUTS = ("against", "text", "data")
 TASK_OPTIONS = {
     "text": (
         "text",
@@ -102,7 +102,9 @@ def command(
     """
     _check(options, cache_types, task, given["data"])
     file = Path(json_path) if json_path not in (None, "-") else None
-    _check_files(file, given)
+    check_outputs([file, logprobs := given["save_logprobs"]], [given[name] for name in INPUTS])
+    if logprobs and is_special(logprobs):
+        raise UsageError(f"--save-logprobs needs an ordinary file, which {logprobs} is not")
 
     from msgspec.structs import replace
 
@@ -144,10 +146,7 @@ def command(
     if json_path == "-":
         print_json(record)
         return
-    weights = ", dummy weights" if record.dummy_weights else ""
-    if record.expert_bits:
-        weights += f", {record.expert_bits}-bit experts"
-    click.echo(f"{record.model} ({record.dtype}{weights}) on {record.hardware}, revision {record.revision}")
+    click.echo(record.caption)
     click.echo(", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in record.method.items()) + "\n")
     print_table(table(record.results))
 
@@ -167,17 +166,3 @@ def _check(options: EngineOptions, cache_types: list[str] | None, task: str, dat
         raise UsageError("give --cache-types or --pa-cache-type, not both")
     if options.paged_attn == "off":
         raise UsageError("arc eval compares the types of the paged cache, which --paged-attn off turns off")
-
-
-def _check_files(record: Path | None, given: dict[str, Any]) -> None:
-    logprobs = given["save_logprobs"]
-    named = [
-        path.resolve() for path in (record, logprobs, given["against"], given["text"], given["data"]) if path
-    ]
-    for path in filter(None, [record, logprobs]):
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise UsageError(f"cannot write {path}")
-        if named.count(path.resolve()) > 1:
-            raise UsageError(f"{path} is named twice, and would be overwritten")
-    if logprobs and is_special(logprobs):
-        raise UsageError(f"--save-logprobs needs an ordinary file, which {logprobs} is not")

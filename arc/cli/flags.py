@@ -12,10 +12,9 @@ from arc.cli.output import print_json, print_table, warn
 from arc.engine.config import resolve_model
 from arc.engine.options import EngineOptions, option_name
 from arc.engine.setup import choose_cache, resolve_setup
-from arc.plugins.discovery import all_flags
-from arc.types.errors import UsageError
+from arc.plugins.discovery import all_flags, find_flag
 from arc.weights.checkpoint import Checkpoint
-from flags import Flag, FlagState, flag_name, show, suggestion
+from flags import Flag, FlagState, show
 
 
 @click.command()
@@ -38,13 +37,7 @@ def command(name: str | None, explain: bool, as_json: bool, options: EngineOptio
     for warning in setup.warnings:
         warn(warning)
 
-    declared = {flag.name: flag for flag in all_flags()}
-    flags = list(declared.values())
-    if name is not None:
-        full_name = flag_name(name)
-        if full_name not in declared:
-            raise UsageError(f"{name} is not a flag{suggestion(full_name, declared, cutoff=0)}")
-        flags = [declared[full_name]]
+    flags = all_flags() if name is None else [find_flag(name)]
     states = [setup.flags.state(flag) for flag in flags]
 
     if as_json:
@@ -81,7 +74,7 @@ def _explain(flag: Flag[Any], state: FlagState) -> str:
         f"Default {show(state.default)}, requested {show(state.requested)}, "
         f"effective {show(state.effective)}: {state.reason}.",
         f"Accepts {flag.accepted}. The counter {flag.counter} shows that it engaged.",
-        *([flag.flip.describe(flag.name)] if flag.flip else []),
+        *([flag.flip.describe(flag.name, bool(flag.default))] if flag.flip else []),
     ]
     indent = "    "
     wrapper = textwrap.TextWrapper(

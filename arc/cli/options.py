@@ -109,7 +109,7 @@ ENGINE_OPTIONS = (
         type=int,
         metavar="TOKENS",
         help="Most prompt tokens in a step while other sequences are decoding, and so wait for it. "
-        "Default 2048.",
+        "Default 2048, or --max-step-tokens if that is less.",
     ),
     click.option(
         "--prefix-cache-n",

@@ -1,12 +1,14 @@
 """Results, on stdout or in a file. They are the same on a terminal as in a pipe."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import click
 import msgspec
 
 from arc.textfile import replace_file
+from arc.types.errors import UsageError
 
 
 def _json(value: object) -> bytes:
@@ -19,6 +21,17 @@ def print_json(value: object) -> None:
 
 def write_json(path: Path, value: object) -> None:
     replace_file(path, _json(value))
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
+    """For use before the work, which may take minutes. `-` is stdout."""
+    files = [path for path in outputs if path and path != Path("-")]
+    named = [path.resolve() for path in (*files, *inputs) if path]
+    for path in files:
+        if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise UsageError(f"cannot write {path}: its folder is missing, or it is read-only")
+        if named.count(path.resolve()) > 1:
+            raise UsageError(f"{path} is named twice, and would be overwritten")
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

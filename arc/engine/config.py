@@ -130,6 +130,10 @@ def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
     fit = Fit(setup, spec, cache.type, DTYPE_BYTES[dtype], drafting.rollback if drafting else 0)
     if drafting and fit.max_step_tokens <= drafting.depth:
         raise UsageError(f"--max-step-tokens must be above {drafting.depth}, to hold a token and its drafts")
+    if (options.max_mixed_tokens or 0) > fit.max_step_tokens:
+        raise UsageError(
+            f"--max-mixed-tokens cannot exceed --max-step-tokens, which is {fit.max_step_tokens}"
+        )
     return EngineConfig(
         **vars(setup),
         checkpoint=checkpoint,
@@ -145,7 +149,7 @@ def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
         max_seqs=fit.max_seqs,
         max_seq_len=fit.max_seq_len,
         max_step_tokens=fit.max_step_tokens,
-        max_mixed_tokens=min(options.max_mixed_tokens or DEFAULT_MAX_MIXED_TOKENS, fit.max_step_tokens),
+        max_mixed_tokens=options.max_mixed_tokens or min(DEFAULT_MAX_MIXED_TOKENS, fit.max_step_tokens),
     )
 
 

@@ -3,7 +3,7 @@
 import gc
 import random
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
 import torch
@@ -91,7 +91,9 @@ class Engine:
             launched, self._in_flight = self._in_flight, launched
         return failures + (self._record(*launched) if launched else [])
 
-    def generate(self, requests: Iterable[Request]) -> list[Output]:
+    def generate(
+        self, requests: Iterable[Request], on_output: Callable[[Output], None] | None = None
+    ) -> list[Output]:
         """Runs an otherwise idle engine until these requests end; one merged output for each."""
         merged = {}
         for request in requests:
@@ -100,6 +102,8 @@ class Engine:
         while not self.idle:
             for output in self.step():
                 merged[output.id].extend(output)
+                if on_output:
+                    on_output(output)
         return list(merged.values())
 
     def status(self) -> Status:

@@ -11,6 +11,8 @@ from typing import Any
 
 from msgspec import Struct
 
+OLDEST_CAPABILITY = (8, 0)
+
 
 class Gpu(Struct, frozen=True, kw_only=True):
     name: str
@@ -99,8 +101,10 @@ def _named(library: Any, cards: list[Any], name: str) -> tuple[Any, Any] | None:
 
 
 def usable_gpu(environ: Mapping[str, str] = os.environ, index: int = 0) -> Gpu:
-    """The visible GPU, if the installed torch can drive it. Raises `NoGpu`."""
+    """The visible GPU, if the kernels and the installed torch can drive it. Raises `NoGpu`."""
     gpu = visible_gpu(environ, index)
+    if gpu.capability < OLDEST_CAPABILITY:
+        raise NoGpu(f"there is a GPU ({gpu.name}), but the kernels need compute capability 8.0 or newer")
     build = torch_build()
     if build is None or build.cuda is None:
         raise NoGpu(f"there is a GPU ({gpu.name}), but the installed torch is not a CUDA build")

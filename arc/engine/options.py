@@ -45,6 +45,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     def check(self) -> None:
         """Refuses what is wrong on any machine and for any model."""
+        self.check_each()
+        self._check_together()
+
+    def check_each(self) -> None:
         for field, choices in CHOICES.items():
             if (value := getattr(self, field)) is not None and value not in choices:
                 accepted = ", ".join(map(str, choices))
@@ -56,13 +60,12 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             raise UsageError(
                 f"--pa-memory-fraction must be above 0 and at most 1, not {self.pa_memory_fraction}"
             )
-        if self.simulated_acceptance is not None:
-            if not 0 <= self.simulated_acceptance <= 1:
-                raise UsageError(
-                    f"--simulated-acceptance must be from 0 to 1, not {self.simulated_acceptance}"
-                )
-            if self.draft is None and self.mtp_depth is None:
-                raise UsageError("--simulated-acceptance needs drafts: give --draft or --mtp-depth")
+        if self.simulated_acceptance is not None and not 0 <= self.simulated_acceptance <= 1:
+            raise UsageError(f"--simulated-acceptance must be from 0 to 1, not {self.simulated_acceptance}")
+
+    def _check_together(self) -> None:
+        if self.simulated_acceptance is not None and self.draft is None and self.mtp_depth is None:
+            raise UsageError("--simulated-acceptance needs drafts: give --draft or --mtp-depth")
         sizes = [option_name(field) for field in CACHE_SIZES if getattr(self, field) is not None]
         if len(sizes) > 1:
             raise UsageError(f"{' and '.join(sizes)} each set the size of the cache; give only one")

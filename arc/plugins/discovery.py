@@ -9,8 +9,8 @@ import pluggy
 
 from arc.plugins import hookspecs
 from arc.plugins.family import Family
-from arc.types.errors import ArcError
-from flags import CORE_FLAGS, Flag
+from arc.types.errors import ArcError, UsageError
+from flags import CORE_FLAGS, Flag, flag_name, suggestion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +75,14 @@ def failures() -> list[str]:
 
 def all_flags() -> list[Flag[Any]]:
     return [*CORE_FLAGS, *(flag for plugin in plugins() for flag in plugin.flags)]
+
+
+def find_flag(text: str) -> Flag[Any]:
+    """By its name as people type it, such as `cuda-graphs`."""
+    known, name = {flag.name: flag for flag in all_flags()}, flag_name(text)
+    if name not in known:
+        raise UsageError(f"{text} is not a flag{suggestion(name, known)}")
+    return known[name]
 
 
 def all_families() -> list[Family]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from arc.server.service import UnknownModelError
-from arc.types.errors import RequestError
+from arc.types.errors import ContextLimitError, RequestError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -20,7 +20,7 @@ class ApiError(Exception):
         if isinstance(error, UnknownModelError):
             return cls(404, str(error), "model_not_found", error.param)
         # Agent frameworks look for this code, and then shorten the history.
-        code = "context_length_exceeded" if "context limit" in str(error) else None
+        code = "context_length_exceeded" if isinstance(error, ContextLimitError) else None
         return cls(400, str(error), code, error.param)
 
     @property

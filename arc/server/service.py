@@ -126,7 +126,8 @@ class Service:
                 grammar=self._grammar(body, tools, tags),
             )
         except RequestError as error:
-            raise RequestError(str(error), "messages" if error.param == "prompt" else error.param) from None
+            error.param = "messages" if error.param == "prompt" else error.param
+            raise
         vocabulary = self._vocabulary(body)
         choices: list[Choice] = [
             ChatChoice(index, request, body, vocabulary, ReplyParser(tags, tools))
@@ -230,6 +231,12 @@ class Service:
         settings = self.defaults | {
             name: value for name in self.defaults if (value := getattr(body, name)) is not None
         }
+        if body.do_sample is False and body.temperature is None:
+            settings["temperature"] = 0.0
+        if body.do_sample is not None and body.do_sample != (settings["temperature"] > 0):
+            raise RequestError(
+                f"do_sample contradicts a temperature of {settings['temperature']}", "do_sample"
+            )
         # Clients spell "every token" as 0 or -1, and "only the likeliest" as a top_p of 0.
         if not 0 < settings["top_k"] < self.limits.vocab_size:
             settings["top_k"] = 0

@@ -29,7 +29,6 @@ _HARMLESS = frozenset(
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "continue_final_message": (False,),
-    "do_sample": (False,),
     "echo": (False,),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
@@ -77,6 +76,7 @@ class Generation(Body, kw_only=True):
     min_tokens: int = 0
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     temperature: float | None = None
+    do_sample: bool | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: float | None = None
     min_p: float | None = None

@@ -15,3 +15,7 @@ class RequestError(ArcError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class ContextLimitError(RequestError):
+    """The prompt is too long."""

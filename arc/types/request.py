@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from arc.types.errors import RequestError
+from arc.types.errors import ContextLimitError, RequestError
 
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
@@ -97,7 +97,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         if not request.prompt:
             raise RequestError("the prompt is empty", "prompt")
         if len(request.prompt) >= self.max_seq_len:
-            raise RequestError(
+            raise ContextLimitError(
                 f"the prompt has {len(request.prompt)} tokens, which leaves no room for an answer "
                 f"within the context limit of {self.max_seq_len}",
                 "prompt",

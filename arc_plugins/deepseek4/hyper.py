@@ -97,7 +97,8 @@ def _collapse(
     scale = tl.load(Scale + tl.minimum(mix // COUNT, 2), mix < MIXES, 0.0)
     base, weight = tl.load(Base + mix, mix < MIXES, 0.0), tl.load(Weight + channel, live)
     for j in tl.static_range(COUNT):  # one by one: as a single tile, they spill out of the registers
-        streams += (tl.load(Streams + (token * COUNT + j) * HIDDEN + channel, live, 0.0),)
+        values = tl.load(Streams + (token * COUNT + j) * HIDDEN + channel, live, 0.0)
+        streams += (values,)  # type: ignore[assignment]
     await_inputs()
     release_next()
     sums = tl.sum(tl.load(Parts + (token * PARTS + part) * mix.shape[0] + mix[None, :], part < PARTS, 0.0), 0)

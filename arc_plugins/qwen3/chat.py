@@ -12,7 +12,8 @@ REASONING_TAGS = ("<think>", "</think>")
 def chat_format(template: Template) -> ChatFormat:
     base = generic_format(template)
     # Qwen3 thinks or does not: it has no levels.
-    efforts = {level: {"enable_thinking": True} for level in ("minimal", "low", "medium", "high", "xhigh")}
+    levels = ("minimal", "low", "medium", "high", "xhigh", "max")
+    efforts = {level: {"enable_thinking": True} for level in levels}
     switchable = template.mentions("enable_thinking")
     return replace(
         base,

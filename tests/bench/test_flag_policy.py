@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from arc.bench.flip import parked
-from arc.bench.tables import records
+from arc.bench.record import FORMAT, format_of, load
+from arc.bench.tables import MEASUREMENTS
 from arc.cli import main
 from arc.plugins import discovery
 from flags import CORE_FLAGS, OVERLAP
@@ -23,6 +23,18 @@ def own_flags():
     """Not those of outside plugins, whose tests and records are in their own repositories."""
     built_in = [each for each in discovery.plugins() if each.entry_point.value.startswith("arc_plugins.")]
     return [*CORE_FLAGS, *(flag for plugin in built_in for flag in plugin.flags)]
+
+
+def parked(flags, records):
+    """One message for each flag whose default disagrees with the recorded evidence."""
+    proven = {record.flip.flag for record in records if record.flip and record.flip.passed}
+    return [
+        f"{flag.name} is on by default, but no record shows `arc bench --flip {flag.name}` passing"
+        if flag.default
+        else f"{flag.name} has passed its flip condition, but its default is still off"
+        for flag in flags
+        if flag.flip and bool(flag.default) != (flag.name in proven)
+    ]
 
 
 def untested_states(flags, sources):
@@ -46,7 +58,8 @@ def test_a_state_without_a_test_is_noticed():
 
 
 def test_every_default_agrees_with_the_records():
-    assert parked(own_flags(), records(ROOT)) == []
+    records = [load(path) for path in (ROOT / MEASUREMENTS).glob("*.json") if format_of(path) == FORMAT]
+    assert parked(own_flags(), records) == []
 
 
 @pytest.fixture

@@ -176,7 +176,7 @@ def gpu(monkeypatch, fakes):
 
     card.name = "NVIDIA H100 80GB HBM3"
     monkeypatch.setattr("arc.engine.setup.usable_gpu", usable_gpu)
-    monkeypatch.setattr("arc.bench.hardware.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("arc.bench.watch.SETTLE_SECONDS", 0)
     for name, function in {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,

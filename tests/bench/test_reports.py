@@ -52,7 +52,7 @@ def test_a_marker_is_filled_and_then_checked(arc, tree):
     )  # not the peer's cell
     assert "| off | 100.0 / 1.00 / 10.00 | VOID |" in text and "800.0 / 1.00 / 10.00, 8.00x" in text
     assert "mini-sglang 20fcd7f" in text and text.count("Qwen3-8B, dummy weights") == 2
-    assert (tree / "plot.svg").exists() and len(tables.records(tree)) == 1
+    assert (tree / "plot.svg").exists()
     assert arc("docs", tree, "--check").status == 0
 
     page.write_text(text.replace("800.0", "900.0"))
@@ -90,6 +90,32 @@ def test_the_plot_draws_each_cell_that_passed(arc, ladder, tmp_path):
     lines = [line.get("points").split() for line in svg.iterfind(".//{*}polyline")]
     assert sorted(map(len, lines)) == [1, 1, 1, 2]
     assert "not drawn: 1" in "".join(svg.getroot().itertext())
+
+
+def test_a_plot_says_that_acceptance_was_simulated(arc, ladder):
+    saved = json.loads(ladder.path.read_text())
+    saved["arms"][0]["simulated_acceptance"] = 0.7
+    ladder.path.write_text(json.dumps(saved))
+    plot = ElementTree.fromstring(arc("show", ladder.path, "--svg", "-").stdout)
+    assert "simulated, at 70%" in "".join(plot.itertext())
+
+
+def test_a_table_never_overwrites_its_record(arc, ladder):
+    run = arc("show", ladder.path, "--markdown", ladder.path)
+    assert run.status == 2 and "named twice" in run.stderr and ladder.cells
+
+
+def test_a_config_file_may_set_what_this_run_has_no_use_for(bench, fakes, tmp_path):
+    (tmp_path / "arc.toml").write_text("[bench]\nrepeats = 6\n")
+    assert bench("--cell", "B=2", "--config", tmp_path / "arc.toml").status == 0
+
+
+def test_isolating_replaces_a_fill_cell(bench, fakes):
+    arms = ("--arm", "a", "--arm", "b")
+    cells = bench("--cell", "B=32 prompt=fill", *arms, "--isolate").cells
+    assert [(cell.arm, cell.passed, cell.unresolved) for cell in cells] == [
+        (arm, True, False) for arm in "ab"
+    ]
 
 
 def test_capacity_shows_what_was_really_held(arc, ladder):

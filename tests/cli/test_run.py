@@ -55,6 +55,7 @@ def test_mistakes_raise(llm, talker):
         (lambda: llm.chat("hello", n=2), "chat_many"),
         (lambda: llm.chat_many("hello"), "a list"),
         (lambda: llm.complete([10**6]), "token id"),
+        (lambda: LLM(EngineOptions(max_seqs="4")), "max_seqs"),
         (lambda: LLM(talker, flags={"ARC_OVERLPA": False}), "did you mean ARC_OVERLAP"),
     ):
         with pytest.raises(ArcError, match=message):

@@ -34,7 +34,7 @@ def model_folder(tmp_path, config=SMALL, **changes):
     return str(folder)
 
 
-def install_driver(monkeypatch, cards=(80,), used=0, driver_cuda=13000, torch_cuda="13.0"):
+def install_driver(monkeypatch, cards=(80,), used=0, driver_cuda=13000, torch_cuda="13.0", capability=(9, 0)):
     """`cards` are their sizes in GiB."""
     library = SimpleNamespace(
         NVMLError=type("NVMLError", (Exception,), {}),
@@ -47,7 +47,7 @@ def install_driver(monkeypatch, cards=(80,), used=0, driver_cuda=13000, torch_cu
         nvmlDeviceGetMemoryInfo=lambda card: SimpleNamespace(
             total=cards[card] * GIB, free=(cards[card] - used) * GIB
         ),
-        nvmlDeviceGetCudaComputeCapability=lambda card: (9, 0),
+        nvmlDeviceGetCudaComputeCapability=lambda card: capability,
         nvmlSystemGetDriverVersion=lambda: "580.1",
         nvmlSystemGetCudaDriverVersion=lambda: driver_cuda,
     )

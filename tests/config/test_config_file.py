@@ -54,6 +54,11 @@ def test_the_command_line_and_the_environment_beat_the_file(file):
     assert rows["ARC_OVERLAP"][2:4] == ["on", "environment"]
 
 
+def test_an_option_may_need_another_of_the_file(file):
+    path = file('[bench]\ndraft = "ngram"\nsimulated-acceptance = 0.7\n[convert]\nexpert-bits = 3\n')
+    assert load_command("convert").make_context("convert", ["x", "--config", path]).params["expert_bits"] == 3
+
+
 def test_one_file_serves_every_command(file, monkeypatch):
     monkeypatch.delenv("ARC_API_KEY", raising=False)
     path = file(

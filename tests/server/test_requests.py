@@ -63,6 +63,7 @@ def test_sampling_defaults_come_from_the_model_and_are_announced(scripted):
     default = sent(scripted, CHAT)[0]["sampling"]
     assert (default["temperature"], default["top_k"], default["top_p"]) == (0.6, 20, 1)
     assert "name=temperature value=0.6 source=generation_config.json" in scripted.log
+    assert sent(scripted, TEXT, do_sample=False)[0]["sampling"]["temperature"] == 0
     asked = {"temperature": 0, "top_p": 0.5, "min_p": 0.1, "presence_penalty": 1, "frequency_penalty": -1}
     asked |= {"repetition_penalty": 1.5, "logit_bias": {"7": -100}, "seed": 3}
     assert sent(scripted, TEXT, top_k=-1, **asked)[0]["sampling"] == asked | {"top_k": 0}
@@ -110,6 +111,7 @@ def schema_format(schema):
     "path, fields, param",
     [
         (TEXT, {"mirostat": 2}, "mirostat"),
+        (TEXT, {"do_sample": False, "temperature": 0.5}, "do_sample"),
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"suffix": "s"}, "suffix"),
         (TEXT, {"prompt": None}, "prompt"),

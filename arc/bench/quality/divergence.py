@@ -12,7 +12,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from arc.bench.quality.estimate import Estimate
-from arc.bench.quality.forcing import Advance, force, no_progress
+from arc.bench.quality.forcing import Advance, force
 from arc.types.errors import ArcError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Divergence(Struct, frozen=True, kw_only=True):
     kl_per_window: list[float]
 
 
-def distributions(engine: "Engine", windows: Sequence[list[int]], advance: Advance = no_progress) -> Tensor:
+def distributions(engine: "Engine", windows: Sequence[list[int]], advance: Advance) -> Tensor:
     """Logprobs over the vocabulary for the second half of each window, as [window, position, token].
 
     The windows have one length. The result is backed by a temporary file: it can be many gigabytes.

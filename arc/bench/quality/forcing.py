@@ -12,27 +12,20 @@ if TYPE_CHECKING:
 Advance = Callable[[int], None]
 
 
-def no_progress(amount: int) -> None:
-    pass
+def run(engine: "Engine", requests: Sequence[Request], advance: Advance) -> list[Output]:
+    """Calls `advance(1)` as each request finishes, and raises if one fails."""
 
+    def note(output: Output) -> None:
+        if output.error:
+            raise ArcError(output.error)
+        if output.finish_reason:
+            advance(1)
 
-def run(engine: "Engine", requests: Sequence[Request], advance: Advance = no_progress) -> list[Output]:
-    """As `Engine.generate`, but calls `advance(1)` as each request finishes, and raises if one fails."""
-    merged = {request.id: Output(id=request.id) for request in requests}
-    for request in requests:
-        engine.submit(request)
-    while not engine.idle:
-        for output in engine.step():
-            if output.error:
-                raise ArcError(output.error)
-            merged[output.id].extend(output)
-            if output.finish_reason:
-                advance(1)
-    return list(merged.values())
+    return engine.generate(requests, note)
 
 
 def force(
-    engine: "Engine", prompts: Sequence[list[int]], scored: Sequence[int], advance: Advance = no_progress
+    engine: "Engine", prompts: Sequence[list[int]], scored: Sequence[int], advance: Advance
 ) -> list[list[Logprob]]:
     """The logprobs of each prompt's last `scored` tokens. A request's id is its prompt's index."""
     requests = [

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from arc.bench.quality.estimate import Estimate
-from arc.bench.quality.forcing import Advance, no_progress, run
+from arc.bench.quality.forcing import Advance, run
 from arc.chat.codec import Codec
 from arc.chat.format import Conversation
 from arc.textfile import numbered_lines, read_text
@@ -75,7 +75,7 @@ def solve(
     problems: list[Problem],
     max_tokens: int,
     reference: Accuracy | None,
-    advance: Advance = no_progress,
+    advance: Advance,
 ) -> Accuracy:
     requests = [
         Request(id=str(i), prompt=problem.prompt, max_tokens=max_tokens) for i, problem in enumerate(problems)

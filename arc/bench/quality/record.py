@@ -42,6 +42,13 @@ class Record(Struct, kw_only=True):
     results: list[Result]  # the unquantised reference first
     complete: bool = False  # the record is rewritten after each cache type
 
+    @property
+    def caption(self) -> str:
+        weights = ", dummy weights" if self.dummy_weights else ""
+        if self.expert_bits:
+            weights += f", {self.expert_bits}-bit experts"
+        return f"{self.model}{weights}, in {self.dtype} on {self.hardware}, at revision {self.revision}."
+
     @classmethod
     def begin(cls, config: EngineConfig, command: str, task: str, method: dict[str, int | str]) -> "Record":
         return cls(

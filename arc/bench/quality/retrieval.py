@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from arc.bench.quality.corpus import Corpus, random_ids
 from arc.bench.quality.estimate import Estimate
-from arc.bench.quality.forcing import Advance, force, no_progress
+from arc.bench.quality.forcing import Advance, force
 
 if TYPE_CHECKING:
     from arc.engine.engine import Engine
@@ -69,7 +69,7 @@ def pass_key_trials(corpus: Corpus, count: int, window: int, rng: random.Random)
     return trials
 
 
-def recall(engine: "Engine", trials: Sequence[Trial], advance: Advance = no_progress) -> Recall:
+def recall(engine: "Engine", trials: Sequence[Trial], advance: Advance) -> Recall:
     results = force(engine, [trial.prompt for trial in trials], [trial.scored for trial in trials], advance)
     losses = [-statistics.fmean(entry.logprob for entry in entries) for entries in results]
     exact = [all(entry.top[0][0] == entry.token for entry in entries) for entries in results]
