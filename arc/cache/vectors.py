@@ -14,7 +14,7 @@ from arc.types.footprint import Footprint
 from arc.types.stream import Stream
 
 # Two slots follow the pages, so that no shape depends on which tokens are padding.
-BLANK, DISCARD = -2, -1  # one is never written and reads as zeros; the other is never read
+BLANK, DISCARD = -2, -1  # one always reads as zeros; a write to the other is skipped, or never read
 TILE_BYTES = 256 * 2**20
 
 

@@ -60,6 +60,7 @@ def start(
         with _phase("graphs"):
             runner.capture(depths, _chunk_sizes(config), config.page_size)
             torch.cuda.empty_cache()  # of the rehearsals
+        log.info("prefill chunks that are replayed", most_tokens=max(_chunk_sizes(config), default=0))
     if drafting and drafting.adaptive:
         with _phase("timing each depth"):
             depth.step_seconds = time_steps(runner, depths)

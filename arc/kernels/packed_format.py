@@ -1,6 +1,7 @@
 """The bytes of a TurboQuant page, with the torch code that defines them. docs/kv-cache.md draws it."""
 
 import functools
+import math
 from types import SimpleNamespace
 
 import torch
@@ -118,6 +119,16 @@ def _storage_order(rows: int, columns: int, device: torch.device) -> Tensor:
     cells = torch.arange(rows * columns, device=device).view(4, 2, *fragment_shape(rows, columns), 8, 4)
     # A 32-bit word holds four columns from each half of its quarter.
     return cells.permute(0, 2, 4, 3, 5, 1, 6).flatten()
+
+
+def regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:
+    """Rows that are little-endian streams of `bits` each, as the same streams in fields of `new_bits`."""
+    span = math.lcm(bits, new_bits)
+    old, new = (
+        torch.arange(0, span, step, dtype=torch.int32, device=fields.device) for step in (bits, new_bits)
+    )
+    runs = (fields.unflatten(1, (-1, len(old))).int() << old).sum(2, keepdim=True, dtype=torch.int32)
+    return (runs >> new & (1 << new_bits) - 1).to(torch.uint8).flatten(1)
 
 
 def to_planes(codes: Tensor, bits: int) -> Tensor:

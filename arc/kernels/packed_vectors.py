@@ -10,31 +10,21 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.packed_format import codebook
+from arc.kernels.packed_format import codebook, levels_of, quantise_reference, regroup
 
 
 def pack_vectors_reference(vectors: Tensor, bits: int) -> Tensor:
     """[n, dim] as bytes [n, dim * bits / 8 + 4]."""
-    book, x = codebook(bits), vectors.float()
-    energy = x.square().sum(1, keepdim=True)
-    rms = (energy / x.shape[1]).sqrt()
-    index = (x.abs()[..., None] > rms[..., None] * x.new_tensor(book.edges)).sum(-1)
-    overlap = (x.abs() * x.new_tensor(book.magnitudes)[index]).sum(1, keepdim=True) * book.unit
-    codes = (index + (x < 0) * len(book.magnitudes)).unflatten(1, (-1, 8))
-    words = (codes << bits * torch.arange(8, device=x.device)).sum(2, keepdim=True)
-    packed = (words >> 8 * torch.arange(bits, device=x.device) & 255).to(torch.uint8).flatten(1)
-    return torch.cat([packed, (energy / overlap.clamp_min(1e-30)).view(torch.uint8)], 1)
+    codes, scales = quantise_reference(vectors.float(), bits)
+    return torch.cat([regroup(codes, bits, 8), scales[:, None].view(torch.uint8)], 1)
 
 
 def gather_packed(pages: Tensor, slots: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """The vectors in these slots of `pages` [slots, bytes]. A negative slot counts from the end."""
-    book, device = codebook(bits), pages.device
     used, inverse = slots.unique(return_inverse=True)
     packed = pages[used]
-    words = (packed[:, :-4].unflatten(1, (-1, bits)).long() << 8 * torch.arange(bits, device=device)).sum(2)
-    codes = (words[..., None] >> bits * torch.arange(8, device=device) & (1 << bits) - 1).flatten(1)
-    scales = packed.view(torch.float32)[:, -1:] * book.unit
-    return (torch.tensor(book.levels, device=device)[codes] * scales).to(dtype)[inverse]
+    vectors = levels_of(regroup(packed[:, :-4], 8, bits), bits) * packed.view(torch.float32)[:, -1:]
+    return vectors.to(dtype)[inverse]
 
 
 @triton.jit

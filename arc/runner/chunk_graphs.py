@@ -11,11 +11,13 @@ from arc.cache.batch import Batch
 from arc.cache.cache import Cache
 from arc.cache.store import Chunk, Prefills
 from arc.runner.graphs import Recorder, Replay
+from arc.types.step import Segment
 
 SIZES = (32, 64, 128, 192, *range(256, 2049, 128))
 HISTORY = 16384  # the most tokens ahead of a replayed chunk; each costs every replay a little
-WEIGHTS_AS_TOKENS = 200  # reading the weights takes about as long as multiplying this many tokens by them
-# Launching a step from Python takes about as long as multiplying one token by this many bytes of weights.
+# Both are rough, by arithmetic for an H100 or H200 and a launch from Python of about 55 ms. Reading the
+# weights takes as long as multiplying so many tokens by them; a launch, as one token by so many bytes.
+WEIGHTS_AS_TOKENS = 200
 LAUNCH_AS_BYTES = 35 * 10**12
 
 
@@ -55,22 +57,23 @@ class ChunkGraphs:
                 tensor.fill_(-1)
             self._replays[batch] = recorder.record(partial(feed, batch), rehearse=not results)
 
-    def is_faster(self, sizes: Sequence[int]) -> bool:
-        """Than one launch from Python, although each of these chunks reads the weights again."""
-        return sum(sizes) + WEIGHTS_AS_TOKENS * (len(sizes) - 1) <= self._sizes[-1]
-
-    def holds(self, batch: Batch) -> bool:
-        held = self._template(batch)
-        return batch.chunks[0].start <= held.chunks[0].start and all(
-            len(given) <= len(room)
-            for given, room in zip(batch.prefill_inputs(), held.prefill_inputs(), strict=True)
+    def suits(self, chunks: Sequence[Segment]) -> bool:
+        """Whether to plan these for replay, in which each reads the weights again."""
+        cost = sum(chunk.size for chunk in chunks) + WEIGHTS_AS_TOKENS * (len(chunks) - 1)
+        return cost <= self._sizes[-1] and all(
+            chunk.start <= self._template(chunk.size).chunks[0].start for chunk in chunks
         )
 
+    def holds(self, batch: Batch) -> bool:
+        """A window's plan can be longer than the template's."""
+        pairs = zip(batch.prefill_inputs(), self._template(len(batch.rows)).prefill_inputs(), strict=True)
+        return all(len(given) <= len(room) for given, room in pairs)
+
     def replay(self, batch: Batch) -> Tensor:
-        held = self._template(batch)
+        held = self._template(len(batch.rows))
         for given, room in zip(batch.prefill_inputs(), held.prefill_inputs(), strict=True):
             room[: len(given)], room[len(given) :] = given, -1
         return self._replays[held]()[: len(batch.rows)].clone()
 
-    def _template(self, batch: Batch) -> Batch:
-        return self._templates[bisect_left(self._sizes, len(batch.rows))]
+    def _template(self, size: int) -> Batch:
+        return self._templates[bisect_left(self._sizes, size)]

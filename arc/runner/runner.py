@@ -14,6 +14,7 @@ from arc.cache.transfer import upload
 from arc.layers.experts import track_use
 from arc.layers.model import CausalLM
 from arc.runner.chunk_graphs import ChunkGraphs, template
+from arc.runner.drafters import CachedDrafter
 from arc.runner.graphs import Graphs, Pass, Recorder
 from arc.runner.logits import Draws, TokenMask, adjust
 from arc.runner.readback import Readback
@@ -114,7 +115,10 @@ class Runner:
     def _replayable(self, chunks: list[Segment]) -> list[Batch]:
         """A batch for each chunk, if graphs should serve all of them; otherwise none."""
         graphs = self.chunk_graphs
-        if not (graphs and graphs.is_faster([chunk.size for chunk in chunks])):
+        # A further pass would read most experts again, or launch a drafter from Python again.
+        drafter = self.verifier and self.verifier.drafter
+        costly = len(chunks) > 1 and (self._experts_used is not None or isinstance(drafter, CachedDrafter))
+        if costly or not (graphs and graphs.suits(chunks)):
             return []
         batches = [Batch(self.cache, None, self._prefills([chunk])) for chunk in chunks]
         return batches if all(map(graphs.holds, batches)) else []

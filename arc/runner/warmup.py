@@ -38,12 +38,15 @@ def warm_up(
     for drafts in depths:
         for size in buckets(max_seqs):
             runner.launch(*_step(runner, [], size, drafts)).wait()
-    for size in (size for size in CHUNK_SIZES if size <= min(step_tokens, longest)):
-        runner.launch(*_step(runner, [(0, size)], 0, 0, costly=True)).wait()
+
+    def prompts(tokens: int) -> list[tuple[int, int]]:
+        return [(0, min(longest, tokens - start)) for start in range(0, tokens, longest)][:max_seqs]
+
+    for size in (size for size in CHUNK_SIZES if size <= step_tokens):
+        runner.launch(*_step(runner, prompts(size), 0, 0, costly=True)).wait()
     # Prompts that fill the token budget, with every other row decoding.
-    size = min(step_tokens, longest)
-    prompts = [(0, size)] * min(max_seqs, -(-step_tokens // size))
-    runner.launch(*_step(runner, prompts, max_seqs - len(prompts), deepest, costly=True)).wait()
+    fullest = prompts(step_tokens)
+    runner.launch(*_step(runner, fullest, max_seqs - len(fullest), deepest, costly=True)).wait()
     # The allocator cannot always reuse a freed block for a tensor of another size.
     return int(1.25 * (torch.cuda.max_memory_allocated() - resident + graphs))
 

@@ -60,7 +60,9 @@ class Scheduler:
         self._planned += 1
         ready = [sequence for sequence in self.running if self._is_ready(sequence)]
         offered = [sequence for sequence in ready if sequence.decoding]
-        self._prefill_left = (self.policy.mixed_tokens if offered else None) or self.policy.step_tokens
+        # Not only those that are ready: one under a grammar sits out every other step, and waits for it too.
+        mixed = any(s.decoding and s.request.cohort not in self._unprefilled for s in self.running)
+        self._prefill_left = (self.policy.mixed_tokens if mixed else None) or self.policy.step_tokens
         buckets = 1
         if offered and not self.policy.ragged:
             turn = min(offered, key=lambda sequence: sequence.last_decoded).scheduled

@@ -56,7 +56,11 @@ class Parity:
         """Runs unequal prompts at once, checks them, and returns the counters."""
 
         def run(
-            repeats: int = 1, lengths: Iterable[int] = self.lengths, fields: Any = None, **options: Any
+            repeats: int = 1,
+            lengths: Iterable[int] = self.lengths,
+            fields: Any = None,
+            replays: bool = False,
+            **options: Any,
         ) -> Counters:
             options.setdefault("pa_block_size", self.page_size)
             engine = engine_for(checkpoint, device=device, dtype="float32", pa_cache_type="auto", **options)
@@ -66,6 +70,8 @@ class Parity:
             status = engine.status()
             assert status.cache.pages_used == 0
             assert (status.counters.graph_steps > 0) == (device == "cuda")
+            if replays:
+                assert bool(status.counters.graph_chunks) == bool(engine.runner.chunk_graphs)
             return status.counters
 
         return run
@@ -79,6 +85,9 @@ class Parity:
         counters = run(max_step_tokens=37, fields={"score_from": 1})
         assert counters.partial_chunks > 8
         assert counters.mixed_steps > 8
+
+    def test_lone_chunks_which_a_gpu_replays(self, run: Run) -> None:
+        assert run(lengths=self.lengths[-1:], max_step_tokens=64, replays=True).partial_chunks
 
     def test_prefix_hits(self, run: Run) -> None:
         size = self.page_size

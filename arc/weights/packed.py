@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from arc.kernels.packed_format import from_planes, levels_of
+from arc.kernels.packed_format import from_planes, levels_of, regroup
 from arc.kernels.weight_codes import expand
 from arc.kernels.weight_formats import Matrix, e2m1_values, pack_codes, pack_scales, powers_of_two
 from arc.types.packing import BITS, BLOCK, Packing
@@ -125,10 +125,10 @@ class Rotated(Form):
 
     def store(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The stored tensors, from those of `requantise`."""
-        return _regroup(codes, self.bits, 8), scales
+        return regroup(codes, self.bits, 8), scales
 
     def pack(self, stream: Tensor, scales: Tensor, /, *more: Tensor) -> tuple[Tensor, Tensor]:
-        return pack_codes(_regroup(stream, 8, self.bits), self.bits), pack_scales(scales)
+        return pack_codes(regroup(stream, 8, self.bits), self.bits), pack_scales(scales)
 
     def empty_scales(self, rows: int, groups: int) -> Tensor:
         return torch.empty(rows // 16, groups, 8, 2, dtype=torch.bfloat16)
@@ -147,13 +147,3 @@ def _awq_rows(words: Tensor) -> Tensor:
     """[n, rows / 8] as uint8 [rows, n]. From the lowest nibble, a word has rows 0, 2, 4, 6, 1, 3, 5, 7."""
     octets = words.view(torch.uint8).view(len(words), -1, 2, 2)
     return torch.stack([octets & 15, octets >> 4], -1).permute(1, 3, 4, 2, 0).flatten(0, 3)
-
-
-def _regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:
-    """Rows that are little-endian streams of `bits` each, as the same streams in fields of `new_bits`."""
-    span = math.lcm(bits, new_bits)
-    old, new = (
-        torch.arange(0, span, step, dtype=torch.int32, device=fields.device) for step in (bits, new_bits)
-    )
-    runs = (fields.unflatten(1, (-1, len(old))).int() << old).sum(2, keepdim=True, dtype=torch.int32)
-    return (runs >> new & (1 << new_bits) - 1).to(torch.uint8).flatten(1)

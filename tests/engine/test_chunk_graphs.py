@@ -65,7 +65,7 @@ def test_replayed_chunks_read_and_write_a_quantised_cache(tiny_qwen3, replaying,
     assert replayed.status().counters.graph_chunks > plain.status().counters.graph_chunks == 0
 
 
-def test_what_no_graph_holds_is_launched_as_before(tiny_qwen3, replaying, monkeypatch):
+def test_what_no_graph_holds_is_launched_from_python(tiny_qwen3, replaying, monkeypatch):
     monkeypatch.setattr(chunk_graphs, "HISTORY", 128)
     engine = replaying(tiny_qwen3, pa_cache_type="auto", max_step_tokens=64, prefix_cache_n=0)
     for lengths, replayed in (([250], 2), ([20, 20, 20], 0)):  # too long a history; too many chunks

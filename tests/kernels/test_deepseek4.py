@@ -85,8 +85,8 @@ def test_an_attention_layer(device, half, ratio, cache_type, lengths):
 
     positions = torch.tensor([[n, n + 1] for n in lengths] + [[-1, -1]], device=device)
     decoding = torch.tensor([*range(len(lengths)), rows], device=device)
-    decodes, end = Decodes(decoding, positions, torch.zeros_like(decoding)), 9 if TARGET else 200
-    chunk = Prefills.of([(Chunk(rows - 1, 0, end, 0, 0), 0, end)], device)
-    for batch in (Batch(cache, decodes, None), Batch(cache, decodes, chunk))[ratio != 4 and bool(TARGET) :]:
+    decodes, ends = Decodes(decoding, positions, torch.zeros_like(decoding)), [9] if TARGET else [30, 200]
+    chunks = [Prefills.of([(Chunk(rows - 1, 0, end, 0, 0), 0, end)], device) for end in ends]
+    for batch in (Batch(cache, decodes, chunk) for chunk in [None, *chunks][ratio != 4 and bool(TARGET) :]):
         x = torch.randn(len(batch.rows), config.hidden_size, device=device).to(half)
         assert layer(x, batch).isfinite().all()

@@ -88,7 +88,7 @@ def test_expanding_changes_no_value(device, packing):
         on_gpu_only(40, 8, 2, 256, 128, "awq", 1.0, torch.float16),
         *(
             on_gpu_only(n, 64, 6, 4096, 2048, packing, 10.0, None)
-            for n in (1, 32, 300, 2000)
+            for n in (1, 8, 32, 200, 2000)
             for packing in ("mxfp4", "rotated3", "rotated2")
         ),
     ],

@@ -234,8 +234,11 @@ def test_a_cohort_starts_decoding_together_and_lengths_take_turns_only_in_the_co
     assert decoded == [together] * (30 // together)
 
 
-@pytest.mark.parametrize(("mixed_tokens", "sizes"), [(None, [30, 10]), (12, [12, 12, 12, 4])])
-def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, sizes):
+@pytest.mark.parametrize(
+    ("mixed_tokens", "paused", "sizes"),
+    [(None, (), [30, 10]), *((12, ids, [12, 12, 12, 4]) for ids in ((), ["first"]))],
+)
+def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, paused, sizes):
     groups = [Group(PagePool(40), PAGE)]
     policy = Policy(max_seqs=2, step_tokens=31, mixed_tokens=mixed_tokens, scratch_tokens=99)
     scheduler, device, chunks = Scheduler(policy, LIMITS, groups), Device(groups), []
@@ -244,6 +247,7 @@ def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, size
         scheduler.record(step, device.run(step))
         if not chunks:
             scheduler.add(Request(id="second", prompt=[2] * 40, max_tokens=1))
+            scheduler.paused.update(paused)
         chunks += [segment.size for segment in step.segments if not segment.decodes]
     assert chunks == [25, *sizes]
 
