@@ -9,9 +9,18 @@ import torch
 from safetensors.torch import load_file
 
 from arc.engine.config import resolve
+from arc.engine.loading import load_model
 from arc.engine.options import EngineOptions
 from arc.kernels.weight_formats import expand_reference
-from arc.testing.harness import distributions, held_bytes, kl, prompts_of, requests_for, worst_error
+from arc.testing.harness import (
+    config_for,
+    distributions,
+    held_bytes,
+    kl,
+    prompts_of,
+    requests_for,
+    worst_error,
+)
 from arc.textfile import replacing
 from arc.types.errors import ArcError, UsageError
 from arc.weights import save as saving
@@ -60,6 +69,36 @@ def test_it_is_saved_as_documented_and_serves_what_was_saved(
     outputs = reloaded.generate(requests)
     assert worst_error(save(tmp_path / "twin", twin, **BLOCKS), requests, outputs) < 1e-3
     assert worst_error(save(tmp_path / "exact", exact, **BLOCKS), requests, outputs) > 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [None, 3, 2])
+def test_a_gpu_loads_and_rounds_as_the_cpu_does(published, tmp_path, bits):
+    """But for a few codes that lie on the edge between two."""
+
+    def weights(folder, device, bits):
+        config = config_for(folder, device=device, dtype="float32", expert_bits=bits)
+        model = load_model(config, config.family, config.own_checkpoint, with_mtp=True)
+        assert {x.device.type for x in model.parameters()} == {device}
+        return torch.cat(
+            [expand_reference(p.matrix, torch.float32).flatten().cpu() for p in model.projections()]
+        )
+
+    source = published[0]
+    on_gpu, on_cpu, exact = (
+        weights(source, "cuda", bits),
+        weights(source, "cpu", bits),
+        weights(source, "cpu", None),
+    )
+    assert (on_gpu - on_cpu).norm() <= 0.05 * (exact - on_cpu).norm()
+    if bits:
+        assert (
+            arc(
+                "convert", tmp_path / "saved", "-m", source, "--expert-bits", bits, "--device", "cuda"
+            ).exit_code
+            == 0
+        )
+        assert torch.equal(weights(tmp_path / "saved", "cuda", None), on_gpu)
 
 
 def test_fewer_bits_take_less_and_lose_more(published):
