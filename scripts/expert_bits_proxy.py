@@ -55,11 +55,11 @@ def through_int8(x: Tensor) -> Tensor:
     return (turned @ rotation(x.device, x.dtype).T * BLOCK**-0.5).flatten(1)
 
 
-@torch.inference_mode()
 @click.command(help=__doc__)
 @click.argument("name", metavar="MODEL")
 @click.argument("text", type=click.Path(exists=True, dir_okay=False))
 @click.argument("count", type=click.IntRange(min=2), default=8, metavar="[WINDOWS]")
+@torch.inference_mode()
 def main(name: str, text: str, count: int) -> None:
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),

@@ -17,7 +17,7 @@ from arc.bench.flip import flip_of
 from arc.bench.plot import plot
 from arc.bench.trace import read_trace
 from arc.cli.options import engine_options
-from arc.cli.output import check_outputs, print_table, warn
+from arc.cli.output import check_outputs, is_stdout, print_table, warn
 from arc.cli.serve import SECONDS
 from arc.engine.options import EngineOptions, option_name
 from arc.engine.signals import stopping_as_interrupts
@@ -31,6 +31,7 @@ UNRESOLVED = "unresolved"
 # Options that would do nothing without one of these others.
 NEEDS = {"trace_rows": {"trace"}, "speed": {"trace"}}
 NEEDS |= {"repeats": {"isolate", "flip"}, "side_by_side": {"isolate", "flip"}}
+FLIP_DECIDES = {"arm", "batch", "regime", "cell", "trace", "isolate"}
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 option = partial(click.option, show_default=True)
@@ -134,7 +135,7 @@ def command(
     planned.prepare()
 
     def save(so_far: record.Record) -> None:
-        if json_file and not _is_stdout(json_file) and so_far.cells:
+        if json_file and not is_stdout(json_file) and so_far.cells:
             record.save(so_far, json_file)
 
     run = Run(planned, on_change=save)
@@ -144,9 +145,9 @@ def command(
     except KeyboardInterrupt:
         warn("interrupted; the finished cells are kept")
     save(result := run.record())
-    if _is_stdout(json_file):
+    if is_stdout(json_file):
         click.echo(record.encode(result), nl=False)
-    _present(report.full(result), markdown, quiet=_is_stdout(json_file) or _is_stdout(svg))
+    _present(report.full(result), markdown, quiet=is_stdout(json_file) or is_stdout(svg))
     _plot(result, svg)
     ctx.exit(_exit_status(result) if result.complete else 1)
 
@@ -172,26 +173,25 @@ def _plan(options: EngineOptions, values: dict[str, Any], sources: dict[str, Any
     def spelled(texts: Iterable[str]) -> list[cells.Cell]:
         return [cell for text in texts for cell in grid.spelled(text)]
 
-    arm_texts, isolate = values["arm"], [text for text in values["isolate"] if text != UNRESOLVED]
     if name := values["flip"]:
-        if clash := typed & {"arm", "batch", "regime", "cell", "trace", "isolate"}:
+        if clash := typed & FLIP_DECIDES:
             raise UsageError(f"--flip has its own arms and cell, so it takes no {option_name(min(clash))}")
         flip = flip_of(name := flag_name(name))
-        arm_texts, isolate = flip.arms(name), [flip.cell]
+        values = values | {"arm": flip.arms(name), "isolate": [flip.cell], "cell": (), "trace": None}
+        given -= FLIP_DECIDES
+    isolate = [text for text in values["isolate"] if text != UNRESOLVED]
     base = Arm(options=options, client=Client(**{field: values[field] for field in Client.__struct_fields__}))
-    arms = [parse_arm(text, base) for text in arm_texts] or [base]
+    arms = [parse_arm(text, base) for text in values["arm"]] or [base]
 
     trace = read_trace(values["trace"], values["trace_rows"]) if values["trace"] else []
     shared = spelled(values["cell"]) + (cells.trace_cells(trace, values["speed"]) if trace else [])
     if given & {"batch", "regime"} or not (shared or isolate):
         shared = grid.cells() + shared
-    if name:
-        shared = []
     return plan.Plan(
         arms=arms,
         ladder={arm.name: list(dict.fromkeys(spelled(arm.cells) or shared)) for arm in arms},
         isolate=spelled(isolate),
-        isolate_unresolved=not name and UNRESOLVED in values["isolate"],
+        isolate_unresolved=UNRESOLVED in values["isolate"],
         trace=trace,
         flip=name,
         gpu_check=not values["no_gpu_check"],
@@ -199,12 +199,8 @@ def _plan(options: EngineOptions, values: dict[str, Any], sources: dict[str, Any
     )
 
 
-def _is_stdout(path: Path | None) -> bool:
-    return path == Path("-")
-
-
 def _present(table: report.Table, markdown: Path | None, quiet: bool = False) -> None:
-    if _is_stdout(markdown):
+    if is_stdout(markdown):
         click.echo(table.markdown(), nl=False, err=quiet)
         return
     if markdown:
@@ -234,7 +230,7 @@ def show(path: Path, view: str, arms: str | None, markdown: Path | None, svg: Pa
     """Print a record. The peer view reads peer.json from the record's folder."""
     check_outputs([markdown, svg], [path])
     shown = tables.select(record.load(path), arms, cells=None)
-    _present(tables.view(shown, view, path.parent), markdown, quiet=_is_stdout(svg))
+    _present(tables.view(shown, view, path.parent), markdown, quiet=is_stdout(svg))
     _plot(shown, svg)
     click.get_current_context().exit(_exit_status(shown))
 

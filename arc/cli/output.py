@@ -23,9 +23,13 @@ def write_json(path: Path, value: object) -> None:
     replace_file(path, _json(value))
 
 
+def is_stdout(path: Path | None) -> bool:
+    return path == Path("-")
+
+
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
-    """For use before the work, which may take minutes. `-` is stdout."""
-    files = [path for path in outputs if path and path != Path("-")]
+    """For use before the work, which may take minutes."""
+    files = [path for path in outputs if path and not is_stdout(path)]
     named = [path.resolve() for path in (*files, *inputs) if path]
     for path in files:
         if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):

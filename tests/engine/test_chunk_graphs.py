@@ -7,6 +7,7 @@ from arc.runner import chunk_graphs, runner
 from arc.runner.chunk_graphs import chunk_sizes
 from arc.testing.conformance import AGREE, SAME
 from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for, worst_error
+from arc.types.request import Output
 from tests.deepseek4.conftest import tiny_v4  # noqa: F401
 
 SIZES = [32, 64, 128, 384]
@@ -34,13 +35,16 @@ def replaying(request, monkeypatch):
 
 def staggered(engine, requests):
     """Each request arrives while the others decode."""
-    outputs = {}
-    for request in [*requests, *[None] * 200]:
-        if request:
-            engine.submit(request)
-        for output in (output for _ in range(3) for output in engine.step()):
-            outputs[output.id].extend(output) if output.id in outputs else outputs.update({output.id: output})
-    return [outputs[request.id] for request in requests]
+    merged = {request.id: Output(id=request.id) for request in requests}
+    for request in requests:
+        engine.submit(request)
+        for _ in range(3):
+            for output in engine.step():
+                merged[output.id].extend(output)
+    while not engine.idle:
+        for output in engine.step():
+            merged[output.id].extend(output)
+    return list(merged.values())
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "drafted", "deepseek4"])
