@@ -81,7 +81,7 @@ def find_flag(text: str) -> Flag[Any]:
     """By its name as people type it, such as `cuda-graphs`."""
     known, name = {flag.name: flag for flag in all_flags()}, flag_name(text)
     if name not in known:
-        raise UsageError(f"{text} is not a flag{suggestion(name, known)}")
+        raise UsageError(f"{text} is not a flag{suggestion(name, known, cutoff=0)}")
     return known[name]
 
 
