@@ -9,7 +9,7 @@ import torch
 from arc.cache.batch import Batch
 from arc.cache.cache import Cache
 from arc.cache.store import Decodes
-from arc.kernels.heads import Heads
+from arc.kernels.attention.heads import Heads
 from arc.types.footprint import Footprint
 from arc.types.stream import CACHE_TYPES, Stream
 

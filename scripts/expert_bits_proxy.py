@@ -19,8 +19,8 @@ from arc.bench.hardware import cpu_name
 from arc.bench.quality.corpus import Corpus
 from arc.bench.quality.divergence import compare
 from arc.engine.revision import revision
-from arc.kernels.rotate_inputs import rotate_inputs_reference
-from arc.kernels.weight_formats import E2M1, Matrix, expand_reference, pack_codes, pack_scales, rotation
+from arc.kernels.gemm.rotate_inputs import rotate_inputs_reference
+from arc.kernels.gemm.weight_layout import E2M1, Matrix, expand_reference, pack_codes, pack_scales, rotation
 from arc.types.packing import BLOCK, ROTATED, bytes_each
 from arc.weights.packed import MXFP4_RUN
 from arc.weights.requantise import requantise

@@ -11,7 +11,7 @@ from arc.cache.ring import RingLayer
 from arc.cache.store import Decodes, Prefills
 from arc.cache.tokens import Tokens
 from arc.cache.vectors import VectorLayer
-from arc.kernels.heads import Heads
+from arc.kernels.attention.heads import Heads
 
 
 class Batch:

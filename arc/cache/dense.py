@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from arc.cache.store import Decodes, Prefills, Store
-from arc.kernels import decode_dense
-from arc.kernels.decode_plan import Reads, Splits, plan_splits
-from arc.kernels.heads import Heads, Writes, finish_heads
-from arc.kernels.prefill import Contexts, prefill_attention
-from arc.kernels.slots import copy_slots
+from arc.kernels.attention import decode_dense
+from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
+from arc.kernels.attention.heads import Heads, Writes, finish_heads
+from arc.kernels.attention.prefill import Contexts, prefill_attention
+from arc.kernels.attention.slots import copy_slots
 
 
 class DecodePlan(NamedTuple):

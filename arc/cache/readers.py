@@ -9,7 +9,7 @@ from torch import Tensor
 
 from arc.cache.store import Chunk, Decodes, Store
 from arc.cache.transfer import upload
-from arc.kernels.heads import Heads
+from arc.kernels.attention.heads import Heads
 from arc.types.stream import Stream
 
 BLOCK = 256  # prompt positions that attend at once; the decode kernels are compiled for at least this many

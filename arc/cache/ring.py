@@ -9,7 +9,7 @@ from torch import Tensor
 
 from arc.cache.tokens import Tokens
 from arc.cache.vectors import BLANK, DISCARD
-from arc.kernels.heads import Writes
+from arc.kernels.attention.heads import Writes
 from arc.kernels.put_rows import put_rows
 from arc.types.footprint import Footprint
 from arc.types.stream import Ring

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from arc.cache.transfer import upload
-from arc.kernels.decode_plan import Reads
-from arc.kernels.heads import Heads
-from arc.kernels.prefill import Contexts
+from arc.kernels.attention.decode_plan import Reads
+from arc.kernels.attention.heads import Heads
+from arc.kernels.attention.prefill import Contexts
 from arc.types.stream import Stream
 
 DecodePlan = TypeVar("DecodePlan")

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from arc.cache.store import Chunk, Decodes, Prefills, Store
 from arc.cache.transfer import upload
-from arc.kernels import decode_packed
-from arc.kernels.decode_packed import PackedLayer
-from arc.kernels.decode_plan import Reads, Splits, plan_splits
-from arc.kernels.heads import Heads, Writes, finish_heads
-from arc.kernels.packed_pages import PageJobs, pack_pages, unpack_pages
-from arc.kernels.prefill import Contexts, prefill_attention
-from arc.kernels.slots import copy_slots
+from arc.kernels.attention import decode_packed
+from arc.kernels.attention.decode_packed import PackedLayer
+from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
+from arc.kernels.attention.heads import Heads, Writes, finish_heads
+from arc.kernels.attention.prefill import Contexts, prefill_attention
+from arc.kernels.attention.slots import copy_slots
+from arc.kernels.kv_quant.pages import PageJobs, pack_pages, unpack_pages
 from arc.types.footprint import Footprint
 from arc.types.stream import Stream
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arc.kernels.packed_format import hadamard
-from arc.kernels.packed_vectors import gather_packed, pack_vectors
-from arc.kernels.paged_vectors import VectorLayout
-from arc.kernels.weight_formats import powers_of_two
+from arc.kernels.attention.paged_vectors import VectorLayout
+from arc.kernels.gemm.weight_layout import powers_of_two
+from arc.kernels.kv_quant.page_format import hadamard
+from arc.kernels.kv_quant.vectors import gather_packed, pack_vectors
 from arc.types.footprint import FP8_GROUP, Footprint
 from arc.types.stream import Stream
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from arc.cache.tokens import Tokens
 from arc.cache.vector_formats import format_of
-from arc.kernels.heads import Writes
+from arc.kernels.attention.heads import Writes
 from arc.kernels.put_rows import put_rows
 from arc.types.footprint import Footprint
 from arc.types.stream import Stream

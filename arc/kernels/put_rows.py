@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.attention.heads import Writes
 from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
-from arc.kernels.heads import Writes
 
 
 def put_rows_reference(rows: Tensor, first: Writes, second: Writes | None = None) -> None:

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.cache.readers import Readers
-from arc.kernels.heads import Heads
-from arc.kernels.weight_codes import expand
+from arc.kernels.attention.heads import Heads
+from arc.kernels.gemm.weight_codes import expand
 from arc.layers.linear import SplitInputs, SplitOutputs
 from arc.layers.norm import RMSNorm
 from arc.types.packing import Packing

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from arc.kernels.experts import Mixture, run_experts
+from arc.kernels.moe.experts import Mixture, run_experts
 from arc.layers.collectives import sum_over
 from arc.layers.linear import Linear
 from arc.types.packing import Packing

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from arc.kernels.linear import linear, silu_gate
-from arc.kernels.narrow_linear import is_narrow, narrow_linear
-from arc.kernels.packed_linear import packed_linear
-from arc.kernels.weight_formats import Matrix
+from arc.kernels.gemm.linear import linear, silu_gate
+from arc.kernels.gemm.narrow_linear import is_narrow, narrow_linear
+from arc.kernels.gemm.quant_linear import packed_linear
+from arc.kernels.gemm.weight_layout import Matrix
 from arc.layers.collectives import join_columns, sum_over
 from arc.types.packing import Packing
 from arc.types.ranks import ALONE, Cut, Ranks

@@ -13,7 +13,7 @@ from torch import Tensor
 from arc.cache.batch import Batch
 from arc.cache.cache import Cache
 from arc.cache.transfer import upload
-from arc.kernels.lookup import look_up
+from arc.kernels.sampling.lookup import look_up
 from arc.layers.model import CausalLM
 from arc.runner.rows import Rows
 

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from arc.kernels.packed_format import from_planes, levels_of, regroup
-from arc.kernels.weight_codes import expand
-from arc.kernels.weight_formats import Matrix, e2m1_values, pack_codes, pack_scales, powers_of_two
+from arc.kernels.gemm.weight_codes import expand
+from arc.kernels.gemm.weight_layout import Matrix, e2m1_values, pack_codes, pack_scales, powers_of_two
+from arc.kernels.kv_quant.page_format import from_planes, levels_of, regroup
 from arc.types.packing import BITS, BLOCK, Packing
 from arc.weights.load import Source
 

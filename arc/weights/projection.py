@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from arc.kernels.weight_formats import Matrix, pack_codes, pack_scales
+from arc.kernels.gemm.weight_layout import Matrix, pack_codes, pack_scales
 from arc.types.ranks import Cut
 from arc.weights.load import Load, Source
 from arc.weights.packed import FORMS, Form

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from arc.kernels.packed_format import quantise_reference
-from arc.kernels.weight_formats import rotation
+from arc.kernels.gemm.weight_layout import rotation
+from arc.kernels.kv_quant.page_format import quantise_reference
 from arc.types.packing import BLOCK
 
 REFITS = 3

@@ -8,6 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.cache.vectors import VectorLayer
+from arc.kernels.attention.paged_vectors import VectorLayout, load_vectors
+from arc.kernels.attention.slots import padded
+from arc.kernels.attention.softmax import attend_tile, no_tiles
 from arc.kernels.dispatch import (
     LOG2_E,
     NO_SCORE,
@@ -17,10 +20,7 @@ from arc.kernels.dispatch import (
     kernel_for,
     release_next,
 )
-from arc.kernels.paged_vectors import VectorLayout, load_vectors
-from arc.kernels.product import PROGRAMS
-from arc.kernels.slots import padded
-from arc.kernels.softmax import attend_tile, no_tiles
+from arc.kernels.gemm.gemm import PROGRAMS
 
 REFERENCE_TOKENS = 32  # whose rows the reference gathers at once
 MOST_SPLITS = tl.constexpr(32)

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
-from arc.kernels.packed_linear import diagonal_linear
+from arc.kernels.gemm.quant_linear import diagonal_linear
 from arc.layers.linear import Linear, SplitInputs, SplitOutputs
 from arc.layers.norm import RMSNorm
 from arc.types.ranks import Cut

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from arc.kernels.attention.slots import padded
 from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
 from arc.kernels.norm import rms_norm
-from arc.kernels.slots import padded
 from arc.layers.norm import RMSNorm
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.precision import wide_parameter

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.cache.vectors import VectorLayer
+from arc.kernels.attention.paged_vectors import load_vectors
+from arc.kernels.attention.slots import padded
 from arc.kernels.dispatch import await_inputs, dependent_launch, in_order, kernel_for, release_next
-from arc.kernels.paged_vectors import load_vectors
-from arc.kernels.product import PROGRAMS
-from arc.kernels.slots import padded
+from arc.kernels.gemm.gemm import PROGRAMS
 from arc.layers.linear import Linear
 from arc_plugins.deepseek4.compressor import Compressor
 from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
-from arc.kernels.experts import best_places
-from arc.kernels.linear import silu_gate
+from arc.kernels.gemm.linear import silu_gate
+from arc.kernels.moe.experts import best_places
 from arc.layers.experts import Experts
 from arc.layers.linear import SplitInputs, SplitOutputs
 from arc_plugins.deepseek4.config import V4Config

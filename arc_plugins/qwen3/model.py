@@ -1,6 +1,6 @@
 from torch import Tensor, nn
 
-from arc.kernels.experts import choose_experts
+from arc.kernels.moe.experts import choose_experts
 from arc.layers.attention import Attention
 from arc.layers.decoder import Decoder, DecoderLayer
 from arc.layers.experts import Experts

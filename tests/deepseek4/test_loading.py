@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from arc.engine.config import resolve
 from arc.engine.options import EngineOptions
-from arc.kernels.weight_formats import expand_reference
+from arc.kernels.gemm.weight_layout import expand_reference
 from arc.testing.harness import prompts_of, requests_for, worst_error
 from arc.types.errors import ArcError, UsageError
 from arc.weights.shard import StoredTensor

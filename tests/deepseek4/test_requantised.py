@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from arc.engine.config import resolve
 from arc.engine.loading import load_model
 from arc.engine.options import EngineOptions
-from arc.kernels.weight_formats import expand_reference
+from arc.kernels.gemm.weight_layout import expand_reference
 from arc.testing.harness import (
     config_for,
     distributions,

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
-from arc.kernels.sample import sample
+from arc.kernels.sampling.sample import sample
 from arc.testing.harness import engine_for, oracle, prompts_of, requests_for
 from arc.types.errors import RequestError
 from arc.types.request import Request, Sampling

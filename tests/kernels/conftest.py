@@ -11,9 +11,10 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from arc.kernels import packed_codes, weight_codes
+from arc.kernels.attention.heads import finish_heads
 from arc.kernels.dispatch import Op
-from arc.kernels.heads import finish_heads
+from arc.kernels.gemm import weight_codes
+from arc.kernels.kv_quant import codes as packed_codes
 
 TARGET = os.environ.get("KERNEL_TARGET")
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from arc.kernels.heads import Heads, Writes, finish_heads
+from arc.kernels.attention.heads import Heads, Writes, finish_heads
 from arc_plugins.gemma3n.altup import Normed, Router, correct, join, predict
 from arc_plugins.gemma3n.gelu import gelu_gate
 from tests.kernels.conftest import on_gpu_only

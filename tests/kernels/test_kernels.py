@@ -6,15 +6,15 @@ import torch
 from arc.cache.batch import Batch
 from arc.cache.cache import Cache
 from arc.cache.store import Chunk, Decodes, Prefills
-from arc.kernels.decode_dense import TILE, dense_attention
-from arc.kernels.decode_packed import PackedLayer, packed_attention
-from arc.kernels.decode_plan import Reads, plan_splits
-from arc.kernels.heads import Heads, Writes, finish_heads
-from arc.kernels.linear import linear
-from arc.kernels.lookup import look_up
+from arc.kernels.attention.decode_dense import TILE, dense_attention
+from arc.kernels.attention.decode_packed import PackedLayer, packed_attention
+from arc.kernels.attention.decode_plan import Reads, plan_splits
+from arc.kernels.attention.heads import Heads, Writes, finish_heads
+from arc.kernels.gemm.linear import linear
+from arc.kernels.kv_quant.pages import PageJobs, pack_pages
 from arc.kernels.norm import add_rms_norm
-from arc.kernels.packed_pages import PageJobs, pack_pages
-from arc.kernels.sample import sample
+from arc.kernels.sampling.lookup import look_up
+from arc.kernels.sampling.sample import sample
 from arc.types.footprint import Footprint, PageLayout
 from arc.types.stream import CACHE_TYPES, Stream
 from tests.kernels.conftest import TARGET, on_gpu_only

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from arc.kernels.packed_vectors import gather_packed, pack_vectors
+from arc.kernels.kv_quant.vectors import gather_packed, pack_vectors
 
 
 @pytest.mark.parametrize("bits", [3, 4])

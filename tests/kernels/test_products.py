@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from arc.kernels.experts import Mixture, choose_experts, run_experts
-from arc.kernels.linear import silu_gate
-from arc.kernels.narrow_linear import narrow_linear
-from arc.kernels.packed_linear import diagonal_linear, packed_linear
-from arc.kernels.rotate_inputs import rotate_inputs
-from arc.kernels.weight_codes import expand
-from arc.kernels.weight_formats import Matrix, pack_codes, pack_scales
+from arc.kernels.gemm.linear import silu_gate
+from arc.kernels.gemm.narrow_linear import narrow_linear
+from arc.kernels.gemm.quant_linear import diagonal_linear, packed_linear
+from arc.kernels.gemm.rotate_inputs import rotate_inputs
+from arc.kernels.gemm.weight_codes import expand
+from arc.kernels.gemm.weight_layout import Matrix, pack_codes, pack_scales
+from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
 from arc.types.packing import BITS
 from tests.kernels.conftest import TARGET, on_gpu_only
 

@@ -10,7 +10,7 @@ from arc.engine.launch import Launch
 from arc.engine.loading import load_model
 from arc.engine.options import EngineOptions
 from arc.engine.setup import resolve_setup
-from arc.kernels.weight_formats import expand_reference
+from arc.kernels.gemm.weight_layout import expand_reference
 from arc.testing import checkpoints
 from arc.testing.harness import held_bytes
 from arc.types.errors import UsageError

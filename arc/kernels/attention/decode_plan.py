@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.attention.slots import channels
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.slots import channels
 
 # More would make one program's merge slower than the splits that it saves.
 MAX_SPLITS = 64

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.attention.slots import padded
 from arc.kernels.dispatch import NO_SCORE
-from arc.kernels.slots import padded
 
 
 def attention_reference(queries: Tensor, rows: Tensor, visible: Tensor, scale: float) -> Tensor:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.linear import linear, linear_reference
-from arc.kernels.product import Tiling, product
-from arc.kernels.weight_codes import expand
-from arc.kernels.weight_formats import Matrix, expand_reference
+from arc.kernels.gemm.gemm import Tiling, product
+from arc.kernels.gemm.linear import linear, linear_reference
+from arc.kernels.gemm.weight_codes import expand
+from arc.kernels.gemm.weight_layout import Matrix, expand_reference
 
 FUSED_TOKENS = 512  # beyond this, cuBLAS repays expanding one matrix at a time into scratch
 

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import await_inputs, dependent_launch, in_order, kernel_for, release_next
-from arc.kernels.linear import silu_gate_reference
-from arc.kernels.product import Routes, Tiling, product
-from arc.kernels.weight_formats import Matrix, expand_reference
+from arc.kernels.gemm.gemm import Routes, Tiling, product
+from arc.kernels.gemm.linear import silu_gate_reference
+from arc.kernels.gemm.weight_layout import Matrix, expand_reference
 
 
 class Mixture(NamedTuple):

@@ -13,14 +13,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels import packed_codes as codes
-from arc.kernels import packed_format, slots
-from arc.kernels.decode_merge import merge
-from arc.kernels.decode_plan import EXACT_PARTS, Partials, Reads, Splits, columns_of, split_at, store_partial
+from arc.kernels.attention import slots
+from arc.kernels.attention.decode_merge import merge
+from arc.kernels.attention.decode_plan import (
+    EXACT_PARTS,
+    Partials,
+    Reads,
+    Splits,
+    columns_of,
+    split_at,
+    store_partial,
+)
+from arc.kernels.attention.heads import Queries
+from arc.kernels.attention.softmax import attend_tile, attention_reference, no_tiles
 from arc.kernels.dispatch import LOG2_E, NO_SCORE, await_inputs, dependent_launch, kernel_for, release_next
-from arc.kernels.heads import Queries
-from arc.kernels.packed_pages import SINKS
-from arc.kernels.softmax import attend_tile, attention_reference, no_tiles
+from arc.kernels.kv_quant import codes
+from arc.kernels.kv_quant import page_format as packed_format
+from arc.kernels.kv_quant.pages import SINKS
 from arc.types.footprint import PageLayout
 
 PROGRAMS = 3168  # how many splits, over all KV heads, fill the GPU

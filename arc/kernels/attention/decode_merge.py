@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.decode_plan import EXACT_PARTS, Partials, Reads, Splits, columns_of
+from arc.kernels.attention.decode_plan import EXACT_PARTS, Partials, Reads, Splits, columns_of
+from arc.kernels.attention.slots import channels
+from arc.kernels.attention.softmax import no_tiles
 from arc.kernels.dispatch import await_inputs, dependent_launch, release_next
-from arc.kernels.packed_codes import rotate
-from arc.kernels.slots import channels
-from arc.kernels.softmax import no_tiles
+from arc.kernels.kv_quant.codes import rotate
 
 JOINED = 4096  # floats that a program loads at once
 

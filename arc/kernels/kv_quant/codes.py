@@ -7,7 +7,7 @@ cores without passing through it again.
 import triton
 import triton.language as tl
 
-from arc.kernels.packed_format import FP16_MAX, codebook, fragment_shape
+from arc.kernels.kv_quant.page_format import FP16_MAX, codebook, fragment_shape
 
 _FP16_MAX = tl.constexpr(FP16_MAX)
 

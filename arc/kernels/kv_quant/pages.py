@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels import packed_codes as codes
-from arc.kernels import packed_format
+from arc.kernels.attention.slots import keys_at
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.packed_format import decode, encode, sinks_of
-from arc.kernels.slots import keys_at
+from arc.kernels.kv_quant import codes
+from arc.kernels.kv_quant import page_format as packed_format
+from arc.kernels.kv_quant.page_format import decode, encode, sinks_of
 from arc.types.footprint import PageLayout
 
 SINKS = tl.constexpr(packed_format.SINKS)

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
-from arc.kernels.linear import SKINNY_TOKENS
-from arc.kernels.product import Tiling, product
-from arc.kernels.weight_formats import Matrix
+from arc.kernels.gemm.gemm import Tiling, product
+from arc.kernels.gemm.linear import SKINNY_TOKENS
+from arc.kernels.gemm.weight_layout import Matrix
 
 MOST_SUMS = 1024  # up to here, each output gets a program of its own
 

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.attention.slots import padded
 from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
-from arc.kernels.slots import padded
-from arc.kernels.weight_codes import GROUP
-from arc.kernels.weight_formats import rotation
+from arc.kernels.gemm.weight_codes import GROUP
+from arc.kernels.gemm.weight_layout import rotation
 from arc.types.packing import BLOCK
 
 

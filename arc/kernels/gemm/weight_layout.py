@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from arc.kernels.packed_format import from_planes, hadamard, levels_of, to_planes
+from arc.kernels.kv_quant.page_format import from_planes, hadamard, levels_of, to_planes
 from arc.types.packing import BITS, BLOCK, ROTATED, Packing
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)

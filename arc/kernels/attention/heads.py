@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels import packed_codes, slots
+from arc.kernels.attention import slots
 from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.kv_quant import codes as packed_codes
+from arc.kernels.kv_quant.page_format import hadamard
 from arc.kernels.norm import rms_norm
-from arc.kernels.packed_format import hadamard
 
 
 class Heads(NamedTuple):

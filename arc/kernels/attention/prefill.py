@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.attention.slots import channels, without_repeats
+from arc.kernels.attention.softmax import attend_tile, attention_reference, no_tiles
 from arc.kernels.dispatch import LOG2_E, kernel_for
-from arc.kernels.slots import channels, without_repeats
-from arc.kernels.softmax import attend_tile, attention_reference, no_tiles
 
 
 class Contexts(NamedTuple):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from arc.kernels import slots
-from arc.kernels.packed_vectors import unpack_vectors
+from arc.kernels.attention import slots
+from arc.kernels.kv_quant.vectors import unpack_vectors
 from arc.types.footprint import FP8_GROUP
 
 _FP8_GROUP = tl.constexpr(FP8_GROUP)

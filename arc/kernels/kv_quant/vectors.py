@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.packed_format import codebook, levels_of, quantise_reference, regroup
+from arc.kernels.kv_quant.page_format import codebook, levels_of, quantise_reference, regroup
 
 
 def pack_vectors_reference(vectors: Tensor, bits: int) -> Tensor:

@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import await_inputs, dependent_launch, prefetch, release_next
-from arc.kernels.linear import swiglu
-from arc.kernels.packed_format import codebook
-from arc.kernels.rotate_inputs import rotate_inputs
-from arc.kernels.weight_codes import GROUP, STRIP, load_group, load_rotated_group
-from arc.kernels.weight_formats import Matrix
+from arc.kernels.gemm.linear import swiglu
+from arc.kernels.gemm.rotate_inputs import rotate_inputs
+from arc.kernels.gemm.weight_codes import GROUP, STRIP, load_group, load_rotated_group
+from arc.kernels.gemm.weight_layout import Matrix
+from arc.kernels.kv_quant.page_format import codebook
 
 PROGRAMS = 264  # two for each multiprocessor of an H100
 

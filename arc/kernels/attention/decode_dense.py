@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels import slots
-from arc.kernels.decode_merge import merge
-from arc.kernels.decode_plan import Partials, Reads, Splits, columns_of, split_at, store_partial
+from arc.kernels.attention import slots
+from arc.kernels.attention.decode_merge import merge
+from arc.kernels.attention.decode_plan import Partials, Reads, Splits, columns_of, split_at, store_partial
+from arc.kernels.attention.softmax import attend_tile, attention_reference, no_tiles
 from arc.kernels.dispatch import LOG2_E, await_inputs, dependent_launch, kernel_for, release_next
-from arc.kernels.softmax import attend_tile, attention_reference, no_tiles
 
 TILE = 64
 PROGRAMS = 2112  # how many splits, over all KV heads, fill the GPU

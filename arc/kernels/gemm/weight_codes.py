@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.packed_codes import bytes_of, fourth_quarter, look_up_halves
-from arc.kernels.weight_formats import Matrix, expand_reference
+from arc.kernels.gemm.weight_layout import Matrix, expand_reference
+from arc.kernels.kv_quant.codes import bytes_of, fourth_quarter, look_up_halves
 
 STRIP, GROUP = tl.constexpr(16), tl.constexpr(128)
 

@@ -1,0 +1,1 @@
+"""Attention over the cache, and the writes that precede it."""

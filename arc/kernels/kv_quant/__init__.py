@@ -1,0 +1,1 @@
+"""TurboQuant: packing keys and values, and unpacking them."""

@@ -1,0 +1,1 @@
+"""Choosing tokens: the draw, and prompt lookup."""
