@@ -12,14 +12,14 @@ import msgspec
 import structlog
 
 from arc.chat.grammar import THREAD_STACK_BYTES
-from arc.engine.announce import announce
-from arc.engine.config import resolve
-from arc.engine.logs import configure_logging
-from arc.engine.options import DEFAULT_MODEL, EngineOptions
+from arc.config.announce import announce
+from arc.config.options import DEFAULT_MODEL, EngineOptions
+from arc.config.resolve import resolve
 from arc.plugins.discovery import find_flag
 from arc.server import wire
 from arc.server.job import Job
 from arc.server.service import Service, load_codec
+from arc.system.logs import configure_logging
 from arc.types.errors import ArcError, RequestError, UsageError
 from arc.types.status import Status
 from flags import FlagValue

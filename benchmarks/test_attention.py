@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from arc.cache.batch import Batch
-from arc.cache.cache import Cache
-from arc.cache.store import Decodes
+from arc.cache.manager import Cache
+from arc.cache.stores.base import Decodes
 from arc.kernels.attention.heads import Heads
 from arc.types.footprint import Footprint
 from arc.types.stream import CACHE_TYPES, Stream

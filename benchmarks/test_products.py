@@ -5,8 +5,8 @@ import torch
 
 from arc.layers.experts import Experts
 from arc.layers.linear import GatedMLP, Linear
+from arc.quant.method import FORMS
 from arc.weights.load import fill_dummy
-from arc.weights.packed import FORMS
 
 LAYERS = 4
 

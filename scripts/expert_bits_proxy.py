@@ -18,12 +18,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from arc.bench.hardware import cpu_name
 from arc.bench.quality.corpus import Corpus
 from arc.bench.quality.divergence import compare
-from arc.engine.revision import revision
 from arc.kernels.gemm.rotate_inputs import rotate_inputs_reference
 from arc.kernels.gemm.weight_layout import E2M1, Matrix, expand_reference, pack_codes, pack_scales, rotation
+from arc.quant.method import MXFP4_RUN
+from arc.quant.rotated import requantise
+from arc.system.revision import revision
 from arc.types.packing import BLOCK, ROTATED, bytes_each
-from arc.weights.packed import MXFP4_RUN
-from arc.weights.requantise import requantise
 
 WINDOW_TOKENS = 1024
 

@@ -17,10 +17,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from arc.cli.options import engine_options
 from arc.cli.output import print_table
-from arc.engine.config import resolve
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
 from arc.engine.engine import Engine
-from arc.engine.logs import configure_logging
-from arc.engine.options import EngineOptions
+from arc.system.logs import configure_logging
 from arc.testing.harness import prompts_of, requests_for
 
 STEPS = 20

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Struct, structs
 
-from arc.engine.options import CACHE_SIZES, EngineOptions, option_name
+from arc.config.options import CACHE_SIZES, EngineOptions, option_name
 from arc.plugins.discovery import all_flags
 from arc.types.errors import RequestError, UsageError
 from arc.types.request import Limits, Request, Sampling

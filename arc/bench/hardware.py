@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from arc.bench.record import Bandwidth
-from arc.engine.gpu import Gpu, NoGpu, nvml
+from arc.system.gpu import Gpu, NoGpu, nvml
 
 MEASURED_READ_RATES = {"NVIDIA H100 80GB HBM3": 3.11e12, "NVIDIA H200": 4.38e12}
 

@@ -12,7 +12,7 @@ from arc.bench.cells import Task
 from arc.bench.load import Load
 from arc.bench.record import Percentiles, Result
 from arc.bench.target import Target
-from arc.engine.options import DTYPE_BYTES
+from arc.config.options import DTYPE_BYTES
 from arc.engine.telemetry import difference, summarise
 from arc.types.status import Counters, Status
 

@@ -7,8 +7,8 @@ from msgspec import structs
 
 from arc.bench.arms import Arm
 from arc.bench.cells import Arrival, Cell, Task, arrivals
-from arc.engine.config import EngineConfig, resolve
-from arc.engine.gpu import Gpu
+from arc.config.resolve import EngineConfig, resolve
+from arc.system.gpu import Gpu
 from arc.types.errors import UsageError
 
 DEFAULT_WARMUP_SECONDS = 300.0

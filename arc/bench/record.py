@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from arc.bench.cells import Cell
-from arc.textfile import replace_file
+from arc.system.textfile import replace_file
 from arc.types.errors import ArcError
 from arc.types.status import CacheStatus
 from flags import FlagValue

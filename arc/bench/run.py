@@ -18,9 +18,9 @@ from arc.bench.ratios import against_control, merge_repeats
 from arc.bench.record import ArmRecord, Bandwidth, Record, Result
 from arc.bench.sessions import Session, open_session
 from arc.bench.watch import GpuWatch, watch_gpu
-from arc.engine.config import EngineConfig
-from arc.engine.revision import revision
-from arc.progress import progress_bar
+from arc.config.resolve import EngineConfig
+from arc.system.progress import progress_bar
+from arc.system.revision import revision
 from arc.types.status import Status
 
 log = structlog.get_logger()

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from arc.bench.cells import Arrival
-from arc.textfile import read_text
+from arc.system.textfile import read_text
 from arc.types.errors import UsageError
 
 # Names are compared in lower case, by their letters alone. The first of each is the Azure LLM trace's.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from arc.bench.guards import Void
-from arc.engine.gpu import Gpu, nvml
+from arc.system.gpu import Gpu, nvml
 
 # Above what a driver and a desktop hold, and below what a model does.
 IDLE_MEMORY_BYTES = 2 << 30

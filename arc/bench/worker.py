@@ -8,9 +8,9 @@ from multiprocessing.connection import Connection
 
 from arc.bench.measure import measure
 from arc.bench.target import EngineTarget
-from arc.engine.announce import announce
-from arc.engine.config import resolve
-from arc.engine.logs import configure_logging
+from arc.config.announce import announce
+from arc.config.resolve import resolve
+from arc.system.logs import configure_logging
 from arc.types.errors import ArcError
 
 

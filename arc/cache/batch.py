@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from arc.cache.cache import Cache
+from arc.cache.manager import Cache
 from arc.cache.readers import Readers
-from arc.cache.ring import RingLayer
-from arc.cache.store import Decodes, Prefills
+from arc.cache.stores.base import Decodes, Prefills
+from arc.cache.stores.ring import RingLayer
+from arc.cache.stores.vectors import VectorLayer
 from arc.cache.tokens import Tokens
-from arc.cache.vectors import VectorLayer
 from arc.kernels.attention.heads import Heads
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arc.cache.store import Chunk, Decodes, Store
+from arc.cache.stores.base import Chunk, Decodes, Store
 from arc.cache.transfer import upload
 from arc.kernels.attention.heads import Heads
 from arc.types.stream import Stream

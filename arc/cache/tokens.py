@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from arc.cache.store import Decodes, Prefills
+from arc.cache.stores.base import Decodes, Prefills
 
 T = TypeVar("T")
 

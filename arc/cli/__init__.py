@@ -56,7 +56,7 @@ class Commands(click.Group):
 
 def _print_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> None:
     if wanted and not ctx.resilient_parsing:
-        from arc.engine.revision import revision
+        from arc.system.revision import revision
 
         click.echo(f"arc {revision()}")
         ctx.exit()

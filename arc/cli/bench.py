@@ -19,8 +19,8 @@ from arc.bench.trace import read_trace
 from arc.cli.options import engine_options
 from arc.cli.output import check_outputs, is_stdout, print_table, warn
 from arc.cli.serve import SECONDS
-from arc.engine.options import EngineOptions, option_name
-from arc.engine.signals import stopping_as_interrupts
+from arc.config.options import EngineOptions, option_name
+from arc.system.signals import stopping_as_interrupts
 from arc.types.errors import ArcError, UsageError
 from flags import API_KEY_VARIABLE, flag_name
 
@@ -125,7 +125,7 @@ def command(
     if ctx.invoked_subcommand:
         return
     from arc.bench.run import Run
-    from arc.engine.logs import configure_logging
+    from arc.system.logs import configure_logging
 
     configure_logging()
     os.environ.pop(API_KEY_VARIABLE, None)  # it is for --url, not for the engines that are started here

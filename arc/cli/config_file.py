@@ -12,9 +12,9 @@ from typing import Any
 import click
 
 from arc.cli import COMMANDS, load_command
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
 from arc.plugins.discovery import all_flags
-from arc.textfile import read_text
+from arc.system.textfile import read_text
 from arc.types.errors import UsageError
 from flags import FlagError, flag_name, suggestion
 

@@ -10,13 +10,13 @@ import click
 from arc.cli.config_file import config_option
 from arc.cli.options import device_option, model_option
 from arc.cli.output import warn
-from arc.engine.config import resolve_model
-from arc.engine.describe import saved_expert_bits
-from arc.engine.fit import gigabytes
-from arc.engine.options import EngineOptions
-from arc.engine.setup import resolve_setup
-from arc.engine.signals import stopping_as_interrupts
-from arc.textfile import draft_prefix
+from arc.config.budget import gigabytes
+from arc.config.describe import saved_expert_bits
+from arc.config.machine import resolve_setup
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve_model
+from arc.system.signals import stopping_as_interrupts
+from arc.system.textfile import draft_prefix
 from arc.types.errors import ArcError, UsageError
 from arc.weights.checkpoint import Checkpoint
 
@@ -37,7 +37,7 @@ def command(folder: Path, **fields: Any) -> None:
     """
     import structlog
 
-    from arc.engine.logs import configure_logging
+    from arc.system.logs import configure_logging
 
     configure_logging()
     options = EngineOptions(**fields)

@@ -12,13 +12,13 @@ import click
 from arc.cli.options import engine_options
 from arc.cli.output import print_json, print_table
 from arc.cli.plugins import describe_plugins
-from arc.engine.config import EngineConfig, resolve_model
-from arc.engine.fit import gigabytes, host_memory_bytes
-from arc.engine.gpu import NoGpu, torch_build, usable_gpu, visible_gpu
-from arc.engine.options import EngineOptions
-from arc.engine.revision import revision
-from arc.engine.setup import packing_obstacle, resolve_setup
+from arc.config.budget import gigabytes, host_memory_bytes
+from arc.config.machine import packing_obstacle, resolve_setup
+from arc.config.options import EngineOptions
+from arc.config.resolve import EngineConfig, resolve_model
 from arc.plugins.discovery import failures
+from arc.system.gpu import NoGpu, torch_build, usable_gpu, visible_gpu
+from arc.system.revision import revision
 from arc.types.errors import ArcError
 from arc.types.stream import CACHE_TYPES
 from arc.weights import hub
@@ -35,7 +35,7 @@ def command(as_json: bool, options: EngineOptions) -> None:
 
     Exits with status 1 if it finds a problem. Having no GPU is not one, unless you pass --device cuda.
     """
-    from arc.engine.logs import configure_logging
+    from arc.system.logs import configure_logging
 
     configure_logging()
     options.check()

@@ -10,8 +10,8 @@ from click.core import ParameterSource
 
 from arc.cli.options import engine_options
 from arc.cli.output import check_outputs, print_json, print_table, write_json
-from arc.engine.options import EngineOptions, option_name
-from arc.textfile import is_special
+from arc.config.options import EngineOptions, option_name
+from arc.system.textfile import is_special
 from arc.types.errors import UsageError
 from arc.types.stream import CACHE_TYPES
 from flags import suggestion
@@ -108,8 +108,8 @@ def command(
 
     from msgspec.structs import replace
 
-    from arc.engine.config import resolve
-    from arc.engine.logs import configure_logging
+    from arc.config.resolve import resolve
+    from arc.system.logs import configure_logging
 
     configure_logging()
     cache_types = cache_types or ([options.pa_cache_type] if options.pa_cache_type else None)

@@ -9,9 +9,9 @@ from click.core import ParameterSource
 
 from arc.cli.options import engine_options
 from arc.cli.output import print_json, print_table, warn
-from arc.engine.config import resolve_model
-from arc.engine.options import EngineOptions, option_name
-from arc.engine.setup import choose_cache, resolve_setup
+from arc.config.machine import choose_cache, resolve_setup
+from arc.config.options import EngineOptions, option_name
+from arc.config.resolve import resolve_model
 from arc.plugins.discovery import all_flags, find_flag
 from arc.weights.checkpoint import Checkpoint
 from flags import Flag, FlagState, show

@@ -8,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from arc.cli.config_file import FILE_FLAGS, config_option
-from arc.engine.options import CACHE_SIZES, CHOICES, DEFAULT_MODEL, EngineOptions
+from arc.config.options import CACHE_SIZES, CHOICES, DEFAULT_MODEL, EngineOptions
 
 model_option = click.option(
     "-m",

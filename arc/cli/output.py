@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from arc.textfile import replace_file
+from arc.system.textfile import replace_file
 from arc.types.errors import UsageError
 
 

@@ -8,8 +8,8 @@ import click
 from click.core import ParameterSource
 
 from arc.cli.options import engine_options
-from arc.engine.options import EngineOptions, option_name
-from arc.textfile import decode_text
+from arc.config.options import EngineOptions, option_name
+from arc.system.textfile import decode_text
 from arc.types.errors import UsageError
 
 
@@ -56,7 +56,7 @@ def command(
     Answers go to stdout; a model's reasoning and the speed go to stderr. With --requests, work through a file
     instead, and exit with status 1 if any of its lines failed.
     """
-    from arc.engine.logs import configure_logging
+    from arc.system.logs import configure_logging
 
     configure_logging()
     if requests:

@@ -16,11 +16,11 @@ import click
 import structlog
 
 from arc.api import LLM
-from arc.engine.options import EngineOptions
-from arc.progress import progress_bar
+from arc.config.options import EngineOptions
 from arc.server.job import Job
 from arc.server.wire import load_json
-from arc.textfile import numbered_lines, read_text, replace_file
+from arc.system.progress import progress_bar
+from arc.system.textfile import numbered_lines, read_text, replace_file
 from arc.types.errors import ArcError, RequestError, UsageError
 
 ID_PREFIX = "batch_req_"

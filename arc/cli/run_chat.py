@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from arc.api import LLM
-from arc.engine.signals import noting_interrupts
+from arc.system.signals import noting_interrupts
 from arc.types.errors import RequestError
 
 

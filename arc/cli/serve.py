@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from arc.cli.options import engine_options
-from arc.engine.launch import Launch
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
+from arc.distributed.launch import Launch
 from arc.server.settings import ServerSettings
 from arc.types.errors import UsageError
 from flags import API_KEY_VARIABLE
@@ -84,8 +84,8 @@ def _price(ctx: click.Context, param: click.Parameter, text: str | None) -> str 
 )
 def command(options: EngineOptions, **values: Any) -> None:
     """Serve a model behind an OpenAI-compatible API."""
-    from arc.engine.logs import configure_logging
     from arc.server.run import serve
+    from arc.system.logs import configure_logging
 
     if (launch := Launch.read(os.environ)) and launch.rank:
         from arc.engine.follower import follow

@@ -1,1 +1,1 @@
-"""Configuration, the step loop, and the client that talks to its process."""
+"""The step loop, its start-up, its process, and the client that talks to that process."""

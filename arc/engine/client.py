@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
 from arc.engine.process import (
     HEARTBEAT_SECONDS,
     Cancel,

@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from arc.engine.config import EngineConfig
-from arc.engine.loading import build_model, match_headers
-from arc.layers.model import CausalLM
-from arc.progress import progress_bar
-from arc.textfile import replacing
+from arc.config.resolve import EngineConfig
+from arc.models.causal_lm import CausalLM
+from arc.models.loading import build_model, match_headers
+from arc.quant.method import FORMS, Rotated
+from arc.system.progress import progress_bar
+from arc.system.textfile import replacing
 from arc.types.packing import EXPERTS_KEY
 from arc.weights.load import DTYPES, Reader, Source
-from arc.weights.packed import FORMS, Rotated
 from arc.weights.save import save_shards
 from arc.weights.shard import StoredTensor
 

@@ -9,15 +9,15 @@ from contextlib import nullcontext
 import torch
 from msgspec.structs import replace
 
-from arc.engine.config import EngineConfig
+from arc.config.resolve import EngineConfig
+from arc.distributed.world import Team
 from arc.engine.grammar import Grammars
 from arc.engine.orders import brief, encode_step
-from arc.engine.revision import revision
-from arc.engine.signals import noting_interrupts
 from arc.engine.startup import start
-from arc.engine.team import Team
-from arc.layers.model import CausalLM
+from arc.models.causal_lm import CausalLM
 from arc.runner.readback import Readback
+from arc.system.revision import revision
+from arc.system.signals import noting_interrupts
 from arc.types.errors import ArcError
 from arc.types.request import Output, Request
 from arc.types.status import Counters, Status

@@ -9,13 +9,13 @@ from typing import NoReturn
 import msgspec
 import structlog
 
-from arc.engine.config import resolve
-from arc.engine.launch import Launch
-from arc.engine.logs import configure_logging
-from arc.engine.options import EngineOptions, option_name
+from arc.config.options import EngineOptions, option_name
+from arc.config.resolve import resolve
+from arc.distributed.launch import Launch
 from arc.engine.orders import Brief, StepDecoder
-from arc.engine.revision import revision
-from arc.engine.signals import end_with_parent, leave_signals_to_the_server
+from arc.system.logs import configure_logging
+from arc.system.revision import revision
+from arc.system.signals import end_with_parent, leave_signals_to_the_server
 from arc.types.errors import ArcError
 
 
@@ -35,8 +35,8 @@ def follow(launch: Launch, asked: EngineOptions | None = None) -> NoReturn:
 
 
 def _follow(launch: Launch, asked: EngineOptions | None) -> None:
+    from arc.distributed.world import Team, connect
     from arc.engine.startup import start
-    from arc.engine.team import Team, connect
 
     store = connect(launch)
     brief = msgspec.msgpack.decode(store.get("brief"), type=Brief)

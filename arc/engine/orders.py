@@ -5,10 +5,10 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from arc.engine.config import EngineConfig
-from arc.engine.logs import logs_json
-from arc.engine.options import EngineOptions
-from arc.engine.revision import revision
+from arc.config.options import EngineOptions
+from arc.config.resolve import EngineConfig
+from arc.system.logs import logs_json
+from arc.system.revision import revision
 from arc.types.request import Request
 from arc.types.step import Admission, PageWrite, Segment, Step
 from flags import show

@@ -17,10 +17,10 @@ import structlog
 from msgspec import Raw, Struct
 
 from arc.chat.grammar import THREAD_STACK_BYTES
-from arc.engine.config import resolve
-from arc.engine.logs import configure_logging
-from arc.engine.options import EngineOptions
-from arc.engine.signals import end_with_parent, leave_signals_to_the_server
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
+from arc.system.logs import configure_logging
+from arc.system.signals import end_with_parent, leave_signals_to_the_server
 from arc.types.errors import ArcError, RequestError, UsageError
 from arc.types.request import Limits, Output, Request
 

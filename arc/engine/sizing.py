@@ -1,7 +1,7 @@
 """How many pages each group gets, and so how long a sequence may be."""
 
-from arc.engine.config import EngineConfig
-from arc.engine.fit import DEFAULT_CPU_CACHE_MB, MEGABYTE
+from arc.config.budget import DEFAULT_CPU_CACHE_MB, MEGABYTE
+from arc.config.resolve import EngineConfig
 from arc.scheduler.group import Group
 from arc.scheduler.pages import ContiguousPool, PagePool
 from arc.types.errors import ArcError

@@ -9,23 +9,23 @@ import structlog
 import torch
 from msgspec.structs import replace
 
-from arc.cache.cache import Cache
-from arc.engine.config import EngineConfig
-from arc.engine.fit import DEFAULT_GPU_MEMORY_FRACTION
-from arc.engine.loading import load_model
+from arc.cache.manager import Cache
+from arc.config.budget import DEFAULT_GPU_MEMORY_FRACTION
+from arc.config.resolve import EngineConfig
+from arc.distributed.world import Team
 from arc.engine.sizing import size_groups
-from arc.engine.team import Team
-from arc.layers.model import CausalLM
+from arc.models.causal_lm import CausalLM
+from arc.models.loading import load_model
 from arc.runner.chunk_graphs import chunk_sizes
-from arc.runner.drafters import Drafter, DraftModel, MtpBlock, PromptLookup
 from arc.runner.rows import Rows
 from arc.runner.runner import Runner
-from arc.runner.verifier import Verifier
 from arc.runner.warmup import time_steps, warm_up
 from arc.scheduler.depth import Depth
 from arc.scheduler.group import Group
 from arc.scheduler.policy import Policy
 from arc.scheduler.scheduler import Scheduler
+from arc.speculative.drafter import Drafter, DraftModel, MtpBlock, PromptLookup
+from arc.speculative.verifier import Verifier
 from arc.types.errors import ArcError
 from arc.types.request import Limits
 from arc.types.status import CacheStatus

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from arc.distributed.collectives import sum_over
 from arc.kernels.moe.experts import Mixture, run_experts
-from arc.layers.collectives import sum_over
 from arc.layers.linear import Linear
 from arc.types.packing import Packing
 from arc.types.ranks import ALONE, Ranks

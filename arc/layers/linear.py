@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from arc.distributed.collectives import join_columns, sum_over
 from arc.kernels.gemm.linear import linear, silu_gate
 from arc.kernels.gemm.narrow_linear import is_narrow, narrow_linear
 from arc.kernels.gemm.quant_linear import packed_linear
 from arc.kernels.gemm.weight_layout import Matrix
-from arc.layers.collectives import join_columns, sum_over
+from arc.quant.method import FORMS
+from arc.quant.projection import Projection
 from arc.types.packing import Packing
 from arc.types.ranks import ALONE, Cut, Ranks
-from arc.weights.packed import FORMS
-from arc.weights.projection import Projection
 
 Outputs = int | Mapping[str, int]
 

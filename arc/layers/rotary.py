@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from arc.types.decoder import Rope
+from arc.models.config import Rope
 
 
 def rotary_turns(positions: Tensor, rope: Rope, dim: int) -> Tensor:

@@ -11,7 +11,7 @@ from arc.types.model import ModelSpec
 from flags import Flag
 
 if TYPE_CHECKING:
-    from arc.layers.model import CausalLM
+    from arc.models.causal_lm import CausalLM
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from arc.cache.batch import Batch
-from arc.cache.cache import Cache
-from arc.cache.store import Chunk, Prefills
+from arc.cache.manager import Cache
+from arc.cache.stores.base import Chunk, Prefills
 from arc.runner.graphs import Recorder, Replay
 from arc.types.step import Segment
 

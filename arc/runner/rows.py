@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arc.cache.cache import Cache
-from arc.cache.store import Decodes
+from arc.cache.manager import Cache
+from arc.cache.stores.base import Decodes
 from arc.cache.transfer import upload
+from arc.distributed.collectives import as_the_first
 from arc.kernels.sampling.sample import sample
-from arc.layers.collectives import as_the_first
 from arc.types.ranks import ALONE, Ranks
 from arc.types.step import Step
 

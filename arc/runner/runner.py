@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from arc.cache.batch import Batch
-from arc.cache.cache import Cache
-from arc.cache.store import Chunk, Prefills
+from arc.cache.manager import Cache
+from arc.cache.stores.base import Chunk, Prefills
 from arc.cache.transfer import upload
 from arc.layers.experts import track_use
-from arc.layers.model import CausalLM
+from arc.models.causal_lm import CausalLM
 from arc.runner.chunk_graphs import ChunkGraphs, template
-from arc.runner.drafters import CachedDrafter
 from arc.runner.graphs import Graphs, Pass, Recorder
 from arc.runner.logits import Draws, TokenMask, adjust
 from arc.runner.readback import Readback
 from arc.runner.rows import Rows
-from arc.runner.verifier import Verifier
+from arc.speculative.drafter import CachedDrafter
+from arc.speculative.verifier import Verifier
 from arc.types.request import Limits
 from arc.types.step import Segment, Step
 

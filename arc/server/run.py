@@ -17,10 +17,10 @@ import structlog
 from aiohttp import web
 
 from arc.chat.grammar import THREAD_STACK_BYTES
-from arc.engine.announce import announce
+from arc.config.announce import announce
+from arc.config.options import EngineOptions
+from arc.config.resolve import EngineConfig, resolve
 from arc.engine.client import EngineClient
-from arc.engine.config import EngineConfig, resolve
-from arc.engine.options import EngineOptions
 from arc.engine.telemetry import difference, log_lines
 from arc.server.app import Api
 from arc.server.service import Service, load_codec

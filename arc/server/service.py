@@ -12,7 +12,7 @@ from arc.chat.codec import Codec
 from arc.chat.format import Conversation, ToolSyntax, ToolUse
 from arc.chat.grammar import reply_grammar
 from arc.chat.parser import ReplyParser, pending_reasoning
-from arc.engine.config import EngineConfig
+from arc.config.resolve import EngineConfig
 from arc.server import wire
 from arc.server.choice import ChatChoice, Choice, TextChoice, Vocabulary
 from arc.server.conversation import plain_messages, response_schema, template_options, tool_use

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arc.engine.config import EngineConfig, resolve
+from arc.config.options import EngineOptions
+from arc.config.resolve import EngineConfig, resolve
 from arc.engine.engine import Engine
-from arc.engine.options import EngineOptions
 from arc.types.request import Output, Request
 
 LENGTHS = (1, 7, 33, 64, 65, 100, 129, 200)

@@ -13,7 +13,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from arc.progress import progress_bar
+from arc.system.progress import progress_bar
 from arc.types.errors import ArcError
 from arc.types.ranks import ALONE, Cut
 from arc.weights.shard import StoredTensor

@@ -11,7 +11,7 @@ from flags import Flag
 from flags.flip import Flip
 
 if TYPE_CHECKING:
-    from arc.layers.model import CausalLM
+    from arc.models.causal_lm import CausalLM
 
 XS_PIN_WINDOW = Flag(
     name="ARC_V4_XS_PIN_WINDOW",

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.cache.vectors import VectorLayer
+from arc.cache.stores.vectors import VectorLayer
 from arc.kernels.attention.paged_vectors import VectorLayout, load_vectors
 from arc.kernels.attention.slots import padded
 from arc.kernels.attention.softmax import attend_tile, no_tiles

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
-from arc.cache.ring import RingLayer
+from arc.cache.stores.ring import RingLayer
 from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
 from arc.layers.linear import Linear
 from arc.layers.norm import RMSNorm

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from arc.types.decoder import Rope, Size
+from arc.models.config import Rope, Size
 from arc.types.errors import ArcError
 from arc.types.model import ModelSpec, Routing, Weights
 from arc.types.packing import BLOCK, EXPERTS_KEY, Packing, Requantised

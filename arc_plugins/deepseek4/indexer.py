@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
-from arc.cache.vectors import VectorLayer
+from arc.cache.stores.vectors import VectorLayer
 from arc.kernels.attention.paged_vectors import load_vectors
 from arc.kernels.attention.slots import padded
 from arc.kernels.dispatch import await_inputs, dependent_launch, in_order, kernel_for, release_next

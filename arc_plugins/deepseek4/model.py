@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.layers.linear import Head, Linear
-from arc.layers.model import CausalLM
 from arc.layers.norm import RMSNorm
+from arc.models.causal_lm import CausalLM
 from arc_plugins.deepseek4.attention import Attention
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.hyper import Collapse, HyperConnection

@@ -8,7 +8,7 @@ from arc.plugins.family import Family
 from arc_plugins.gemma3n.config import read_config
 
 if TYPE_CHECKING:
-    from arc.layers.model import CausalLM
+    from arc.models.causal_lm import CausalLM
 
 
 def _build(config: Mapping[str, Any]) -> "CausalLM":

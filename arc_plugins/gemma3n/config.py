@@ -3,7 +3,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from arc.types.decoder import DecoderConfig, Mlp, Rope, Size
+from arc.models.config import DecoderConfig, Mlp, Rope, Size
 from arc.types.errors import ArcError
 from arc.types.model import ModelSpec, Weights
 

@@ -5,12 +5,12 @@ from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.cache.readers import Readers
+from arc.distributed.collectives import sum_over
 from arc.layers.attention import Attention
-from arc.layers.collectives import sum_over
 from arc.layers.linear import GatedMLP, Linear, tied_logits
-from arc.layers.model import CausalLM
 from arc.layers.norm import RMSNorm
 from arc.layers.rotary import rotary_turns
+from arc.models.causal_lm import CausalLM
 from arc.types.ranks import Ranks
 from arc_plugins.gemma3n.altup import Normed, Router, correct, inject, join, predict
 from arc_plugins.gemma3n.config import STREAMS, Gemma3nConfig

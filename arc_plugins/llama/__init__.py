@@ -9,7 +9,7 @@ from arc_plugins.llama.chat import chat_format
 from arc_plugins.llama.config import LlamaConfig
 
 if TYPE_CHECKING:
-    from arc.layers.model import CausalLM
+    from arc.models.causal_lm import CausalLM
 
 
 def _build(config: Mapping[str, Any]) -> "CausalLM":

@@ -1,4 +1,4 @@
-from arc.types.decoder import DecoderConfig
+from arc.models.config import DecoderConfig
 
 
 class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):

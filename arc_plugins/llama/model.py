@@ -1,6 +1,6 @@
 from arc.layers.attention import Attention
-from arc.layers.decoder import Decoder, DecoderLayer
 from arc.layers.linear import GatedMLP
+from arc.models.decoder import Decoder, DecoderLayer
 from arc_plugins.llama.config import LlamaConfig
 
 

@@ -9,7 +9,7 @@ from arc_plugins.qwen3.chat import chat_format
 from arc_plugins.qwen3.config import read_config
 
 if TYPE_CHECKING:
-    from arc.layers.model import CausalLM
+    from arc.models.causal_lm import CausalLM
 
 
 def _build(config: Mapping[str, Any]) -> "CausalLM":

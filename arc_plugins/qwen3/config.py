@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from arc.types.decoder import DecoderConfig, Mlp, Size
+from arc.models.config import DecoderConfig, Mlp, Size
 
 
 class Qwen3Config(DecoderConfig, frozen=True, kw_only=True):

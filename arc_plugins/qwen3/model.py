@@ -2,10 +2,10 @@ from torch import Tensor, nn
 
 from arc.kernels.moe.experts import choose_experts
 from arc.layers.attention import Attention
-from arc.layers.decoder import Decoder, DecoderLayer
 from arc.layers.experts import Experts
 from arc.layers.linear import GatedMLP, Linear
-from arc.types.decoder import Mlp
+from arc.models.config import Mlp
+from arc.models.decoder import Decoder, DecoderLayer
 from arc_plugins.qwen3.config import Qwen3Config, Qwen3MoeConfig
 
 

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from arc.bench.measure import measure
 from arc.bench.target import EngineTarget
-from arc.engine.config import resolve
+from arc.config.resolve import resolve
 from arc.plugins.discovery import all_flags
 from arc.types.request import Limits, Output, Request
 from arc.types.status import CacheStatus, Counters, Status

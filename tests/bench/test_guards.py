@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from arc.bench.guards import VERDICTS, Void
-from arc.engine.gpu import Gpu
+from arc.system.gpu import Gpu
 from arc.types.errors import RequestError
 from tests.bench.fakes import FakeEngine, FakeSession
 
@@ -175,7 +175,7 @@ def gpu(monkeypatch, fakes):
         return Gpu(name=card.name, uuid="GPU-0", driver="580", **facts)
 
     card.name = "NVIDIA H100 80GB HBM3"
-    monkeypatch.setattr("arc.engine.setup.usable_gpu", usable_gpu)
+    monkeypatch.setattr("arc.config.machine.usable_gpu", usable_gpu)
     monkeypatch.setattr("arc.bench.watch.SETTLE_SECONDS", 0)
     for name, function in {
         "nvmlInit": lambda: None,

@@ -8,8 +8,8 @@ import msgspec
 import pytest
 from aiohttp import web
 
-from arc.engine.config import resolve
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
 from arc.types.request import Request
 from tests.bench.fakes import Clock, FakeEngine
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from arc.cli import COMMANDS, load_command
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
 from tests.config.support import arc
 
 DOCS = Path(__file__).parents[2] / "docs"

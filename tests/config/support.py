@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from click.testing import CliRunner
 
 from arc.cli import main
-from arc.engine import gpu
+from arc.system import gpu
 
 QWEN3_8B = {
     "model_type": "qwen3",

@@ -3,10 +3,10 @@ import json
 import pytest
 from structlog.testing import capture_logs
 
-from arc.engine import gpu
-from arc.engine.announce import announce
-from arc.engine.config import resolve
-from arc.engine.options import EngineOptions
+from arc.config.announce import announce
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
+from arc.system import gpu
 from arc.types.errors import ArcError, UsageError
 from flags import CORE_FLAGS, CUDA_GRAPHS, TURBOQUANT_KV
 from tests.config.support import QWEN3_8B, SMALL, arc, install_driver, model_folder

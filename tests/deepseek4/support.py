@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from arc.cache.batch import Batch
-from arc.cache.cache import Cache
-from arc.cache.store import Chunk, Decodes, Prefills
+from arc.cache.manager import Cache
+from arc.cache.stores.base import Chunk, Decodes, Prefills
 from arc.testing.harness import engine_for
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.model import DeepseekV4

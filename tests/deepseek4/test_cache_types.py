@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from arc.cache.vector_formats import format_of
+from arc.cache.stores.vector_formats import format_of
 from arc.testing.harness import distributions, kl, prompts_of, requests_for
 from arc.types.footprint import Footprint
 from arc.types.stream import CACHE_TYPES

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from arc.engine.config import resolve
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
 from arc.kernels.gemm.weight_layout import expand_reference
 from arc.testing.harness import prompts_of, requests_for, worst_error
 from arc.types.errors import ArcError, UsageError

@@ -59,5 +59,5 @@ def test_the_eager_cache(tiny_v4):
 
 
 def test_small_tiles_change_nothing(tiny_v4, monkeypatch):
-    monkeypatch.setattr("arc.cache.vectors.TILE_BYTES", 200_000)
+    monkeypatch.setattr("arc.cache.stores.vectors.TILE_BYTES", 200_000)
     assert error_of(tiny_v4, v4_engine(tiny_v4), prompts_of((2, 3, 9, 140)), 4, score_from=1) < 1e-3

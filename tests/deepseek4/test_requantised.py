@@ -8,10 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from arc.engine.config import resolve
-from arc.engine.loading import load_model
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
 from arc.kernels.gemm.weight_layout import expand_reference
+from arc.models.loading import load_model
+from arc.quant.rotated import requantise
+from arc.system.textfile import replacing
 from arc.testing.harness import (
     config_for,
     distributions,
@@ -21,10 +23,8 @@ from arc.testing.harness import (
     requests_for,
     worst_error,
 )
-from arc.textfile import replacing
 from arc.types.errors import ArcError, UsageError
 from arc.weights import save as saving
-from arc.weights.requantise import requantise
 from tests.config.support import SMALL, arc, install_driver, model_folder
 from tests.deepseek4.published_format import BLOCKS, save, write_published
 from tests.deepseek4.support import FLASH, v4_engine

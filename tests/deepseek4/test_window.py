@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from arc.bench.guards import check_engagement
-from arc.engine.config import resolve
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
 from arc.engine.engine import Engine
-from arc.engine.options import EngineOptions
 from arc.testing.harness import engine_for, prompts_of, requests_for
 from arc.types.footprint import Footprint
 from arc.types.stream import CACHE_TYPES

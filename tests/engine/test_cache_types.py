@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from arc.engine.config import resolve
+from arc.config.resolve import resolve
 from arc.engine.engine import Engine
 from arc.layers.attention import Attention
 from arc.testing import checkpoints

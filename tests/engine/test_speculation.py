@@ -7,10 +7,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from arc.engine.config import resolve
+from arc.config.resolve import resolve
 from arc.engine.engine import Engine
 from arc.runner.readback import Readback
-from arc.runner.verifier import Verifier
+from arc.speculative.verifier import Verifier
 from arc.testing import checkpoints
 from arc.testing.conformance import AGREE
 from arc.testing.harness import distributions, engine_for, kl, oracle, prompts_of, requests_for

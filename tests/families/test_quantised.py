@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from arc.engine.config import resolve
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
 from arc.testing import checkpoints
 from arc.testing.conformance import AGREE, LONG_PROMPTS, SAME
 from arc.testing.harness import (

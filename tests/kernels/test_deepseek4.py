@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from arc.cache.batch import Batch
-from arc.cache.cache import Cache
-from arc.cache.store import Chunk, Decodes, Prefills
+from arc.cache.manager import Cache
+from arc.cache.stores.base import Chunk, Decodes, Prefills
 from arc.layers.norm import RMSNorm
 from arc.types.footprint import Footprint
 from arc.types.stream import CACHE_TYPES

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from arc.cache.batch import Batch
-from arc.cache.cache import Cache
-from arc.cache.store import Chunk, Decodes, Prefills
+from arc.cache.manager import Cache
+from arc.cache.stores.base import Chunk, Decodes, Prefills
 from arc.kernels.attention.decode_dense import TILE, dense_attention
 from arc.kernels.attention.decode_packed import PackedLayer, packed_attention
 from arc.kernels.attention.decode_plan import Reads, plan_splits

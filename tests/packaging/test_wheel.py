@@ -10,7 +10,7 @@ from tests.config.support import python
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("arc", "arc_plugins", "flags")
-PRINT_REVISION = "from arc.engine.revision import revision; print(revision())"
+PRINT_REVISION = "from arc.system.revision import revision; print(revision())"
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_the_revision_comes_from_git_and_survives_an_archive(source, tmp_path):
     def revision(folder):
         return python("-c", PRINT_REVISION, cwd=folder).stdout.strip()
 
-    (source / "arc/engine/archived_commit.txt").write_text("$Format:%H$\n")  # this tree may be an archive
+    (source / "arc/system/archived_commit.txt").write_text("$Format:%H$\n")  # this tree may be an archive
     git("init", "-q")
     git("add", ".")
     git("commit", "-qm", "Test")

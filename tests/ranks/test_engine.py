@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from arc.engine.launch import Launch
+from arc.distributed.launch import Launch
 from arc.testing import checkpoints
 from arc.testing.conformance import AGREE, LONG_PROMPTS, SAME
 from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for, worst_error
@@ -76,7 +76,7 @@ def test_a_failed_start_is_reported_and_leaves_no_worker(tiny_qwen3, tmp_path, m
     with pytest.raises(ArcError, match="safetensors"):
         engine_for(tmp_path, tp=2)
     assert not dist.is_initialized()
-    monkeypatch.setattr("arc.engine.team.WORKER_COMMAND", ("false",))
+    monkeypatch.setattr("arc.distributed.world.WORKER_COMMAND", ("false",))
     with pytest.raises(ArcError, match="only 1 of the 2 ranks started"):
         engine_for(tiny_qwen3, tp=2)
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from arc.engine.config import resolve, resolve_model
-from arc.engine.launch import Launch
-from arc.engine.loading import load_model
-from arc.engine.options import EngineOptions
-from arc.engine.setup import resolve_setup
+from arc.config.machine import resolve_setup
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve, resolve_model
+from arc.distributed.launch import Launch
 from arc.kernels.gemm.weight_layout import expand_reference
+from arc.models.loading import load_model
 from arc.testing import checkpoints
 from arc.testing.harness import held_bytes
 from arc.types.errors import UsageError

@@ -11,8 +11,8 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from arc.engine.config import resolve
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
 from arc.types.errors import ArcError
 from arc.weights import hub
 from tests.config.support import SMALL, model_folder, python

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arc.chat.tokenizer import Tokenizer
-from arc.textfile import read_text
+from arc.system.textfile import read_text
 from arc.types.errors import UsageError
 
 DEFAULT_TEXT = Path(__file__).with_name("default_text.txt")

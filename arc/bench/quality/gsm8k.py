@@ -13,7 +13,7 @@ from arc.bench.quality.estimate import Estimate
 from arc.bench.quality.forcing import Advance, run
 from arc.chat.codec import Codec
 from arc.chat.format import Conversation
-from arc.textfile import numbered_lines, read_text
+from arc.system.textfile import numbered_lines, read_text
 from arc.types.errors import UsageError
 from arc.types.request import Request
 

@@ -6,8 +6,8 @@ from arc.bench.hardware import cpu_name
 from arc.bench.quality.divergence import Divergence
 from arc.bench.quality.gsm8k import Accuracy
 from arc.bench.quality.retrieval import Recall
-from arc.engine.config import EngineConfig
-from arc.engine.revision import revision
+from arc.config.resolve import EngineConfig
+from arc.system.revision import revision
 from flags import FlagState
 
 FORMAT = "arc-eval/1"

@@ -7,9 +7,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from arc.engine.config import EngineConfig
-from arc.engine.revision import revision
-from arc.textfile import replacing
+from arc.config.resolve import EngineConfig
+from arc.system.revision import revision
+from arc.system.textfile import replacing
 from arc.types.errors import ArcError, UsageError
 from arc.weights.save import save_tensors
 

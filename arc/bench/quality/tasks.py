@@ -15,7 +15,7 @@ from arc.bench.quality.record import Result
 from arc.bench.quality.retrieval import Trial, pass_key_trials, recall, repeat_trials
 from arc.bench.quality.saved import load_logprobs, save_logprobs
 from arc.chat.codec import Codec
-from arc.engine.config import EngineConfig
+from arc.config.resolve import EngineConfig
 from arc.types.errors import UsageError
 
 if TYPE_CHECKING:

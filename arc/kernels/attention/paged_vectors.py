@@ -14,7 +14,7 @@ _FP8_GROUP = tl.constexpr(FP8_GROUP)
 
 @dataclass(frozen=True)
 class VectorLayout:
-    """`arc.cache.vector_formats` defines the bytes."""
+    """`arc.cache.stores.vector_formats` defines the bytes."""
 
     dim: int
     size: int  # in bytes

@@ -6,7 +6,7 @@ from arc.plugins.family import Family
 from arc_qwen2.config import Qwen2Config
 
 if TYPE_CHECKING:
-    from arc.layers.model import CausalLM
+    from arc.models.causal_lm import CausalLM
 
 
 def build(config: Mapping[str, Any]) -> "CausalLM":

@@ -1,6 +1,6 @@
 from typing import Literal
 
-from arc.types.decoder import DecoderConfig
+from arc.models.config import DecoderConfig
 
 
 class Qwen2Config(DecoderConfig, frozen=True, kw_only=True):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from arc.cache.stores.vectors import BLANK, DISCARD
 from arc.cache.tokens import Tokens
-from arc.cache.vectors import BLANK, DISCARD
 from arc.kernels.attention.heads import Writes
 from arc.kernels.put_rows import put_rows
 from arc.types.footprint import Footprint

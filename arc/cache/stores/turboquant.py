@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arc.cache.store import Chunk, Decodes, Prefills, Store
+from arc.cache.stores.base import Chunk, Decodes, Prefills, Store
 from arc.cache.transfer import upload
 from arc.kernels.attention import decode_packed
 from arc.kernels.attention.decode_packed import PackedLayer

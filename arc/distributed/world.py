@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from arc.engine.launch import Launch
+from arc.distributed.launch import Launch
 from arc.types.errors import ArcError
 
 JOIN_SECONDS = 300

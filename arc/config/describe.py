@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import msgspec
 
-from arc.engine.options import DTYPE_BYTES
-from arc.engine.setup import Setup
+from arc.config.machine import Setup
+from arc.config.options import DTYPE_BYTES
 from arc.plugins.discovery import find_family
 from arc.plugins.family import Family
 from arc.types.errors import ArcError, UsageError

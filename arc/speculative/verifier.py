@@ -8,10 +8,10 @@ which token a seed gives.
 import torch
 from torch import Tensor
 
-from arc.cache.cache import Cache
-from arc.layers.collectives import as_the_first
-from arc.runner.drafters import Drafter
+from arc.cache.manager import Cache
+from arc.distributed.collectives import as_the_first
 from arc.runner.rows import Rows
+from arc.speculative.drafter import Drafter
 
 
 class Verifier:

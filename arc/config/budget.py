@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from arc.engine.setup import Setup
+from arc.config.machine import Setup
 from arc.types.footprint import Footprint
 from arc.types.model import ModelSpec
 from arc.types.stream import CacheType

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from arc.cache.batch import Batch
 from arc.layers.attention import Attention
 from arc.layers.linear import Head, tied_logits
-from arc.layers.model import CausalLM
 from arc.layers.norm import RMSNorm
 from arc.layers.rotary import rotary_turns
-from arc.types.decoder import DecoderConfig
+from arc.models.causal_lm import CausalLM
+from arc.models.config import DecoderConfig
 
 
 class DecoderLayer(nn.Module):

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from arc.engine.gpu import Gpu, NoGpu, usable_gpu
-from arc.engine.launch import Launch
-from arc.engine.options import EngineOptions
+from arc.config.options import EngineOptions
+from arc.distributed.launch import Launch
 from arc.plugins.discovery import all_families, all_flags, failures, foreign_flags
 from arc.plugins.family import Family
+from arc.system.gpu import Gpu, NoGpu, usable_gpu
 from arc.types.errors import UsageError
 from arc.types.model import ModelSpec
 from arc.types.ranks import Ranks

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from arc.engine.describe import describe, describe_share, saved_expert_bits, tailored
-from arc.engine.drafting import Drafting, choose_drafting
-from arc.engine.fit import Fit, gigabytes
-from arc.engine.options import DTYPE_BYTES, EngineOptions
-from arc.engine.setup import CacheChoice, Setup, choose_cache, resolve_setup, suit_model
+from arc.config.budget import Fit, gigabytes
+from arc.config.describe import describe, describe_share, saved_expert_bits, tailored
+from arc.config.drafting import Drafting, choose_drafting
+from arc.config.machine import CacheChoice, Setup, choose_cache, resolve_setup, suit_model
+from arc.config.options import DTYPE_BYTES, EngineOptions
 from arc.plugins.family import Family
 from arc.types.errors import ArcError, UsageError
 from arc.types.model import ModelSpec

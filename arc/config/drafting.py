@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from arc.engine.describe import describe, tailored
-from arc.engine.options import EngineOptions
+from arc.config.describe import describe, tailored
+from arc.config.options import EngineOptions
 from arc.plugins.family import Family
 from arc.types.errors import UsageError
 from arc.types.model import ModelSpec

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arc.cache.dense import DenseStore, Fp8Store
-from arc.cache.ring import RingStore
-from arc.cache.store import Store
-from arc.cache.turboquant import TurboQuantStore
-from arc.cache.vectors import VectorStore
+from arc.cache.stores.base import Store
+from arc.cache.stores.dense import DenseStore, Fp8Store
+from arc.cache.stores.ring import RingStore
+from arc.cache.stores.turboquant import TurboQuantStore
+from arc.cache.stores.vectors import VectorStore
 from arc.types.footprint import Footprint
 from arc.types.stream import Stream
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from arc.cache.batch import Batch
-from arc.cache.cache import Cache
+from arc.cache.manager import Cache
 from arc.cache.transfer import upload
 from arc.kernels.sampling.lookup import look_up
-from arc.layers.model import CausalLM
+from arc.models.causal_lm import CausalLM
 from arc.runner.rows import Rows
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from arc.engine.config import EngineConfig
-from arc.layers.model import CausalLM
+from arc.config.resolve import EngineConfig
+from arc.models.causal_lm import CausalLM
 from arc.plugins.family import Family
 from arc.weights.checkpoint import Checkpoint
 from arc.weights.load import fill_dummy, load_weights

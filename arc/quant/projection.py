@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from arc.kernels.gemm.weight_layout import Matrix, pack_codes, pack_scales
+from arc.quant.method import FORMS, Form
+from arc.quant.rotated import requantise
 from arc.types.ranks import Cut
 from arc.weights.load import Load, Source
-from arc.weights.packed import FORMS, Form
-from arc.weights.requantise import requantise
 from arc.weights.shard import StoredTensor
 
 _BY_WEIGHT_TYPE = {"F8_E4M3": FORMS["fp8"], "I8": FORMS["mxfp4"]}

@@ -1,4 +1,4 @@
-"""What the user asked of an engine. None means unset: `arc.engine.config` then chooses, and says why."""
+"""What the user asked of an engine. None means unset: `arc.config.resolve` then chooses, and says why."""
 
 from typing import Literal, get_args, get_type_hints
 

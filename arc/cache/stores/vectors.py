@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from arc.cache.stores.vector_formats import format_of
 from arc.cache.tokens import Tokens
-from arc.cache.vector_formats import format_of
 from arc.kernels.attention.heads import Writes
 from arc.kernels.put_rows import put_rows
 from arc.types.footprint import Footprint

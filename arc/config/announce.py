@@ -2,10 +2,10 @@
 
 import structlog
 
-from arc.engine.config import EngineConfig
-from arc.engine.fit import DEFAULT_CPU_CACHE_MB, DEFAULT_GPU_MEMORY_FRACTION, DEFAULT_MAX_SEQS, gigabytes
-from arc.engine.options import CACHE_SIZES, option_name
-from arc.engine.revision import revision
+from arc.config.budget import DEFAULT_CPU_CACHE_MB, DEFAULT_GPU_MEMORY_FRACTION, DEFAULT_MAX_SEQS, gigabytes
+from arc.config.options import CACHE_SIZES, option_name
+from arc.config.resolve import EngineConfig
+from arc.system.revision import revision
 from flags import show
 
 

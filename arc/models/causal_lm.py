@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from arc.cache.batch import Batch
 from arc.layers.experts import Experts
 from arc.layers.linear import Linear
+from arc.quant.method import FORMS
+from arc.quant.projection import Projection
 from arc.types.ranks import Cut
 from arc.weights.load import Load, check_headers
-from arc.weights.packed import FORMS
-from arc.weights.projection import Projection
 from arc.weights.shard import StoredTensor
 
 

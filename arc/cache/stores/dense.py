@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from arc.cache.store import Decodes, Prefills, Store
+from arc.cache.stores.base import Decodes, Prefills, Store
 from arc.kernels.attention import decode_dense
 from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
 from arc.kernels.attention.heads import Heads, Writes, finish_heads

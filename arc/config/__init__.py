@@ -1,0 +1,1 @@
+"""Options in; one resolved and announced configuration out. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Several ranks: starting them, their process groups, and their collectives."""
