@@ -16,8 +16,8 @@ from arc.config.announce import announce
 from arc.config.options import DEFAULT_MODEL, EngineOptions
 from arc.config.resolve import resolve
 from arc.plugins.discovery import find_flag
-from arc.server import wire
 from arc.server.job import Job
+from arc.server.openai import wire
 from arc.server.service import Service, load_codec
 from arc.system.logs import configure_logging
 from arc.types.errors import ArcError, RequestError, UsageError

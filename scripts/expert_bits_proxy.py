@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from arc.bench.hardware import cpu_name
-from arc.bench.quality.corpus import Corpus
-from arc.bench.quality.divergence import compare
+from arc.eval.corpus import Corpus
+from arc.eval.divergence import compare
 from arc.kernels.gemm.rotate_inputs import rotate_inputs_reference
 from arc.kernels.gemm.weight_layout import E2M1, Matrix, expand_reference, pack_codes, pack_scales, rotation
 from arc.quant.method import MXFP4_RUN

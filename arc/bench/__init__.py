@@ -1,1 +1,1 @@
-"""Load, verdicts, records and quality evaluation."""
+"""`arc bench`: what to measure, and the record of it."""

@@ -23,7 +23,7 @@ COMMANDS = {
 
 
 def load_command(name: str) -> click.Command:
-    command: click.Command = import_module(f"arc.cli.{name}").command
+    command: click.Command = import_module(f"arc.cli.commands.{name}").command
     command.name = name
     return command
 

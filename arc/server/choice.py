@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from arc.chat.parser import ReplyParser
 from arc.chat.reader import CallDelta
 from arc.chat.text import TextStream
-from arc.server import wire
+from arc.server.openai import wire
 from arc.types.request import LOGPROB_FLOOR, Logprob, Output, Request
 
 

@@ -8,9 +8,9 @@ from aiohttp import web
 from msgspec import json
 
 from arc.engine.client import EngineClient
-from arc.server.errors import ApiError
 from arc.server.job import Job
 from arc.server.metrics import Metrics, Timing
+from arc.server.openai.errors import ApiError
 from arc.types.errors import RequestError
 from arc.types.request import Output
 

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from arc.server import wire
 from arc.server.choice import Choice
+from arc.server.openai import wire
 from arc.types.errors import RequestError
 from arc.types.request import Output
 

@@ -13,10 +13,10 @@ from arc.chat.format import Conversation, ToolSyntax, ToolUse
 from arc.chat.grammar import reply_grammar
 from arc.chat.parser import ReplyParser, pending_reasoning
 from arc.config.resolve import EngineConfig
-from arc.server import wire
 from arc.server.choice import ChatChoice, Choice, TextChoice, Vocabulary
-from arc.server.conversation import plain_messages, response_schema, template_options, tool_use
 from arc.server.job import Job
+from arc.server.openai import wire
+from arc.server.openai.conversation import plain_messages, response_schema, template_options, tool_use
 from arc.types.errors import ArcError, RequestError
 from arc.types.request import Limits, Request, Sampling
 

@@ -85,7 +85,7 @@ def bench(arc, model, tmp_path):
 def fakes(monkeypatch):
     """Every arm gets a `FakeEngine`, and time is theirs, so each figure is known exactly."""
     sessions = FakeSessions(clock := Clock())
-    monkeypatch.setattr("arc.bench.run.open_session", sessions)
+    monkeypatch.setattr("arc.bench.driver.run.open_session", sessions)
     for name in ("load.clock", "target.clock", "target.time"):
-        monkeypatch.setattr(f"arc.bench.{name}", clock)
+        monkeypatch.setattr(f"arc.bench.driver.{name}", clock)
     return sessions

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from arc.bench.measure import measure
-from arc.bench.target import EngineTarget
+from arc.bench.driver.measure import measure
+from arc.bench.driver.target import EngineTarget
 from arc.config.resolve import resolve
 from arc.plugins.discovery import all_flags
 from arc.types.request import Limits, Output, Request

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from arc.bench.record import FORMAT, format_of, load
-from arc.bench.tables import MEASUREMENTS
+from arc.bench.report.docs import MEASUREMENTS
 from arc.cli import main
 from arc.plugins import discovery
 from flags import CORE_FLAGS, OVERLAP

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 from msgspec import structs
 
-from arc.bench.guards import VERDICTS, Void
+from arc.bench.driver.guards import VERDICTS, Void
 from arc.system.gpu import Gpu
 from arc.types.errors import RequestError
 from tests.bench.fakes import FakeEngine, FakeSession
@@ -176,7 +176,7 @@ def gpu(monkeypatch, fakes):
 
     card.name = "NVIDIA H100 80GB HBM3"
     monkeypatch.setattr("arc.config.machine.usable_gpu", usable_gpu)
-    monkeypatch.setattr("arc.bench.watch.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("arc.bench.driver.watch.SETTLE_SECONDS", 0)
     for name, function in {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,

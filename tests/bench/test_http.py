@@ -51,7 +51,7 @@ class MockServer:
 
 @pytest.fixture
 def server(model, monkeypatch):
-    monkeypatch.setattr("arc.bench.load.HTTP_STATUS_SECONDS", 0.005)
+    monkeypatch.setattr("arc.bench.driver.load.HTTP_STATUS_SECONDS", 0.005)
     mock, app, loop = MockServer(model), web.Application(), asyncio.new_event_loop()
     app.add_routes([web.get("/v1/arc/status", mock.status), web.post("/v1/completions", mock.completions)])
     runner = web.AppRunner(app, handler_cancellation=True)

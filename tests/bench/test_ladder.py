@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from arc.bench import record
-from arc.bench.ratios import interval
+from arc.bench.driver.ratios import interval
 from tests.bench.fakes import FakeEngine
 
 OFF, ON = ("--arm", "off: ARC_RAGGED_ADMISSION=0"), ("--arm", "on:")

@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 import pytest
 from msgspec import structs
 
-from arc.bench import record, tables
+from arc.bench import record
+from arc.bench.report import docs as tables
 from tests.bench.fakes import FakeEngine
 
 ROOT = Path(__file__).parents[2]

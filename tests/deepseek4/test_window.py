@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from arc.bench.guards import check_engagement
+from arc.bench.driver.guards import check_engagement
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
 from arc.engine.engine import Engine

@@ -138,7 +138,7 @@ def test_a_prompt_that_nearly_fills_a_packed_cache_is_scored_in_chunks(tiny_qwen
 def test_real_weights_keep_their_quality_after_a_hit_and_after_a_preemption(smollm2):
     from transformers import AutoTokenizer
 
-    text = files("arc.bench.quality").joinpath("default_text.txt").read_text("utf-8")
+    text = files("arc.eval").joinpath("default_text.txt").read_text("utf-8")
     tokens = AutoTokenizer.from_pretrained(smollm2)(text).input_ids
     windows, score_from = [tokens[:512], tokens[1500:2012]], 256
     plain = engine_for(smollm2)

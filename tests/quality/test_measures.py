@@ -5,10 +5,10 @@ from decimal import Decimal
 import pytest
 import torch
 
-from arc.bench.quality.corpus import Corpus
-from arc.bench.quality.divergence import compare
-from arc.bench.quality.gsm8k import final_number
-from arc.bench.quality.retrieval import repeat_trials
+from arc.eval.corpus import Corpus
+from arc.eval.divergence import compare
+from arc.eval.gsm8k import final_number
+from arc.eval.retrieval import repeat_trials
 from arc.types.errors import ArcError, UsageError
 
 

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from arc.server import wire
+from arc.server.openai import wire
 from tests.chat.tiny_tokenizer import BOS, EOS, TURN, ids, text_of
 from tests.server.harness import user
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from arc.bench.quality.corpus import Corpus, random_ids
-from arc.bench.quality.estimate import Estimate
-from arc.bench.quality.forcing import Advance, force
+from arc.eval.corpus import Corpus, random_ids
+from arc.eval.estimate import Estimate
+from arc.eval.forcing import Advance, force
 
 if TYPE_CHECKING:
     from arc.engine.engine import Engine

@@ -5,7 +5,7 @@ from collections import defaultdict
 from html import escape
 
 from arc.bench.record import Record
-from arc.bench.report import caption, simulation_notes
+from arc.bench.report.views import caption, simulation_notes
 
 Series = dict[str, list[tuple[float, float]]]
 

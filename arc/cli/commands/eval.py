@@ -117,9 +117,9 @@ def command(
         cache_types = cache_types or ["auto"]
     base = resolve(replace(options, pa_cache_type=None))
 
-    from arc.bench.quality.evaluate import evaluate, plan
-    from arc.bench.quality.record import Record, table
-    from arc.bench.quality.tasks import Gsm8kTask, TextTask
+    from arc.eval.evaluate import evaluate, plan
+    from arc.eval.record import Record, table
+    from arc.eval.tasks import Gsm8kTask, TextTask
 
     chosen: TextTask | Gsm8kTask
     if task == "gsm8k":

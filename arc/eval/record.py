@@ -3,10 +3,10 @@
 from msgspec import Struct
 
 from arc.bench.hardware import cpu_name
-from arc.bench.quality.divergence import Divergence
-from arc.bench.quality.gsm8k import Accuracy
-from arc.bench.quality.retrieval import Recall
 from arc.config.resolve import EngineConfig
+from arc.eval.divergence import Divergence
+from arc.eval.gsm8k import Accuracy
+from arc.eval.retrieval import Recall
 from arc.system.revision import revision
 from flags import FlagState
 

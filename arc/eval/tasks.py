@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 import structlog
 from torch import Tensor
 
-from arc.bench.quality import gsm8k
-from arc.bench.quality.corpus import DEFAULT_TEXT, DEFAULT_WINDOWS, Corpus
-from arc.bench.quality.divergence import compare, distributions
-from arc.bench.quality.forcing import Advance
-from arc.bench.quality.record import Result
-from arc.bench.quality.retrieval import Trial, pass_key_trials, recall, repeat_trials
-from arc.bench.quality.saved import load_logprobs, save_logprobs
 from arc.chat.codec import Codec
 from arc.config.resolve import EngineConfig
+from arc.eval import gsm8k
+from arc.eval.corpus import DEFAULT_TEXT, DEFAULT_WINDOWS, Corpus
+from arc.eval.divergence import compare, distributions
+from arc.eval.forcing import Advance
+from arc.eval.record import Result
+from arc.eval.retrieval import Trial, pass_key_trials, recall, repeat_trials
+from arc.eval.saved import load_logprobs, save_logprobs
 from arc.types.errors import UsageError
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from arc.chat.format import ChatFormat, ToolSyntax, ToolUse
-from arc.server import wire
+from arc.server.openai import wire
 from arc.types.errors import RequestError
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}

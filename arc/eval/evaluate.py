@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import structlog
 from msgspec.structs import replace
 
-from arc.bench.quality.record import Result
-from arc.bench.quality.tasks import Gsm8kTask, TextTask
 from arc.config.announce import announce
 from arc.config.machine import resolve_setup
 from arc.config.options import CACHE_SIZES, EngineOptions
 from arc.config.resolve import EngineConfig, resolve_model
 from arc.engine.engine import Engine
+from arc.eval.record import Result
+from arc.eval.tasks import Gsm8kTask, TextTask
 from arc.system.progress import progress_bar
 from arc.types.errors import UsageError
 from arc.types.stream import CACHE_TYPES

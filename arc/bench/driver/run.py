@@ -11,13 +11,13 @@ from msgspec import structs
 from arc.bench import flip, hardware
 from arc.bench.arms import Arm
 from arc.bench.cells import Cell
-from arc.bench.guards import Void
-from arc.bench.measure import blank
+from arc.bench.driver.guards import Void
+from arc.bench.driver.measure import blank
+from arc.bench.driver.ratios import against_control, merge_repeats
+from arc.bench.driver.sessions import Session, open_session
+from arc.bench.driver.watch import GpuWatch, watch_gpu
 from arc.bench.plan import Plan
-from arc.bench.ratios import against_control, merge_repeats
 from arc.bench.record import ArmRecord, Bandwidth, Record, Result
-from arc.bench.sessions import Session, open_session
-from arc.bench.watch import GpuWatch, watch_gpu
 from arc.config.resolve import EngineConfig
 from arc.system.progress import progress_bar
 from arc.system.revision import revision

@@ -11,14 +11,16 @@ from typing import Any, get_args
 import click
 from click.core import ParameterSource
 
-from arc.bench import cells, plan, record, report, tables
+from arc.bench import cells, plan, record
 from arc.bench.arms import Arm, Client, Transport, parse_arm
 from arc.bench.flip import flip_of
-from arc.bench.plot import plot
+from arc.bench.report import docs as tables
+from arc.bench.report import views as report
+from arc.bench.report.plot import plot
 from arc.bench.trace import read_trace
+from arc.cli.commands.serve import SECONDS
 from arc.cli.options import engine_options
 from arc.cli.output import check_outputs, is_stdout, print_table, warn
-from arc.cli.serve import SECONDS
 from arc.config.options import EngineOptions, option_name
 from arc.system.signals import stopping_as_interrupts
 from arc.types.errors import ArcError, UsageError
@@ -124,7 +126,7 @@ def command(
     ctx = click.get_current_context()
     if ctx.invoked_subcommand:
         return
-    from arc.bench.run import Run
+    from arc.bench.driver.run import Run
     from arc.system.logs import configure_logging
 
     configure_logging()

@@ -8,8 +8,8 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from arc.bench.guards import Void
-from arc.bench.target import Flight, clock
+from arc.bench.driver.guards import Void
+from arc.bench.driver.target import Flight, clock
 from arc.server.service import SAMPLING_DEFAULTS
 from arc.types.status import Status
 

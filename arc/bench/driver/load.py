@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Callable
 
 from arc.bench.cells import CLOSED_LOOP_ROUNDS, Task, arrivals
-from arc.bench.guards import Void
-from arc.bench.target import Flight, Target, clock
+from arc.bench.driver.guards import Void
+from arc.bench.driver.target import Flight, Target, clock
 from arc.types.status import Counters, Status
 
 HEARTBEAT_SECONDS = 1.0

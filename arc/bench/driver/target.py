@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from arc.bench.guards import Void
+from arc.bench.driver.guards import Void
 from arc.types.errors import RequestError
 from arc.types.request import Request
 from arc.types.status import Status

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
+from arc.cli.commands.plugins import describe_plugins
 from arc.cli.options import engine_options
 from arc.cli.output import print_json, print_table
-from arc.cli.plugins import describe_plugins
 from arc.config.budget import gigabytes, host_memory_bytes
 from arc.config.machine import packing_obstacle, resolve_setup
 from arc.config.options import EngineOptions

@@ -11,8 +11,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from arc.bench.quality.estimate import Estimate
-from arc.bench.quality.forcing import Advance, force
+from arc.eval.estimate import Estimate
+from arc.eval.forcing import Advance, force
 from arc.types.errors import ArcError
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 from arc.bench.arms import Arm, as_arguments
 from arc.bench.cells import Task
-from arc.bench.guards import Void
-from arc.bench.http import HttpTarget
-from arc.bench.measure import measure
+from arc.bench.driver.guards import Void
+from arc.bench.driver.http import HttpTarget
+from arc.bench.driver.measure import measure
 from arc.bench.plan import Plan
 from arc.bench.record import Result
 from arc.types.status import Status
@@ -43,7 +43,7 @@ class WorkerSession:
         self.pipe, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "arc.bench.worker", str(theirs.fileno())],
+                [sys.executable, "-m", "arc.bench.driver.worker", str(theirs.fileno())],
                 env=arm.environ,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

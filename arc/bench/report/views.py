@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from arc.bench.ratios import is_small
+from arc.bench.driver.ratios import is_small
 from arc.bench.record import Percentiles, Record, Result
 
 TRACE_TTFT_LIMIT_MS, TRACE_ITL_LIMIT_MS = 2000, 100

@@ -6,8 +6,8 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-from arc.bench.measure import measure
-from arc.bench.target import EngineTarget
+from arc.bench.driver.measure import measure
+from arc.bench.driver.target import EngineTarget
 from arc.config.announce import announce
 from arc.config.resolve import resolve
 from arc.system.logs import configure_logging

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from arc.bench import guards
 from arc.bench.cells import Task
-from arc.bench.load import Load
+from arc.bench.driver import guards
+from arc.bench.driver.load import Load
+from arc.bench.driver.target import Target
 from arc.bench.record import Percentiles, Result
-from arc.bench.target import Target
 from arc.config.options import DTYPE_BYTES
 from arc.engine.telemetry import difference, summarise
 from arc.types.status import Counters, Status

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from arc.bench import report
 from arc.bench.cells import Cell
-from arc.bench.plot import plot
 from arc.bench.record import Record, Result, format_of, load, read_json
+from arc.bench.report import views as report
+from arc.bench.report.plot import plot
 from arc.types.errors import ArcError
 
 MEASUREMENTS = Path("docs/measurements")
@@ -105,7 +105,7 @@ def outdated(root: Path) -> dict[Path, str]:
 
 
 def _quality(path: Path) -> report.Table:
-    from arc.bench.quality import record as quality  # it imports torch
+    from arc.eval import record as quality  # it imports torch
 
     record = read_json(path, quality.Record)
     if not record.complete:

@@ -5,8 +5,8 @@ import statistics
 
 from msgspec import structs
 
-from arc.bench.guards import Void, check_against_control
-from arc.bench.measure import digest
+from arc.bench.driver.guards import Void, check_against_control
+from arc.bench.driver.measure import digest
 from arc.bench.record import ArmRecord, Result
 
 RESOLUTION = 0.1  # a smaller effect may be drift, or the doing of the cell before

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from arc.bench.guards import Void
+from arc.bench.driver.guards import Void
 from arc.system.gpu import Gpu, nvml
 
 # Above what a driver and a desktop hold, and below what a model does.

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from arc.bench.quality.estimate import Estimate
-from arc.bench.quality.forcing import Advance, run
 from arc.chat.codec import Codec
 from arc.chat.format import Conversation
+from arc.eval.estimate import Estimate
+from arc.eval.forcing import Advance, run
 from arc.system.textfile import numbered_lines, read_text
 from arc.types.errors import UsageError
 from arc.types.request import Request

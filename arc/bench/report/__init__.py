@@ -1,0 +1,1 @@
+"""Views of a record: tables, plots, and the manual's results pages."""
