@@ -19,7 +19,14 @@ from arc.bench.hardware import cpu_name
 from arc.eval.corpus import Corpus
 from arc.eval.divergence import compare
 from arc.kernels.gemm.rotate_inputs import rotate_inputs_reference
-from arc.kernels.gemm.weight_layout import E2M1, Matrix, expand_reference, pack_codes, pack_scales, rotation
+from arc.kernels.gemm.weight_layout import (
+    E2M1,
+    Matrix,
+    dequantise_reference,
+    pack_codes,
+    pack_scales,
+    rotation,
+)
 from arc.quant.method import MXFP4_RUN
 from arc.quant.rotated import requantise
 from arc.system.revision import revision
@@ -46,7 +53,9 @@ def in_groups(rounding: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def through_bits(bits: int, weight: Tensor) -> Tensor:
     codes, scales = requantise(weight, bits)
-    return expand_reference(Matrix(pack_codes(codes, bits), pack_scales(scales), ROTATED[bits]), weight.dtype)
+    return dequantise_reference(
+        Matrix(pack_codes(codes, bits), pack_scales(scales), ROTATED[bits]), weight.dtype
+    )
 
 
 def through_int8(x: Tensor) -> Tensor:

@@ -6,14 +6,14 @@ from torch import Tensor
 from arc.types.ranks import Ranks
 
 
-def sum_over(ranks: Ranks, x: Tensor) -> Tensor:
+def all_reduce_sum(ranks: Ranks, x: Tensor) -> Tensor:
     """In place."""
     if ranks.joined:
         dist.all_reduce(x)
     return x
 
 
-def join_columns(ranks: Ranks, x: Tensor) -> Tensor:
+def all_gather_columns(ranks: Ranks, x: Tensor) -> Tensor:
     """Each rank's [tokens, n], side by side."""
     if not ranks.joined:
         return x
@@ -22,7 +22,7 @@ def join_columns(ranks: Ranks, x: Tensor) -> Tensor:
     return stacked.view(ranks.count, *x.shape).transpose(0, 1).flatten(1)
 
 
-def as_the_first(ranks: Ranks, x: Tensor) -> Tensor:
+def broadcast_from_rank0(ranks: Ranks, x: Tensor) -> Tensor:
     """Overwrites `x` with the first rank's, so that no rounding or chance can set the ranks apart."""
     if ranks.joined:
         dist.broadcast(x, 0)

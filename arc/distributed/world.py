@@ -44,7 +44,7 @@ def connect(launch: Launch) -> dist.Store:
     return _own_keys(store, launch)
 
 
-class Team:
+class World:
     """While it stands, losing a rank ends this process with status 1: no step can finish without it."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Team:
         atexit.register(self.abandon)
 
     @classmethod
-    def lead(cls, launch: Launch | None, count: int, device: str, brief: bytes) -> "Team":
+    def lead(cls, launch: Launch | None, count: int, device: str, brief: bytes) -> "World":
         """Without a `launch` it starts the other ranks. Each reads `brief` from the store."""
         if launch and launch.rank:
             raise ArcError("under torchrun only arc serve can run as a rank other than the first")
@@ -102,7 +102,7 @@ class Team:
             self._leaving.set()
         return bytes(frame[4:end])
 
-    def least(self, value: int = 0) -> int:
+    def all_reduce_min(self, value: int = 0) -> int:
         """Waits for every rank."""
         values = torch.tensor([value], device="cpu")
         dist.all_reduce(values, dist.ReduceOp.MIN, self._orders)

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from arc.config.resolve import EngineConfig
-from arc.distributed.world import Team
+from arc.distributed.world import World
 from arc.engine.grammar import Grammars
 from arc.engine.orders import brief, encode_step
 from arc.engine.startup import start
@@ -31,16 +31,16 @@ class Engine:
     def __init__(self, config: EngineConfig, model: CausalLM | None = None) -> None:
         """Loads the model, unless another engine's is given, and is ready when it returns."""
         self.config = config
-        self._team = None
+        self._world = None
         if config.ranks.joined:
-            self._team = Team.lead(config.launch, config.ranks.count, config.device, brief(config))
-        self._explaining_loss = self._team.explaining_loss if self._team else nullcontext
+            self._world = World.lead(config.launch, config.ranks.count, config.device, brief(config))
+        self._explaining_loss = self._world.explaining_loss if self._world else nullcontext
         try:
             with self._explaining_loss():
-                self.runner, self.scheduler, self._cache_status = start(config, model, self._team)
+                self.runner, self.scheduler, self._cache_status = start(config, model, self._world)
         except BaseException:
-            if self._team:
-                self._team.abandon()
+            if self._world:
+                self._world.abandon()
             raise
         self.model, self.limits = self.runner.model, self.scheduler.limits
         self._grammars = Grammars(config.checkpoint, self.limits)
@@ -76,7 +76,7 @@ class Engine:
 
     def step(self) -> list[Output]:
         """Launches the next step, then reads the one before it, so the device never waits for the host."""
-        if not self._team:
+        if not self._world:
             return self._step()
         if self._launching:
             raise ArcError("a step failed midway, which has left the ranks out of step")
@@ -133,8 +133,8 @@ class Engine:
     def close(self) -> None:
         """Frees the cache and the graphs, and ends any other ranks. The model stays, for another engine."""
         self._grammars.close()
-        if self._team and self._launching:  # the ranks are out of step, and any wait might never end
-            self._team.abandon()
+        if self._world and self._launching:  # the ranks are out of step, and any wait might never end
+            self._world.abandon()
             return
         if self._in_flight:
             self._in_flight[1].wait()
@@ -144,10 +144,10 @@ class Engine:
             gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()
-        if self._team:
+        if self._world:
             with self._explaining_loss():
-                self._team.order()
-            self._team.disband()
+                self._world.order()
+            self._world.disband()
 
     def _launch(self, step: Step) -> Readback:
         masks = self._grammars.masks
@@ -155,8 +155,8 @@ class Engine:
             step.ring_bounds = self._ring_bounds(step)
         self._launching = True
         with self._explaining_loss():
-            if self._team:
-                self._team.order(encode_step(step))
+            if self._world:
+                self._world.order(encode_step(step))
             readback = self.runner.launch(step, masks)
         self._launching = False
         if step.segments:
@@ -171,7 +171,8 @@ class Engine:
     def _ring_bounds(self, step: Step) -> list[tuple[int, int]]:
         """The host knows only bounds on the lengths that rows have before and after the step."""
         bounds = [
-            (min(s.scheduled, len(s.tokens) - 1), s.scheduled + s.unsure) for s in self.scheduler.running
+            (min(s.scheduled, len(s.tokens) - 1), s.scheduled + s.inflight_drafts)
+            for s in self.scheduler.running
         ]
         return bounds + [(segment.start, segment.start) for segment in step.segments]
 

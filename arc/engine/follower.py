@@ -35,28 +35,28 @@ def follow(launch: Launch, asked: EngineOptions | None = None) -> NoReturn:
 
 
 def _follow(launch: Launch, asked: EngineOptions | None) -> None:
-    from arc.distributed.world import Team, connect
+    from arc.distributed.world import World, connect
     from arc.engine.startup import start
 
     store = connect(launch)
     brief = msgspec.msgpack.decode(store.get("brief"), type=Brief)
     configure_logging(brief.json_logs, logging.WARNING)
     store.add("arrived", 1)
-    team = Team(launch, store, brief.device, [])
+    world = World(launch, store, brief.device, [])
     if brief.revision != revision():
         raise ArcError(f"this rank runs Arc {revision()}, and the first runs {brief.revision}")
     for field, value in msgspec.structs.asdict(asked).items() if asked else ():
         if value != (first := getattr(brief.options, field)) and field != "file_flags":
             raise ArcError(f"{option_name(field)} is {value} here, and {first} on the first rank")
     options = msgspec.structs.replace(brief.options, device=brief.device, max_seqs=brief.max_seqs)
-    with team.explaining_loss():
-        runner, steps = start(resolve(options, os.environ | brief.flags), None, team)[0], StepDecoder()
-        while message := team.order():
+    with world.explaining_loss():
+        runner, steps = start(resolve(options, os.environ | brief.flags), None, world)[0], StepDecoder()
+        while message := world.order():
             runner.launch(steps.decode(message), {})
     del runner
     gc.unfreeze()
     gc.collect()
-    team.disband()
+    world.disband()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from arc.cache.manager import Cache
 from arc.config.budget import DEFAULT_GPU_MEMORY_FRACTION
 from arc.config.resolve import EngineConfig
-from arc.distributed.world import Team
+from arc.distributed.world import World
 from arc.engine.sizing import size_groups
 from arc.models.causal_lm import CausalLM
 from arc.models.loading import load_model
@@ -36,7 +36,7 @@ log = structlog.get_logger()
 
 @torch.inference_mode()
 def start(
-    config: EngineConfig, model: CausalLM | None, team: Team | None
+    config: EngineConfig, model: CausalLM | None, world: World | None
 ) -> tuple[Runner, Scheduler, CacheStatus]:
     """Every rank runs all of this, so that their collectives match."""
     drafting, policy = config.drafting, _policy(config)
@@ -46,14 +46,14 @@ def start(
         with_mtp = drafting is not None and drafting.kind == "mtp"
         model = model or load_model(config, config.family, config.own_checkpoint, with_mtp)
         draft_model = load_model(config, *drafting.source) if drafting and drafting.source else None
-        if team:
-            team.least()
+        if world:
+            world.all_reduce_min()
     with _phase("warm-up"):
         runner = _runner(config, model, draft_model, policy.scratch_tokens, depth.overshoot)
         gpu_bytes = _measure_room(config, runner, depths) if config.gpu else None
     with _phase("cache"):
-        if team and gpu_bytes is not None:
-            gpu_bytes = team.least(gpu_bytes)  # one page table serves all the ranks
+        if world and gpu_bytes is not None:
+            gpu_bytes = world.all_reduce_min(gpu_bytes)  # one page table serves all the ranks
         groups, max_seq_len = size_groups(config, runner.cache.windows, gpu_bytes, depth.overshoot)
         runner.cache.allocate([group.pool.total for group in groups])
     if config.flags[CUDA_GRAPHS]:

@@ -45,21 +45,21 @@ def is_hopper() -> bool:
 def dependent_launch() -> bool:
     """Whether a kernel can start while the one before it still runs, which hides its launch.
 
-    A kernel launched this way must call `await_inputs` in every program, before it writes anything or
-    reads what its predecessor wrote. It may call `release_next` only after that, so that all that is
+    A kernel launched this way must call `pdl_wait` in every program, before it writes anything or
+    reads what its predecessor wrote. It may call `pdl_launch_dependents` only after that, so that all that is
     older than a kernel's predecessor, such as a step's plan, can be read before waiting.
     """
     return bool(cuda_capability_geq(9, 0))
 
 
 @triton.jit
-def await_inputs() -> None:
+def pdl_wait() -> None:
     if cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
-def release_next() -> None:
+def pdl_launch_dependents() -> None:
     if cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_launch_dependents()
 
@@ -73,7 +73,7 @@ def in_order(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def prefetch(Lines: tl.tensor) -> None:
-    """Starts weights on their way to L2, for use before `await_inputs`: they never depend on a kernel."""
+    """Starts weights on their way to L2, for use before `pdl_wait`: they never depend on a kernel."""
     if cuda_capability_geq(9, 0):
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [Lines], tl.int32, False, 1

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -29,8 +29,8 @@ def _add_rms_norm(
     channel = tl.arange(0, triton.next_power_of_2(WIDTH))
     live, at = channel < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + channel
     weight = tl.load(Weight + channel, live).to(tl.float32)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     x = tl.load(X + at, live, 0.0)
     if Residual is not None:
         x = (x.to(tl.float32) + tl.load(Residual + at, live, 0.0).to(tl.float32)).to(x.dtype)

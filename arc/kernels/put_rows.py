@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.attention.heads import Writes
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 
 
 def put_rows_reference(rows: Tensor, first: Writes, second: Writes | None = None) -> None:
@@ -19,8 +19,8 @@ def _put_rows(
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     index, channel = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     row, slot = tl.load(Rows + index * WIDTH + channel, channel < WIDTH), tl.load(FirstSlots + index)
     tl.store(First + slot * WIDTH + channel, row, (channel < WIDTH) & (slot >= 0))
     if Second is not None:

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from arc.cache.batch import Batch
 from arc.cache.readers import Readers
 from arc.kernels.attention.heads import Heads
-from arc.kernels.gemm.weight_codes import expand
-from arc.layers.linear import SplitInputs, SplitOutputs
+from arc.kernels.gemm.weight_codes import dequantise
+from arc.layers.linear import ColumnParallelLinear, RowParallelLinear
 from arc.layers.norm import RMSNorm
-from arc.types.packing import Packing
+from arc.types.packing import QuantFormat
 from arc.types.ranks import ALONE, Ranks
 from arc.types.stream import Stream
 
@@ -29,7 +29,7 @@ class Attention(nn.Module):
         layer: int,
         bias: bool = False,
         head_norm_eps: float | None = None,
-        packing: Packing | None = None,
+        packing: QuantFormat | None = None,
         *,
         output_bias: bool | None = None,  # by default, as `bias`
         scale: float | None = None,  # of the scores; by default, 1 / sqrt(head size)
@@ -43,8 +43,8 @@ class Attention(nn.Module):
         queries, keys = stream.query_heads * stream.head_dim, stream.kv_heads * stream.head_dim
         parts = {"q_proj": queries} | ({} if queries_only else {"k_proj": keys, "v_proj": keys})
         splits = dict.fromkeys(parts, ranks.at_most(stream.kv_heads)) | {"q_proj": ranks}
-        self.qkv_proj = SplitOutputs(hidden, parts, bias, packing, splits)
-        self.o_proj = SplitInputs(
+        self.qkv_proj = ColumnParallelLinear(hidden, parts, bias, packing, splits)
+        self.o_proj = RowParallelLinear(
             queries, hidden, bias if output_bias is None else output_bias, packing, ranks
         )
         self.q_norm = None if head_norm_eps is None else RMSNorm(stream.head_dim, head_norm_eps)
@@ -52,10 +52,10 @@ class Attention(nn.Module):
             None if head_norm_eps is None or queries_only else RMSNorm(stream.head_dim, head_norm_eps)
         )
 
-    def forward(self, x: Tensor, turns: Tensor, batch: Batch | Readers) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Tensor, batch: Batch | Readers) -> Tensor:
         qkv = self.qkv_proj(x).unflatten(1, (-1, self.stream.head_dim))
         query_norm, key_norm = (norm.weight if norm else None for norm in (self.q_norm, self.k_norm))
-        heads = Heads(qkv, turns, query_norm, key_norm, *self._finish)
+        heads = Heads(qkv, cos_sin, query_norm, key_norm, *self._finish)
         return self.o_proj(batch.attend(self.layer, heads, self.scale).flatten(1))
 
     def key_balance(self, input_gain: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class Attention(nn.Module):
         input as white noise times `input_gain`.
         """
         heads, kv_heads, dim = self.stream.query_heads, self.stream.kv_heads, self.stream.head_dim
-        energy = (expand(self.qkv_proj.matrix, torch.float32) * input_gain).square().sum(1)
+        energy = (dequantise(self.qkv_proj.matrix, torch.float32) * input_gain).square().sum(1)
         if self.qkv_proj.bias is not None:
             energy += self.qkv_proj.bias.float().square()
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from arc.distributed.collectives import sum_over
+from arc.distributed.collectives import all_reduce_sum
 from arc.kernels.moe.experts import Mixture, run_experts
 from arc.layers.linear import Linear
-from arc.types.packing import Packing
+from arc.types.packing import QuantFormat
 from arc.types.ranks import ALONE, Ranks
 
 
@@ -23,7 +23,7 @@ class Experts(nn.Module):
         hidden: int,
         width: int,
         limit: float | None = None,
-        packing: Packing | None = None,
+        packing: QuantFormat | None = None,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         ranks: Ranks = ALONE,
     ) -> None:
@@ -49,7 +49,7 @@ class Experts(nn.Module):
                 len(self.held)
             )
         mixture = Mixture(self.gate_up.matrix, self.down.matrix, self.limit, self.used, self.ranks.count)
-        return sum_over(self.ranks, run_experts(x, chosen, weights, mixture, plus))
+        return all_reduce_sum(self.ranks, run_experts(x, chosen, weights, mixture, plus))
 
 
 def track_use(model: nn.Module) -> Tensor | None:

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from arc.distributed.collectives import join_columns, sum_over
+from arc.distributed.collectives import all_gather_columns, all_reduce_sum
 from arc.kernels.gemm.linear import linear, silu_gate
 from arc.kernels.gemm.narrow_linear import is_narrow, narrow_linear
-from arc.kernels.gemm.quant_linear import packed_linear
+from arc.kernels.gemm.quant_linear import quant_linear
 from arc.kernels.gemm.weight_layout import Matrix
 from arc.quant.method import FORMS
 from arc.quant.projection import Projection
-from arc.types.packing import Packing
+from arc.types.packing import QuantFormat
 from arc.types.ranks import ALONE, Cut, Ranks
 
 Outputs = int | Mapping[str, int]
@@ -24,7 +24,7 @@ class Linear(nn.Module):
     """Given named `outputs`, it stacks those siblings of a checkpoint and computes them in one product."""
 
     def __init__(
-        self, inputs: int, outputs: Outputs, bias: bool = False, packing: Packing | None = None
+        self, inputs: int, outputs: Outputs, bias: bool = False, packing: QuantFormat | None = None
     ) -> None:
         super().__init__()
         self.parts = {"": outputs} if isinstance(outputs, int) else dict(outputs)
@@ -33,7 +33,7 @@ class Linear(nn.Module):
         self.hold(packing)
         self.bias = nn.Parameter(torch.empty(self.rows)) if bias else None
 
-    def hold(self, packing: Packing | None) -> None:
+    def hold(self, packing: QuantFormat | None) -> None:
         """Makes an empty matrix of this format."""
         self.packing, shape = packing, (self.rows, self.inputs)
         weight, scales, _ = FORMS[packing].empty(*shape) if packing else Matrix(torch.empty(shape))
@@ -45,14 +45,14 @@ class Linear(nn.Module):
         return Matrix(self.weight, self.scales, self.packing)
 
     def forward(self, x: Tensor, gated: bool = False) -> Tensor:
-        return self._product(x, self.bias, gated)
+        return self._gemm(x, self.bias, gated)
 
-    def _product(self, x: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
+    def _gemm(self, x: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
         if bias is not None:
-            y = packed_linear(x, self.matrix) + bias if self.packing else F.linear(x, self.weight, bias)
+            y = quant_linear(x, self.matrix) + bias if self.packing else F.linear(x, self.weight, bias)
             return silu_gate(y) if gated else y
         if self.packing:
-            return packed_linear(x, self.matrix, gated)
+            return quant_linear(x, self.matrix, gated)
         if is_narrow(self.weight) and not gated:
             return narrow_linear(x, self.weight)
         return linear(x, self.weight, gated)
@@ -74,7 +74,7 @@ def _tensor_name(stored_name: Callable[[str], str], projection: str, suffix: str
     return stored_name(f"{projection}.{suffix}")
 
 
-class SplitOutputs(Linear):
+class ColumnParallelLinear(Linear):
     """Each rank computes its own span of every part's outputs. `ranks` may differ by part."""
 
     def __init__(
@@ -82,7 +82,7 @@ class SplitOutputs(Linear):
         inputs: int,
         outputs: Outputs,
         bias: bool = False,
-        packing: Packing | None = None,
+        packing: QuantFormat | None = None,
         ranks: Ranks | Mapping[str, Ranks] = ALONE,
     ) -> None:
         parts = {"": outputs} if isinstance(outputs, int) else outputs
@@ -93,29 +93,29 @@ class SplitOutputs(Linear):
         self.part_cuts = cuts
 
 
-class SplitInputs(Linear):
-    """Each rank takes its own span of the inputs, as `SplitOutputs` gives them, and all get the result."""
+class RowParallelLinear(Linear):
+    """Each rank multiplies its own span of the inputs, and all get the sum."""
 
     def __init__(
         self,
         inputs: int,
         outputs: int,
         bias: bool = False,
-        packing: Packing | None = None,
+        packing: QuantFormat | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
         super().__init__(ranks.share(inputs), outputs, bias, packing)
         self.ranks, self.part_cuts = ranks, {"": Cut(1, ranks)}
 
     def forward(self, x: Tensor, gated: bool = False) -> Tensor:
-        return sum_over(self.ranks, self.term(x))
+        return all_reduce_sum(self.ranks, self.term(x))
 
     def term(self, x: Tensor) -> Tensor:
         """This rank's term of the sum."""
-        return self._product(x, None if self.ranks.index else self.bias)
+        return self._gemm(x, None if self.ranks.index else self.bias)
 
 
-class Head(SplitOutputs):
+class Head(ColumnParallelLinear):
     """Hidden states to the logits of the whole vocabulary."""
 
     def __init__(self, hidden: int, vocab_size: int, ranks: Ranks = ALONE) -> None:
@@ -123,13 +123,13 @@ class Head(SplitOutputs):
         self.ranks = ranks.dividing(vocab_size)
 
     def forward(self, x: Tensor, gated: bool = False) -> Tensor:
-        return join_columns(self.ranks, super().forward(x))
+        return all_gather_columns(self.ranks, super().forward(x))
 
 
 def tied_logits(hidden: Tensor, embeddings: Tensor, ranks: Ranks) -> Tensor:
     """As a `Head` whose weight is the embedding table, which every rank holds whole."""
     ranks = ranks.dividing(len(embeddings))
-    return join_columns(ranks, linear(hidden, embeddings[ranks.span(len(embeddings))]))
+    return all_gather_columns(ranks, linear(hidden, embeddings[ranks.span(len(embeddings))]))
 
 
 class GatedMLP(nn.Module):
@@ -138,12 +138,14 @@ class GatedMLP(nn.Module):
         hidden: int,
         width: int,
         bias: bool = False,
-        packing: Packing | None = None,
+        packing: QuantFormat | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
         super().__init__()
-        self.gate_up_proj = SplitOutputs(hidden, {"gate_proj": width, "up_proj": width}, bias, packing, ranks)
-        self.down_proj = SplitInputs(width, hidden, bias, packing, ranks)
+        self.gate_up_proj = ColumnParallelLinear(
+            hidden, {"gate_proj": width, "up_proj": width}, bias, packing, ranks
+        )
+        self.down_proj = RowParallelLinear(width, hidden, bias, packing, ranks)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gate_up_proj(x, gated=True))

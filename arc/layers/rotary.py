@@ -9,7 +9,7 @@ from torch import Tensor
 from arc.models.config import Rope
 
 
-def rotary_turns(positions: Tensor, rope: Rope, dim: int) -> Tensor:
+def rotary_cos_sin(positions: Tensor, rope: Rope, dim: int) -> Tensor:
     """The cosine and sine [tokens, dim / 2, 2] of each token's angles, once a step for all layers."""
     frequencies, radius = _constants(rope, dim, positions.device)
     return torch.view_as_real(torch.polar(radius, positions[:, None] * frequencies))

@@ -8,7 +8,7 @@ import msgspec
 
 from arc.types.errors import ArcError
 from arc.types.model import ModelSpec, Routing, Weights
-from arc.types.packing import BLOCK, EXPERTS_KEY, Packing, Requantised, read_packing
+from arc.types.packing import BLOCK, EXPERTS_KEY, QuantFormat, Requantised, read_packing
 from arc.types.ranks import ALONE, RANKS_KEY, Ranks, rank_counts
 from arc.types.stream import Stream
 
@@ -55,7 +55,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
     tie_word_embeddings: bool = False
-    packing: Packing | None = None
+    packing: QuantFormat | None = None
     requantised: Requantised | None = msgspec.field(default=None, name=EXPERTS_KEY)
     ranks: Ranks = msgspec.field(default=ALONE, name=RANKS_KEY)
 
@@ -85,10 +85,10 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     def mlps(self) -> list[Mlp]:
         return [self.mlp(layer) for layer in range(self.num_hidden_layers)]
 
-    def mlp_packing(self, mlp: Mlp) -> Packing | None:
+    def mlp_packing(self, mlp: Mlp) -> QuantFormat | None:
         return self.requantised.packing if self.requantised and mlp.experts > 1 else self.packing
 
-    def widths(self, ranks: int) -> list[tuple[Packing | None, list[int]]]:
+    def widths(self, ranks: int) -> list[tuple[QuantFormat | None, list[int]]]:
         """Every side of the projections that one of so many ranks holds, with their formats."""
         heads = (self.num_attention_heads // ranks, max(1, self.num_key_value_heads // ranks))
         return [

@@ -9,7 +9,7 @@ from arc.cache.batch import Batch
 from arc.layers.attention import Attention
 from arc.layers.linear import Head, tied_logits
 from arc.layers.norm import RMSNorm
-from arc.layers.rotary import rotary_turns
+from arc.layers.rotary import rotary_cos_sin
 from arc.models.causal_lm import CausalLM
 from arc.models.config import DecoderConfig
 
@@ -23,10 +23,10 @@ class DecoderLayer(nn.Module):
         self.mlp = mlp
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, turns: Tensor, batch: Batch
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)
-        x = self.self_attn(x, turns, batch)
+        x = self.self_attn(x, cos_sin, batch)
         x, residual = self.post_attention_layernorm(x, residual)
         return self.mlp(x), residual
 
@@ -44,9 +44,9 @@ class Decoder(CausalLM):
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x, residual = self.embed_tokens(tokens), None
-        turns = rotary_turns(batch.positions, self.config.rope, self.config.head_dim)
+        cos_sin = rotary_cos_sin(batch.positions, self.config.rope, self.config.head_dim)
         for layer in self.layers:
-            x, residual = layer(x, residual, turns, batch)
+            x, residual = layer(x, residual, cos_sin, batch)
         return self.norm(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from arc.kernels.gemm.weight_codes import expand
+from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix, e2m1_values, pack_codes, pack_scales, powers_of_two
 from arc.kernels.kv_quant.page_format import from_planes, levels_of, regroup
-from arc.types.packing import BITS, BLOCK, Packing
+from arc.types.packing import BITS, BLOCK, QuantFormat
 from arc.weights.load import Source
 
 MXFP4_RUN = 32  # inputs that share a scale
@@ -20,7 +20,7 @@ class Form(ABC):
 
     transposed = False  # the stored tensors have the inputs' axis first
 
-    def __init__(self, packing: Packing) -> None:
+    def __init__(self, packing: QuantFormat) -> None:
         self.packing, self.bits = packing, BITS[packing]
 
     @abstractmethod
@@ -33,7 +33,7 @@ class Form(ABC):
 
     def values(self, first: Tensor, second: Tensor, /, *more: Tensor) -> Tensor:
         """The float32 matrix that they stand for."""
-        return expand(Matrix(*self.pack(first, second, *more), self.packing), torch.float32)
+        return dequantise(Matrix(*self.pack(first, second, *more), self.packing), torch.float32)
 
     def empty(self, rows: int, inputs: int) -> Matrix:
         words = torch.empty(rows // 16, inputs // BLOCK, 64 * self.bits, dtype=torch.int32)
@@ -137,7 +137,7 @@ class Rotated(Form):
         scales.fill_(size / levels_of(torch.arange(2**self.bits), self.bits).square().mean().sqrt().item())
 
 
-FORMS: dict[Packing, Form] = {
+FORMS: dict[QuantFormat, Form] = {
     form.packing: form
     for form in (BlockFp8("fp8"), Awq("awq"), Mxfp4("mxfp4"), Rotated("rotated3"), Rotated("rotated2"))
 }

@@ -7,7 +7,7 @@ from torch import Tensor
 from arc.cache.manager import Cache
 from arc.cache.stores.base import Decodes
 from arc.cache.transfer import upload
-from arc.distributed.collectives import as_the_first
+from arc.distributed.collectives import broadcast_from_rank0
 from arc.kernels.sampling.sample import sample
 from arc.types.ranks import ALONE, Ranks
 from arc.types.step import Step
@@ -41,7 +41,9 @@ class Rows:
 
     def draw(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """The token that each row's settings and seed give at that position."""
-        return as_the_first(self.ranks, sample(logits, rows, self.settings, self.seeds, positions).int())
+        return broadcast_from_rank0(
+            self.ranks, sample(logits, rows, self.settings, self.seeds, positions).int()
+        )
 
     def apply(self, step: Step, cache: Cache) -> None:
         """Copies only what the step changes: new requests and new pages."""

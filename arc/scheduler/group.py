@@ -7,7 +7,7 @@ from arc.scheduler.pages import PagePool
 
 
 @dataclass
-class Holding:
+class BlockTable:
     """One sequence's pages in one group, by their column in its row of the page table."""
 
     pages: dict[int, int] = field(default_factory=dict)
@@ -50,40 +50,40 @@ class Group:
                     counts.add(count)
         return counts
 
-    def cached(self, keys: Sequence[bytes]) -> Holding:
+    def cached(self, keys: Sequence[bytes]) -> BlockTable:
         """What a sequence that resumes after these pages would share."""
         if not keys:
-            return Holding()
+            return BlockTable()
         kept, end = self.first_visible(len(keys) * self.page_size), self.head_pages + len(keys)
         columns = [*range(self.head_pages), *range(self.head_pages + kept, end)]
-        return Holding(
+        return BlockTable(
             {column: self.pool.index[self._key(keys, column)] for column in columns}, end, kept, len(keys)
         )
 
-    def grow(self, holding: Holding, tokens: int) -> dict[int, int]:
-        columns = range(holding.end, self.columns(tokens))
+    def grow(self, block_table: BlockTable, tokens: int) -> dict[int, int]:
+        columns = range(block_table.end, self.columns(tokens))
         added = dict(zip(columns, self.pool.take(len(columns)), strict=True))
-        holding.pages |= added
-        holding.end += len(added)
+        block_table.pages |= added
+        block_table.end += len(added)
         return added
 
-    def slide(self, holding: Holding, position: int) -> None:
-        while holding.kept < self.first_visible(position):
-            self.pool.release(holding.pages.pop(self.head_pages + holding.kept))
-            holding.kept += 1
+    def slide(self, block_table: BlockTable, position: int) -> None:
+        while block_table.kept < self.first_visible(position):
+            self.pool.release(block_table.pages.pop(self.head_pages + block_table.kept))
+            block_table.kept += 1
 
-    def publish(self, holding: Holding, keys: Sequence[bytes], full: int) -> None:
+    def publish(self, block_table: BlockTable, keys: Sequence[bytes], full: int) -> None:
         """Indexes the sequence's first `full` pages."""
         for column in range(
-            holding.published and self.head_pages + holding.published, self.head_pages + full
+            block_table.published and self.head_pages + block_table.published, self.head_pages + full
         ):
-            if column in holding.pages:
-                self.pool.publish(holding.pages[column], self._key(keys, column))
-        holding.published = full
+            if column in block_table.pages:
+                self.pool.publish(block_table.pages[column], self._key(keys, column))
+        block_table.published = full
 
-    def release(self, holding: Holding) -> None:
+    def release(self, block_table: BlockTable) -> None:
         # Last page first, so that a prefix is evicted from its end and what remains can still be hit.
-        for page in reversed(holding.pages.values()):
+        for page in reversed(block_table.pages.values()):
             self.pool.release(page)
 
     def _key(self, keys: Sequence[bytes], column: int) -> bytes:

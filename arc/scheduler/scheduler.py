@@ -92,7 +92,7 @@ class Scheduler:
         if (
             self._unprefilled
             and not self.paused
-            and not any(sequence.unread for sequence in self.sequences.values())
+            and not any(sequence.inflight_tokens for sequence in self.sequences.values())
         ):
             self._unprefilled.clear()  # the rest of a cohort does not fit until its first members finish
         return None
@@ -118,7 +118,7 @@ class Scheduler:
         return outputs
 
     def _count_drafts(self, sequence: Sequence, step: Step, accepted: int) -> None:
-        sequence.unsure -= step.drafts
+        sequence.inflight_drafts -= step.drafts
         if sequence.row >= 0:
             sequence.scheduled += accepted
         if sequence.can_draft:
@@ -142,19 +142,21 @@ class Scheduler:
     def _decode(self, sequence: Sequence) -> None:
         start, step = sequence.scheduled, self._step
         size = 1 + step.drafts
-        if size > self._tokens_left or not self._find_pages(sequence, start + sequence.unsure + size):
+        if size > self._tokens_left or not self._find_pages(
+            sequence, start + sequence.inflight_drafts + size
+        ):
             return
         self._tokens_left -= size
         sequence.scheduled += 1
-        sequence.unread += 1
-        sequence.unsure += step.drafts
+        sequence.inflight_tokens += 1
+        sequence.inflight_drafts += step.drafts
         sequence.last_decoded = self._planned
         if not self.policy.lookback:
-            sequence.settled = start + 1
+            sequence.num_final_tokens = start + 1
         elif not step.drafts:
             sequence.skipped_drafter = True
         elif not sequence.skipped_drafter:
-            sequence.settled = start  # the drafter catches up at the start of the step
+            sequence.num_final_tokens = start  # the drafter catches up at the start of the step
         step.counts["decoded_sequences"] += 1
         step.counts["context_tokens"] += start + 1
         step.segments.append(Segment(sequence.request, sequence.row, start, size, True, decodes=True))
@@ -175,10 +177,10 @@ class Scheduler:
         samples, scored = end == sequence.length, unscored[: max(0, end - unscored.start)]
         self._tokens_left -= end - start
         self._prefill_left -= end - start
-        sequence.scheduled, sequence.settled = end, end - self.policy.lookahead * samples
+        sequence.scheduled, sequence.num_final_tokens = end, end - self.policy.lookahead * samples
         sequence.unscored = unscored[len(scored) :]
         if samples:
-            sequence.unread += 1
+            sequence.inflight_tokens += 1
             self._leave_cohort(sequence)
         self._step.counts.update(prefill_tokens=end - start, partial_chunks=int(not samples))
         self._step.segments.append(
@@ -187,10 +189,10 @@ class Scheduler:
 
     def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
         """Preempts the newest until the pages are there. False if that was this sequence."""
-        for number, (group, holding) in enumerate(zip(self.groups, sequence.holdings, strict=True)):
+        for number, (group, block_table) in enumerate(zip(self.groups, sequence.block_tables, strict=True)):
             if group.window and not self.policy.eager:
-                group.slide(holding, sequence.scheduled - self.policy.lookback)
-            if (missing := group.columns(tokens) - holding.end) <= 0:
+                group.slide(block_table, sequence.scheduled - self.policy.lookback)
+            if (missing := group.columns(tokens) - block_table.end) <= 0:
                 continue
             while not group.pool.can_take(missing):
                 self.waiting.appendleft(self.running[-1])
@@ -198,35 +200,35 @@ class Scheduler:
                 self._step.counts["preemptions"] += 1
                 if sequence.row < 0:
                     return False
-            self._map(number, sequence, group.grow(holding, tokens))
+            self._map(number, sequence, group.grow(block_table, tokens))
         return True
 
     def _admit(self, sequence: Sequence) -> bool:
         # A preempted sequence may still have a token in flight, without which it cannot be resumed.
-        if sequence.unread:
+        if sequence.inflight_tokens:
             return False
         if (keys := self._cached_prefix(sequence)) is None:
             return False
-        holdings = [group.cached(keys) for group in self.groups]
+        block_tables = [group.cached(keys) for group in self.groups]
         reserved = sequence.limit + self.depth.overshoot
-        for group, holding in zip(self.groups, holdings, strict=True):
+        for group, block_table in zip(self.groups, block_tables, strict=True):
             if self.policy.eager:
                 wanted = group.columns(reserved)
             else:
                 # A spare page for each running sequence keeps this one from being preempted at once.
-                shared = sum(group.pool.references[page] > 0 for page in holding.pages.values())
+                shared = sum(group.pool.references[page] > 0 for page in block_table.pages.values())
                 wanted = group.peak(sequence.length, self.policy.step_tokens) - shared + len(self.running)
             if not group.pool.can_take(wanted):
                 return False
 
         self.running.append(self.waiting.popleft())
-        sequence.row, sequence.holdings = self._free_rows.pop(), holdings
+        sequence.row, sequence.block_tables = self._free_rows.pop(), block_tables
         sequence.skipped_drafter = False
-        sequence.scheduled = sequence.settled = cached = len(keys) * self.page_size
-        for number, (group, holding) in enumerate(zip(self.groups, holdings, strict=True)):
-            for page in holding.pages.values():
+        sequence.scheduled = sequence.num_final_tokens = cached = len(keys) * self.page_size
+        for number, (group, block_table) in enumerate(zip(self.groups, block_tables, strict=True)):
+            for page in block_table.pages.values():
                 group.pool.share(page)
-            self._map(number, sequence, holding.pages)
+            self._map(number, sequence, block_table.pages)
         if self.policy.eager:
             self._find_pages(sequence, reserved)
         self._step.admissions.append(Admission(sequence.request, sequence.row, list(sequence.tokens), cached))
@@ -249,7 +251,7 @@ class Scheduler:
         hit = max(set.intersection(*(group.resumable(keys) for group in self.groups)))
         for segment in self._step.segments if hit < most else ():
             writer = self.sequences[segment.request.id]
-            writing = writer.holdings[0].published <= hit < self._final_pages(writer)
+            writing = writer.block_tables[0].published <= hit < self._final_pages(writer)
             if writing and self._keys(writer, hit + 1)[hit] == keys[hit]:
                 return None
         return keys[:hit]
@@ -259,16 +261,16 @@ class Scheduler:
 
     def _final_pages(self, sequence: Sequence) -> int:
         """How many hold only verified tokens that the host has seen."""
-        return min(sequence.settled, len(sequence.tokens) - self.policy.lookahead) // self.page_size
+        return min(sequence.num_final_tokens, len(sequence.tokens) - self.policy.lookahead) // self.page_size
 
     def _publish(self, sequence: Sequence) -> None:
         if (
             self.policy.prefix_cache
-            and (full := self._final_pages(sequence)) > sequence.holdings[0].published
+            and (full := self._final_pages(sequence)) > sequence.block_tables[0].published
         ):
             keys = self._keys(sequence, full)
-            for group, holding in zip(self.groups, sequence.holdings, strict=True):
-                group.publish(holding, keys, full)
+            for group, block_table in zip(self.groups, sequence.block_tables, strict=True):
+                group.publish(block_table, keys, full)
 
     def _map(self, group: int, sequence: Sequence, pages: dict[int, int]) -> None:
         self._step.page_writes += [
@@ -276,11 +278,11 @@ class Scheduler:
         ]
 
     def _evict(self, sequence: Sequence) -> None:
-        for group, holding in zip(self.groups, sequence.holdings, strict=True):
-            group.release(holding)
+        for group, block_table in zip(self.groups, sequence.block_tables, strict=True):
+            group.release(block_table)
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
-        sequence.row, sequence.holdings, sequence.scheduled = -1, [], 0
+        sequence.row, sequence.block_tables, sequence.scheduled = -1, [], 0
 
     def _leave_cohort(self, sequence: Sequence) -> None:
         if (members := self._unprefilled.get(sequence.request.cohort)) is not None:

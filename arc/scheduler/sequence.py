@@ -4,7 +4,7 @@ import hashlib
 import time
 from array import array
 
-from arc.scheduler.group import Holding
+from arc.scheduler.group import BlockTable
 from arc.types.request import Limits, Logprob, Output, Request
 
 
@@ -17,11 +17,11 @@ class Sequence:
         self.limit = min(len(request.prompt) + request.max_tokens, limits.max_seq_len)
         self.stop_tokens = limits.stop_tokens(request)
         self.row = -1  # while waiting
-        self.holdings: list[Holding] = []
+        self.block_tables: list[BlockTable] = []
         self.scheduled = 0  # positions whose keys and values the launched steps leave in the cache
-        self.unread = 0  # tokens that those steps draw
-        self.unsure = 0  # their drafts, each of which may add one to both
-        self.settled = 0  # positions that no later step changes, in any stream
+        self.inflight_tokens = 0  # tokens that those steps draw
+        self.inflight_drafts = 0  # their drafts, each of which may add one to both
+        self.num_final_tokens = 0  # positions that no later step changes, in any stream
         self.skipped_drafter = False  # it decoded without the drafter, whose cache now has a gap
         self.last_decoded = 0  # the number of the step
         # The positions whose logits are still wanted for prompt logprobs.
@@ -34,7 +34,7 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.unread
+        return len(self.tokens) + self.inflight_tokens
 
     @property
     def decoding(self) -> bool:
@@ -65,7 +65,7 @@ class Sequence:
         if len(self.tokens) == len(self.request.prompt):
             output.prompt_logprobs, output.queued_seconds = self.prompt_logprobs, self.queued_seconds
             output.cached_tokens = self.cached_tokens or 0
-        self.unread -= 1
+        self.inflight_tokens -= 1
         for token in tokens:
             self.tokens.append(token)
             output.tokens.append(token)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from arc.cache.manager import Cache
-from arc.distributed.collectives import as_the_first
+from arc.distributed.collectives import broadcast_from_rank0
 from arc.runner.rows import Rows
 from arc.speculative.drafter import Drafter
 
@@ -30,7 +30,7 @@ class Verifier:
         lengths, positions = tables.lengths[rows], tables.span(rows, 0, depth + 1)
         drafts = tables.tokens[rows[:, None], positions]
         agreed = self.agrees(drafts[:, :-1], drawn[:, :-1]) & tables.accepts_drafts[rows, None]
-        accepted = as_the_first(tables.ranks, agreed.cumprod(1).sum(1))
+        accepted = broadcast_from_rank0(tables.ranks, agreed.cumprod(1).sum(1))
         if not self.per_sequence:
             accepted = accepted.masked_fill(lengths < 0, depth).min().expand_as(accepted)
         accepted = accepted.masked_fill(lengths < 0, 0)

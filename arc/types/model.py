@@ -2,14 +2,14 @@
 
 from msgspec import Struct
 
-from arc.types.packing import Packing, bytes_each
+from arc.types.packing import QuantFormat, bytes_each
 from arc.types.stream import Stream
 
 
 class Weights(Struct, frozen=True):
     """Some of a model's parameters, in one format."""
 
-    packing: Packing | None  # None is the model's dtype
+    packing: QuantFormat | None  # None is the model's dtype
     held: int  # tied tensors count once
     read: int  # by a decode step of one token, so without an embedding table
 

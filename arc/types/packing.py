@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from arc.types.errors import ArcError
 
-Packing = Literal["fp8", "awq", "mxfp4", "rotated3", "rotated2"]
+QuantFormat = Literal["fp8", "awq", "mxfp4", "rotated3", "rotated2"]
 
 BLOCK = 128  # every side of a packed matrix is a multiple of this
-BITS: dict[Packing, int] = {"fp8": 8, "awq": 4, "mxfp4": 4, "rotated3": 3, "rotated2": 2}
+BITS: dict[QuantFormat, int] = {"fp8": 8, "awq": 4, "mxfp4": 4, "rotated3": 3, "rotated2": 2}
 # Arc's own formats, by the value of `--expert-bits` that requantises a model's routed experts to them.
-ROTATED: dict[int, Packing] = {3: "rotated3", 2: "rotated2"}
+ROTATED: dict[int, QuantFormat] = {3: "rotated3", 2: "rotated2"}
 # Under this key of a model's config stands `Requantised`: `arc convert` writes it, and the engine adds it.
 EXPERTS_KEY = "arc_experts"
 EXPERTS_FORMAT = "arc-experts/1"
@@ -38,15 +38,15 @@ class Requantised(Struct, frozen=True):
     bits: Literal[2, 3]
 
     @property
-    def packing(self) -> Packing:
+    def packing(self) -> QuantFormat:
         return ROTATED[self.bits]
 
 
-def bytes_each(packing: Packing) -> float:
+def bytes_each(packing: QuantFormat) -> float:
     return BITS[packing] / 8 + _SCALE_BYTES[packing] / BLOCK
 
 
-def read_packing(config: Mapping[str, Any]) -> Packing | None:
+def read_packing(config: Mapping[str, Any]) -> QuantFormat | None:
     """The format of the layers' projections. Embeddings, the head, norms and routers are never packed."""
     if not (given := config.get("quantization_config")):
         return None

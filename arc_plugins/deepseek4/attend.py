@@ -14,11 +14,11 @@ from arc.kernels.attention.softmax import attend_tile, no_tiles
 from arc.kernels.dispatch import (
     LOG2_E,
     NO_SCORE,
-    await_inputs,
     dependent_launch,
     is_hopper,
     kernel_for,
-    release_next,
+    pdl_launch_dependents,
+    pdl_wait,
 )
 from arc.kernels.gemm.gemm import PROGRAMS
 
@@ -73,8 +73,8 @@ def _attend(
     out, top, mass = no_tiles(HEAD_BLOCK, DIM)
     top = tl.where(split == 0, tl.load(Sinks + head, head < HEADS, 0.0) * LOG2_E, top)
     mass += (split == 0).to(tl.float32)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     queries = tl.load(Queries + (token * HEADS + head[:, None]) * DIM + channel[None, :], live, 0.0)
     length, row = tl.load(Positions + token).to(tl.int32) + 1, tl.load(Rows + token) * table_width
 
@@ -103,8 +103,8 @@ def _merge(Parts: tl.tensor, LogMasses: tl.tensor, Out: tl.tensor, splits: int, 
         tl.arange(0, padded(DIM)),
         tl.arange(0, MOST_SPLITS),
     )
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     log_masses = tl.load(LogMasses + query * splits + every, every < splits, NO_SCORE)
     top, merged = tl.max(log_masses), tl.zeros(channel.shape, tl.float32)
     for first in range(0, splits, 8):

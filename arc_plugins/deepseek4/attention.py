@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.kernels.gemm.quant_linear import diagonal_linear
-from arc.layers.linear import Linear, SplitInputs, SplitOutputs
+from arc.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
 from arc.layers.norm import RMSNorm
 from arc.types.ranks import Cut
 from arc_plugins.deepseek4.attend import Memory, attend
@@ -12,7 +12,7 @@ from arc_plugins.deepseek4.compressor import Compressor
 from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config
 from arc_plugins.deepseek4.indexer import Indexer
 from arc_plugins.deepseek4.precision import wide_parameter
-from arc_plugins.deepseek4.rotary import Norm, turn, turns_of
+from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of
 
 
 class Attention(nn.Module):
@@ -29,28 +29,28 @@ class Attention(nn.Module):
         self.first = Linear(hidden, {"wq_a": config.q_lora_rank, "wkv": dim}, packing=packing)
         self.q_norm = RMSNorm(config.q_lora_rank, config.rms_norm_eps)
         self.kv_norm = RMSNorm(dim, config.rms_norm_eps)
-        self.wq_b = SplitOutputs(config.q_lora_rank, heads * dim, packing=packing, ranks=ranks)
+        self.wq_b = ColumnParallelLinear(config.q_lora_rank, heads * dim, packing=packing, ranks=ranks)
         self.attn_sink = wide_parameter(ranks.share(heads))
         self.cuts = {"attn_sink": Cut(0, ranks)}
-        self.wo_a = SplitOutputs(heads * dim // config.o_groups, mixed, packing=packing, ranks=ranks)
-        self.wo_b = SplitInputs(mixed, hidden, packing=packing, ranks=ranks)
+        self.wo_a = ColumnParallelLinear(heads * dim // config.o_groups, mixed, packing=packing, ranks=ranks)
+        self.wo_b = RowParallelLinear(mixed, hidden, packing=packing, ranks=ranks)
         self.compressor = Compressor(config, ratio, dim, stream + 1) if ratio else None
         self.indexer = Indexer(config, stream + 3) if ratio == INDEXED_RATIO else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         config, eps = self.config, self.config.rms_norm_eps
-        turns = turns_of(batch.tokens, config, self.ratio)
+        cos_sin = cos_sin_of(batch.tokens, config, self.ratio)
         window, compressed = batch.vectors(self.stream), None
         low_rank, vectors = self.first(x).tensor_split([config.q_lora_rank], 1)
-        low_rank = turn(low_rank, None, Norm(eps, self.q_norm.weight))
-        window.write(turn(vectors, turns, Norm(eps, self.kv_norm.weight)))
+        low_rank = apply_rope(low_rank, None, Norm(eps, self.q_norm.weight))
+        window.write(apply_rope(vectors, cos_sin, Norm(eps, self.kv_norm.weight)))
         if self.compressor:
             self.compressor(x, batch)
             compressed = batch.vectors(self.compressor.entries)
-        chosen = self.indexer(x, low_rank, turns, batch) if self.indexer else None
+        chosen = self.indexer(x, low_rank, cos_sin, batch) if self.indexer else None
 
-        queries = turn(self.wq_b(low_rank).unflatten(1, (-1, config.head_dim)), turns, Norm(eps))
+        queries = apply_rope(self.wq_b(low_rank).unflatten(1, (-1, config.head_dim)), cos_sin, Norm(eps))
         stored, memory = window.store.format, Memory(window, config.sliding_window, compressed, chosen)
         heads = stored.from_basis(attend(stored.to_basis(queries), self.attn_sink, memory))
         # The values were turned as keys, so their sum is turned back by the query's position.
-        return self.wo_b(diagonal_linear(turn(heads, turns, back=True).flatten(1), self.wo_a.matrix))
+        return self.wo_b(diagonal_linear(apply_rope(heads, cos_sin, back=True).flatten(1), self.wo_a.matrix))

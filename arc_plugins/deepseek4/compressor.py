@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.cache.stores.ring import RingLayer
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.layers.linear import Linear
 from arc.layers.norm import RMSNorm
 from arc_plugins.deepseek4.config import V4Config, xs_window
 from arc_plugins.deepseek4.precision import wide_parameter, wide_product
-from arc_plugins.deepseek4.rotary import Norm, turn, turns_of
+from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of
 
 
 class Compressor(nn.Module):
@@ -30,9 +30,11 @@ class Compressor(nn.Module):
         """Writes an entry for each group that these tokens close."""
         ring, rows = batch.ring(self.raw), wide_product(x, self.proj.weight)
         if len(batch.tokens.closing(self.ratio).rows):
-            turns = turns_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
+            cos_sin = cos_sin_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
             pooled = pool(rows, ring, self.ape, x.dtype)
-            batch.vectors(self.entries).write(turn(pooled, turns, Norm(self.norm.eps, self.norm.weight)))
+            batch.vectors(self.entries).write(
+                apply_rope(pooled, cos_sin, Norm(self.norm.eps, self.norm.weight))
+            )
         ring.write(rows)
 
 
@@ -66,8 +68,8 @@ def _pool(
     entry, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place = tl.arange(0, SPAN)[:, None]
     column = place // RATIO * DIM + channel[None, :]
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     pooled, last = tl.zeros([BLOCK], tl.float32), tl.load(Positions + entry)
     if last >= 0:  # most decoding rows close no group
         at, live = entry * SPAN + place, (last + place >= SPAN - 1) & (channel[None, :] < DIM)

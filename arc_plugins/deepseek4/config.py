@@ -8,7 +8,7 @@ import msgspec
 from arc.models.config import Rope, Size
 from arc.types.errors import ArcError
 from arc.types.model import ModelSpec, Routing, Weights
-from arc.types.packing import BLOCK, EXPERTS_KEY, Packing, Requantised
+from arc.types.packing import BLOCK, EXPERTS_KEY, QuantFormat, Requantised
 from arc.types.ranks import ALONE, RANKS_KEY, Ranks, rank_counts
 from arc.types.stream import Ring, Stream
 
@@ -108,12 +108,12 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         return self.compress_ratios[: self.num_hidden_layers]
 
     @property
-    def packing(self) -> Packing | None:
+    def packing(self) -> QuantFormat | None:
         """Of the projections that a quantised checkpoint holds in FP8. Odd widths expand instead."""
         return "fp8" if self.quantization_config and self._in_blocks(1) else None
 
     @property
-    def expert_packing(self) -> Packing | None:
+    def expert_packing(self) -> QuantFormat | None:
         if self.requantised:
             return self.requantised.packing
         return "mxfp4" if self.packing and self.expert_dtype == "fp4" else self.packing

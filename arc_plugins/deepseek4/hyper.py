@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from arc.kernels.attention.slots import padded
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.kernels.norm import rms_norm
 from arc.layers.norm import RMSNorm
 from arc_plugins.deepseek4.config import V4Config
@@ -73,8 +73,8 @@ def _sum_mixes(
     # As two terms of the streams' type, it keeps twice their precision on the tensor cores.
     high = fn.to(Streams.dtype.element_ty)
     low = (fn - high.to(tl.float32)).to(high.dtype)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     for start in range(tl.program_id(1) * TOKENS, tokens, tl.num_programs(1) * TOKENS):
         token = (start + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
         x = tl.load(Streams + token * WIDTH + k[None, :], (token < tokens) & (k[None, :] < WIDTH), 0.0)
@@ -99,8 +99,8 @@ def _collapse(
     for j in tl.static_range(COUNT):  # one by one: as a single tile, they spill out of the registers
         values = tl.load(Streams + (token * COUNT + j) * HIDDEN + channel, live, 0.0)
         streams += (values,)  # type: ignore[assignment]
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     sums = tl.sum(tl.load(Parts + (token * PARTS + part) * mix.shape[0] + mix[None, :], part < PARTS, 0.0), 0)
     size = tl.rsqrt(tl.sum(tl.where(mix == MIXES, sums, 0.0)) / (COUNT * HIDDEN) + NORM_EPS)
     logits = sums * size * scale + base
@@ -156,8 +156,8 @@ def _spread(
     for _ in range(ITERATIONS - 1):
         flows /= tl.sum(flows, 1, keep_dims=True) + EPS
         flows /= tl.sum(flows, 0, keep_dims=True) + EPS
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     for start in range(tl.program_id(1) * BLOCK, HIDDEN, tl.num_programs(1) * BLOCK):
         channel = start + tl.arange(0, BLOCK)[None, :]
         live = channel < HIDDEN

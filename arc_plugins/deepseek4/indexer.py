@@ -9,13 +9,13 @@ from arc.cache.batch import Batch
 from arc.cache.stores.vectors import VectorLayer
 from arc.kernels.attention.paged_vectors import load_vectors
 from arc.kernels.attention.slots import padded
-from arc.kernels.dispatch import await_inputs, dependent_launch, in_order, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, in_order, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.kernels.gemm.gemm import PROGRAMS
 from arc.layers.linear import Linear
 from arc_plugins.deepseek4.compressor import Compressor
 from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config
 from arc_plugins.deepseek4.precision import wide_product
-from arc_plugins.deepseek4.rotary import turn
+from arc_plugins.deepseek4.rotary import apply_rope
 
 REFERENCE_TOKENS = 32  # whose keys the reference gathers at once
 
@@ -28,11 +28,11 @@ class Indexer(nn.Module):
         self.wq_b = Linear(config.q_lora_rank, self.heads * self.dim, packing=config.packing)
         self.weights_proj = Linear(config.hidden_size, self.heads)
 
-    def forward(self, x: Tensor, low_rank_queries: Tensor, turns: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, low_rank_queries: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
         """The entries [tokens, index_topk] that each token reads, oldest first, and then -1."""
         self.compressor(x, batch)
         keys = batch.vectors(self.compressor.entries)
-        queries = turn(self.wq_b(low_rank_queries).unflatten(1, (self.heads, self.dim)), turns)
+        queries = apply_rope(self.wq_b(low_rank_queries).unflatten(1, (self.heads, self.dim)), cos_sin)
         # The published scale of these weights is positive, so it cannot change the order.
         weights = wide_product(x, self.weights_proj.weight)
         chosen = []
@@ -71,8 +71,8 @@ def _score_entries(
 ) -> None:  # fmt: skip
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     head, channel = tl.arange(0, padded(HEADS))[None, :], tl.arange(0, padded(LAYOUT.dim))[:, None]
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     count = (tl.load(Positions + token).to(tl.int32) + 1) // RATIO
     if (count <= TOP) | (count <= first):
         return
@@ -125,8 +125,8 @@ def _choose_entries(
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     Scores, Chosen = Scores + token * width, Chosen + token * TOP
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     count = (tl.load(Positions + token).to(tl.int32) + 1) // RATIO
     if count <= TOP:
         place = tl.arange(0, triton.next_power_of_2(TOP))

@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.kernels.gemm.linear import silu_gate
 from arc.kernels.moe.experts import best_places
 from arc.layers.experts import Experts
-from arc.layers.linear import SplitInputs, SplitOutputs
+from arc.layers.linear import ColumnParallelLinear, RowParallelLinear
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.precision import wide_parameter, wide_product
 
@@ -44,10 +44,10 @@ class SharedExpert(nn.Module):
     def __init__(self, config: V4Config) -> None:
         super().__init__()
         hidden, width, self.limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit
-        self.gate_up = SplitOutputs(
+        self.gate_up = ColumnParallelLinear(
             hidden, {"w1": width, "w3": width}, packing=config.packing, ranks=config.ranks
         )
-        self.w2 = SplitInputs(width, hidden, packing=config.packing, ranks=config.ranks)
+        self.w2 = RowParallelLinear(width, hidden, packing=config.packing, ranks=config.ranks)
 
     def term(self, x: Tensor) -> Tensor:
         return self.w2.term(silu_gate(self.gate_up(x), self.limit))
@@ -92,8 +92,8 @@ def _route(
     Weights: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr, TOTAL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     if Table is None:
         experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
         scores = _root_of_softplus(tl.load(Logits + token * EXPERTS + experts, experts < EXPERTS, 0.0))

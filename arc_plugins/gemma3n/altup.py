@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.kernels.norm import rms_norm
 
 WARPS = 8
@@ -87,8 +87,8 @@ def _predict(
     if Pending is not None:
         pending_norm = _row(PendingNorm, 0, WIDTH)
     coefficients = tl.load(Coefficients + four + 4 * tl.arange(0, 16)[None, :]).to(tl.float32)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     x, first = _row(Streams, 4 * token + four, WIDTH), _row(Streams, 4 * token, WIDTH)
     if Pending is not None:
         x += tl.where(four > 0, _unit(_row(Pending, token, WIDTH), eps, WIDTH) * pending_norm, 0.0)
@@ -130,8 +130,8 @@ def _join(
 ) -> None:  # fmt: skip
     token, norm = tl.program_id(0).to(tl.int64), _row(Norm, 0, WIDTH)
     attended_norm, laurel_norm = _row(AttendedNorm, 0, WIDTH), _row(LaurelNorm, 0, WIDTH)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     attended, laurel = _row(Attended, token, WIDTH), _row(Laurel, token, WIDTH)
     x = _row(Streams, 4 * token, WIDTH) + _row(Input, token, WIDTH)
     x = (x + _unit(attended, eps, WIDTH) * attended_norm + _unit(laurel, eps, WIDTH) * laurel_norm) * 0.5**0.5
@@ -170,8 +170,8 @@ def _correct(
     router = _row(Modalities, four, WIDTH) * _row(RouterNorm, 0, WIDTH)
     fed_norm, scale = _row(FedNorm, 0, WIDTH), _row(Scale, 0, WIDTH)
     coefficients = tl.load(Coefficients + four + 4 * tl.arange(0, 4)[None, :]).to(tl.float32)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     x, first = _row(Streams, 4 * token + four, WIDTH), _row(Streams, 4 * token, WIDTH)
     y = _row(Joined, token, WIDTH) + _unit(_row(Fed, token, WIDTH), eps, WIDTH) * fed_norm
     shares = tl.sum(coefficients * _modalities(y, router, eps, WIDTH), 0) + 1

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 
 
 def gelu_gate_reference(gate: Tensor, up: Tensor, cutoff: float | None = None) -> Tensor:
@@ -23,8 +23,8 @@ def _gelu_gate(
 ) -> None:  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = channel < WIDTH
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     x = tl.load(Gate + token * GATE_STRIDE + channel, live, 0.0).to(tl.float32)
     up = tl.load(Up + token * UP_STRIDE + channel, live)
     if CUTOFF is not None:

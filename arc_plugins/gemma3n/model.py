@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from arc.cache.batch import Batch
 from arc.cache.readers import Readers
-from arc.distributed.collectives import sum_over
+from arc.distributed.collectives import all_reduce_sum
 from arc.layers.attention import Attention
 from arc.layers.linear import GatedMLP, Linear, tied_logits
 from arc.layers.norm import RMSNorm
-from arc.layers.rotary import rotary_turns
+from arc.layers.rotary import rotary_cos_sin
 from arc.models.causal_lm import CausalLM
 from arc.types.ranks import Ranks
 from arc_plugins.gemma3n.altup import Normed, Router, correct, inject, join, predict
@@ -53,7 +53,7 @@ class GeluMLP(GatedMLP):
             return self.down_proj(gelu_gate(gate, up, self.cutoff))
         wide = gate.float()  # the mean and the deviation are those of every rank's gates together
         moments = torch.stack([wide, wide.square()]).mean(2, keepdim=True)
-        mean, square = sum_over(self.ranks, moments) / self.ranks.count
+        mean, square = all_reduce_sum(self.ranks, moments) / self.ranks.count
         excess = (wide - mean - self.cutoff * (square - mean.square()).relu().sqrt()).relu()
         return self.down_proj(gelu_gate(excess.to(gate.dtype), up))
 
@@ -82,7 +82,7 @@ class Layer(nn.Module):
         streams: Tensor,
         pending: Normed | None,
         own_input: Tensor,
-        turns: Tensor,
+        cos_sin: Tensor,
         batch: Batch | Readers,
     ) -> tuple[Tensor, Normed]:
         """Returns the streams, and what is still to be injected into them: the next layer does that."""
@@ -90,7 +90,7 @@ class Layer(nn.Module):
         router = altup.router(altup.prediction_coefs)
         streams, x = predict(streams, pending, router, self.input_layernorm.weight, eps)
         laurel = self.laurel(x)
-        attended = Normed(self.self_attn(x, turns, batch), self.post_attention_layernorm.weight)
+        attended = Normed(self.self_attn(x, cos_sin, batch), self.post_attention_layernorm.weight)
         joined, x = join(streams, x, attended, laurel, self.pre_feedforward_layernorm.weight, eps)
         fed = Normed(self.mlp(x), self.post_feedforward_layernorm.weight)
         router = altup.router(altup.correction_coefs)
@@ -122,8 +122,9 @@ class Gemma3n(CausalLM):
         x = self.embed_tokens(tokens) * config.hidden_size**0.5
         inputs = self._per_layer_inputs(tokens, x)
         streams = _matched(x, [projection(x) for projection in self.altup_projections])
-        turns = [
-            rotary_turns(batch.positions, rope, config.head_dim) for rope in (config.rope, config.local_rope)
+        cos_sin = [
+            rotary_cos_sin(batch.positions, rope, config.head_dim)
+            for rope in (config.rope, config.local_rope)
         ]
         pending: Normed | None = None
         view: Batch | Readers = batch
@@ -132,10 +133,10 @@ class Gemma3n(CausalLM):
                 view = batch.readers()
                 if not view.count:
                     return torch.zeros_like(x)
-                streams, inputs, *turns = map(view.select, (streams, inputs, *turns))
+                streams, inputs, *cos_sin = map(view.select, (streams, inputs, *cos_sin))
                 pending = Normed(view.select(pending.x), pending.weight)
-            turn = turns[config.window(index) is not None]
-            streams, pending = layer(streams, pending, inputs[:, index], turn, view)
+            layer_cos_sin = cos_sin[config.window(index) is not None]
+            streams, pending = layer(streams, pending, inputs[:, index], layer_cos_sin, view)
         assert pending
         streams = inject(streams, pending, config.rms_norm_eps).to(x.dtype).transpose(0, 1).contiguous()
         others = [projection(streams[k]) for k, projection in enumerate(self.altup_unembed_projections, 1)]

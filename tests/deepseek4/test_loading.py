@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
-from arc.kernels.gemm.weight_layout import expand_reference
+from arc.kernels.gemm.weight_layout import dequantise_reference
 from arc.testing.harness import prompts_of, requests_for, worst_error
 from arc.types.errors import ArcError, UsageError
 from arc.weights.shard import StoredTensor
@@ -23,7 +23,7 @@ from tests.deepseek4.support import FLASH, TINY, v4_engine
 def values_of(model):
     tensors = {name: x for name, x in model.checkpoint_tensors().items() if not name.endswith(".scales")}
     return tensors | {
-        p.name("weight"): expand_reference(p.matrix, torch.float32) for p in model.projections()
+        p.name("weight"): dequantise_reference(p.matrix, torch.float32) for p in model.projections()
     }
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
-from arc.kernels.gemm.weight_layout import expand_reference
+from arc.kernels.gemm.weight_layout import dequantise_reference
 from arc.models.loading import load_model
 from arc.quant.rotated import requantise
 from arc.system.textfile import replacing
@@ -81,7 +81,7 @@ def test_a_gpu_loads_and_rounds_as_the_cpu_does(published, tmp_path, bits):
         model = load_model(config, config.family, config.own_checkpoint, with_mtp=True)
         assert {x.device.type for x in model.parameters()} == {device}
         return torch.cat(
-            [expand_reference(p.matrix, torch.float32).flatten().cpu() for p in model.projections()]
+            [dequantise_reference(p.matrix, torch.float32).flatten().cpu() for p in model.projections()]
         )
 
     source = published[0]
@@ -113,7 +113,7 @@ def test_fewer_bits_take_less_and_lose_more(published):
 @pytest.mark.parametrize("bits", [None, 3, 2])
 def test_dummy_experts_keep_their_scale(published, bits):
     experts = v4_engine(published[0], dummy_weights=True, expert_bits=bits).model.layers[0].ffn.experts
-    assert 0.7 < expand_reference(experts.down.matrix, torch.float32).norm(dim=1).mean() < 1.4
+    assert 0.7 < dequantise_reference(experts.down.matrix, torch.float32).norm(dim=1).mean() < 1.4
 
 
 def test_a_group_of_zeros_stays_zero():

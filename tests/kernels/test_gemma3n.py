@@ -37,8 +37,8 @@ def test_sparsity_leaves_one_gate_in_twenty(random, width):
 
 @pytest.mark.parametrize("queries_only", [False, True])
 def test_normed_values_and_heads_that_are_only_queries(device, random, queries_only):
-    qkv, turns = 3 * random(3, 4 if queries_only else 8, 64), torch.randn(3, 32, 2, device=device)
-    heads = Heads(qkv, turns, random(64), None if queries_only else random(64), 1e-6, True, queries_only)
+    qkv, cos_sin = 3 * random(3, 4 if queries_only else 8, 64), torch.randn(3, 32, 2, device=device)
+    heads = Heads(qkv, cos_sin, random(64), None if queries_only else random(64), 1e-6, True, queries_only)
     cache = Writes(0 * random(3, 2, 2, 64), torch.arange(3, device=device))
     assert finish_heads(heads, cache).exact.shape == (3, 4, 64)
     assert cache.storage[:, :, 1].float().square().mean().item() == pytest.approx(1 - queries_only, abs=0.01)

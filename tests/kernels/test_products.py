@@ -5,9 +5,9 @@ import torch
 
 from arc.kernels.gemm.linear import silu_gate
 from arc.kernels.gemm.narrow_linear import narrow_linear
-from arc.kernels.gemm.quant_linear import diagonal_linear, packed_linear
+from arc.kernels.gemm.quant_linear import diagonal_linear, quant_linear
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
-from arc.kernels.gemm.weight_codes import expand
+from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix, pack_codes, pack_scales
 from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
 from arc.types.packing import BITS
@@ -45,7 +45,7 @@ def test_packed_linear(device, half, packing, tokens, rows, inputs, gated):
     for dtype in {half, half if TARGET else torch.float16}:
         x = torch.randn(tokens, inputs, device=device).to(dtype)
         for _ in range(2):  # the second launch finds the counters as the first left them
-            assert packed_linear(x, matrix, gated).shape == (tokens, rows // (1 + gated))
+            assert quant_linear(x, matrix, gated).shape == (tokens, rows // (1 + gated))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_limited_gate_and_rotated_inputs(device, half):
 def test_expanding_changes_no_value(device, packing):
     """Exactly, since a norm would hide a mistake in e4m3's subnormals."""
     matrix = random_matrix(128, 256, packing, None, device)
-    expected, got = expand(matrix, torch.float32), expand.launch(matrix, torch.float32)
+    expected, got = dequantise(matrix, torch.float32), dequantise.launch(matrix, torch.float32)
     assert TARGET in ("sm_80", "sm_90") or torch.equal(got, expected)
 
 

@@ -9,7 +9,7 @@ from arc.config.machine import resolve_setup
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve, resolve_model
 from arc.distributed.launch import Launch
-from arc.kernels.gemm.weight_layout import expand_reference
+from arc.kernels.gemm.weight_layout import dequantise_reference
 from arc.models.loading import load_model
 from arc.testing import checkpoints
 from arc.testing.harness import held_bytes
@@ -49,7 +49,8 @@ def test_each_rank_reads_and_holds_half_of_what_is_split(tmp_path, monkeypatch, 
         model = load_model(config, config.family, config.own_checkpoint)
         assert held_bytes(model) == pytest.approx(config.fit.weight_bytes, rel=0.03)
         values = {
-            p.name("weight"): (expand_reference(p.matrix, torch.float32), p.cut) for p in model.projections()
+            p.name("weight"): (dequantise_reference(p.matrix, torch.float32), p.cut)
+            for p in model.projections()
         }
         return values, sum(reads)
 

@@ -157,11 +157,11 @@ def simulate(seed, scheduler_type=Scheduler):
                 finished |= {output.id} if output.finish_reason else set()
         assert quiet < 2 * LIMITS.max_seq_len, "every request starves"
         for number, group in enumerate(groups):
-            held = Counter(page for s in scheduler.running for page in s.holdings[number].pages.values())
+            held = Counter(page for s in scheduler.running for page in s.block_tables[number].pages.values())
             assert group.pool.references == [held[page] for page in range(group.pool.total)], "a page leaked"
             assert set(group.pool.free) == set(range(group.pool.total)) - set(held)
         for sequence in scheduler.running if eager else ():
-            pages = list(sequence.holdings[0].pages.values())
+            pages = list(sequence.block_tables[0].pages.values())
             assert pages == list(
                 range(pages[0], pages[0] + groups[0].columns(sequence.limit + depth.overshoot))
             )

@@ -9,7 +9,7 @@ from arc.kernels.attention import slots
 from arc.kernels.attention.decode_merge import merge
 from arc.kernels.attention.decode_plan import Partials, Reads, Splits, columns_of, split_at, store_partial
 from arc.kernels.attention.softmax import attend_tile, attention_reference, no_tiles
-from arc.kernels.dispatch import LOG2_E, await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import LOG2_E, dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 
 TILE = 64
 PROGRAMS = 2112  # how many splits, over all KV heads, fill the GPU
@@ -48,8 +48,8 @@ def _dense_splits(
     PADDED: tl.constexpr = max(COLUMNS, 16)
     token, query, _ = columns_of(sequence, head, PADDED, QUERIES, KV_HEADS, GROUP)
     begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     if first == end:
         return
     queries = slots.without_repeats(tl.load(Queries + query[:, None] * DIM + slots.channels(DIM)), DIM)

@@ -11,7 +11,7 @@ from torch import Tensor
 from arc.kernels.attention.decode_plan import EXACT_PARTS, Partials, Reads, Splits, columns_of
 from arc.kernels.attention.slots import channels
 from arc.kernels.attention.softmax import no_tiles
-from arc.kernels.dispatch import await_inputs, dependent_launch, release_next
+from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wait
 from arc.kernels.kv_quant.codes import rotate
 
 JOINED = 4096  # floats that a program loads at once
@@ -42,8 +42,8 @@ def _merge(
     count = tl.load(Ranges + 2 * sequence + 1)
     if Gains is not None:
         signs = tl.load(Gains + (2 * head + 1) * DIM + channels(DIM))
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
 
     out, top, mass = no_tiles(COLUMNS, DIM)
     if Gains is not None:

@@ -26,7 +26,14 @@ from arc.kernels.attention.decode_plan import (
 )
 from arc.kernels.attention.heads import Queries
 from arc.kernels.attention.softmax import attend_tile, attention_reference, no_tiles
-from arc.kernels.dispatch import LOG2_E, NO_SCORE, await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import (
+    LOG2_E,
+    NO_SCORE,
+    dependent_launch,
+    kernel_for,
+    pdl_launch_dependents,
+    pdl_wait,
+)
 from arc.kernels.kv_quant import codes
 from arc.kernels.kv_quant import page_format as packed_format
 from arc.kernels.kv_quant.pages import SINKS
@@ -167,8 +174,8 @@ def _packed_parts(
         row, positions = tl.load(Rows + program // exact_parts), tl.load(Positions + token).to(tl.int32)
         begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
         HeadPage = Pages + (tl.load(Table + row * table_width).to(tl.int64) * KV_HEADS + head) * LAYOUT.size
-        await_inputs()
-        release_next()
+        pdl_wait()
+        pdl_launch_dependents()
         out, top, mass = _attend_exact(
             tl.load(Exact + query[:, None] * DIM + channel[None, :]), Rings + row * RING * KV_HEADS * 2 * DIM,
             HeadPage, positions, begins, ends, scale, program % exact_parts, exact_parts, KV_HEADS, RING,
@@ -180,8 +187,8 @@ def _packed_parts(
     begins, ends = tl.maximum(tl.load(Begins + token).to(tl.int32), SINKS), tl.load(Ends + token).to(tl.int32)
     Row = Table + row * table_width + 1
     page = tl.load(Row + first)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     if first < end:
         out, top, mass = _attend_packed(
             tl.load(Rotated + query[None, :] * DIM + channel[:, None]),

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.attention import slots
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.kernels.kv_quant import codes as packed_codes
 from arc.kernels.kv_quant.page_format import hadamard
 from arc.kernels.norm import rms_norm
@@ -18,7 +18,7 @@ class Heads(NamedTuple):
     """A layer's queries, keys and values as projected, and what is still to be done to them."""
 
     qkv: Tensor  # [tokens, query heads + 2 * kv heads, dim]
-    turns: Tensor  # [tokens, dim / 2, 2]: the cosine and sine that turn channel i with i + dim / 2
+    cos_sin: Tensor  # [tokens, dim / 2, 2]: the cosine and sine that turn channel i with i + dim / 2
     query_norm: Tensor | None = None  # [dim]
     key_norm: Tensor | None = None
     eps: float = 0.0
@@ -26,7 +26,7 @@ class Heads(NamedTuple):
     queries_only: bool = False  # `qkv` has no keys and values, and nothing is written
 
     def part(self, tokens: slice) -> "Heads":
-        return self._replace(qkv=self.qkv[tokens], turns=self.turns[tokens])
+        return self._replace(qkv=self.qkv[tokens], cos_sin=self.cos_sin[tokens])
 
 
 class Writes(NamedTuple):
@@ -45,7 +45,7 @@ def finish_heads_reference(
     heads: Heads, cache: Writes, scratch: Writes | None = None, gains: Tensor | None = None
 ) -> Queries:
     qkv, kv_heads = heads.qkv, cache.storage.shape[1]
-    cos, sin = heads.turns[:, None].unbind(-1)
+    cos, sin = heads.cos_sin[:, None].unbind(-1)
 
     def norm_and_turn(x: Tensor, weight: Tensor | None) -> Tensor:
         a, b = (x if weight is None else rms_norm(x, weight, heads.eps)).chunk(2, -1)
@@ -69,10 +69,10 @@ def finish_heads_reference(
 
 
 @triton.jit
-def _turn_weights(Weight: tl.tensor, Turns: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _turn_weights(Weight: tl.tensor, CosSin: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """What multiplies each channel and its partner: the norm's weight and the turn in one."""
     channel = slots.channels(DIM)
-    own, other = tl.load(Turns + channel % (DIM // 2) * 2), tl.load(Turns + channel % (DIM // 2) * 2 + 1)
+    own, other = tl.load(CosSin + channel % (DIM // 2) * 2), tl.load(CosSin + channel % (DIM // 2) * 2 + 1)
     if Weight is not None:
         own *= tl.load(Weight + channel).to(tl.float32)
         other *= tl.load(Weight + (channel + DIM // 2) % DIM).to(tl.float32)
@@ -111,7 +111,7 @@ def _write(
 
 @triton.jit(do_not_specialize_on_alignment=["CacheSlots", "ScratchSlots"])
 def _finish_heads(
-    QKV: tl.tensor, Turns: tl.tensor, QueryNorm: tl.tensor, KeyNorm: tl.tensor, eps: float, Cache: tl.tensor,
+    QKV: tl.tensor, CosSin: tl.tensor, QueryNorm: tl.tensor, KeyNorm: tl.tensor, eps: float, Cache: tl.tensor,
     CacheSlots: tl.tensor, Scratch: tl.tensor, ScratchSlots: tl.tensor, Gains: tl.tensor, Exact: tl.tensor,
     Rotated: tl.tensor, Steps: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     VALUE_NORM: tl.constexpr, WRITES: tl.constexpr,
@@ -119,13 +119,13 @@ def _finish_heads(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     member, channel = tl.arange(0, triton.next_power_of_2(GROUP)), slots.channels(DIM)
     live, one = (member < GROUP)[:, None], tl.arange(0, 1)
-    query_weights = _turn_weights(QueryNorm, Turns + token * DIM, DIM)
-    key_weights = _turn_weights(KeyNorm, Turns + token * DIM, DIM)
+    query_weights = _turn_weights(QueryNorm, CosSin + token * DIM, DIM)
+    key_weights = _turn_weights(KeyNorm, CosSin + token * DIM, DIM)
     slot = tl.load(CacheSlots + token + one)
     if Gains is not None:
         query_gains = 1 / tl.load(Gains + head * 2 * DIM + channel)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     Row = QKV + token * (GROUP + 2 * WRITES) * KV_HEADS * DIM
     if WRITES:
         Key = Row + (GROUP * KV_HEADS + head + one[:, None]) * DIM
@@ -158,7 +158,7 @@ def finish_heads(
     if gains is not None:
         queries = Queries(exact, torch.empty_like(exact, dtype=torch.int8), gains.new_empty(exact.shape[:2]))
     _finish_heads[tokens, kv_heads](
-        qkv, heads.turns, heads.query_norm, heads.key_norm, heads.eps, *cache, *(scratch or (None, None)),
+        qkv, heads.cos_sin, heads.query_norm, heads.key_norm, heads.eps, *cache, *(scratch or (None, None)),
         gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, heads.value_norm, not heads.queries_only,
         num_warps=1, launch_pdl=dependent_launch(),
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """The kernel behind packed linears, narrow ones and experts: a block of tokens times some rows of a `Matrix`.
 
 The weights are the tensor cores' left operand, whose tiles are 16 or 64 rows tall, so that few tokens waste
-little. It is tested through `packed_linear`, `narrow_linear` and `run_experts`.
+little. It is tested through `quant_linear`, `narrow_linear` and `run_experts`.
 """
 
 import functools
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, prefetch, release_next
+from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wait, prefetch
 from arc.kernels.gemm.linear import swiglu
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
 from arc.kernels.gemm.weight_codes import GROUP, STRIP, load_group, load_rotated_group
@@ -57,7 +57,7 @@ def _first_rows(tile: tl.tensor, COUNT: tl.constexpr, OUT: tl.constexpr, GATED: 
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["Experts"])
-def _product(
+def _gemm(
     X: tl.tensor, Steps: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, Experts: tl.tensor,
     Spans: tl.tensor, Order: tl.tensor, Partials: tl.tensor, Arrivals: tl.tensor, tokens: int,
     OUT: tl.constexpr, IN: tl.constexpr, PACKING: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr,
@@ -81,9 +81,9 @@ def _product(
             prefetch(Weight + starts * BITS // 2 + tl.arange(0, 2 * BITS)[None, :] * 32)
         else:
             prefetch(Weight + starts + tl.arange(0, 2)[None, :] * (DEPTH // 2))
-    await_inputs()
+    pdl_wait()
     if not GATED:  # as in `linear`
-        release_next()
+        pdl_launch_dependents()
     if Experts is None:
         token = block * TOKENS + lane
         live = token < tokens
@@ -122,7 +122,7 @@ def _product(
             x = tl.trans(tl.load(Inputs + turn * DEPTH, live[:, None] & within, 0.0))
             values = tl.load(Weight + rows[:, None].to(tl.int64) * IN + turn * DEPTH + k, within, 0.0)
             sums = tl.dot(values, x, sums, input_precision="ieee")
-    release_next()
+    pdl_launch_dependents()
 
     if SPLITS > 1:  # the last to arrive adds the parts, always in the same order
         Parts = Partials + (program * SPLITS * TOKENS + lane[None, :]) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -149,7 +149,7 @@ def _arrivals(device: torch.device) -> Tensor:
     return torch.zeros(PROGRAMS, dtype=torch.int32, device=device)
 
 
-def product(
+def gemm(
     x: Tensor,
     matrix: Matrix,
     tiling: Tiling,
@@ -176,7 +176,7 @@ def product(
         assert tiles <= PROGRAMS
         size = tiles * tiling.splits * tiling.tokens * tiling.rows
         shared = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
-    _product[(tiles * tiling.splits,)](
+    _gemm[(tiles * tiling.splits,)](
         x, steps, matrix.weight, scales, out, *tables, *shared, tokens, out.shape[1], inputs, matrix.packing,
         matrix.bits, gated, limit, stacked, fan_out, diagonal,
         tiling.tokens, tiling.rows, depth, tiling.splits, tiling.stages,

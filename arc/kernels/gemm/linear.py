@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, prefetch, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, prefetch
 
 SKINNY_TOKENS = 32
 PREFETCH = tl.constexpr(128)  # columns of each row; more got in the way of the kernel ahead
@@ -49,18 +49,18 @@ def _skinny_linear(
         row = row // 2 + row % 2 * OUT
     Rows = Weight + row[:, None].to(tl.int64) * IN
     prefetch(Rows + tl.arange(0, PREFETCH // 64)[None, :] * 64 % IN)
-    await_inputs()
+    pdl_wait()
     # A gated product is followed by another product, whose programs would crowd onto the few free
     # multiprocessors if they were released now.
     if not GATED:
-        release_next()
+        pdl_launch_dependents()
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
     for start in range(0, IN, DEPTH):
         x = tl.load(X + token * IN + start + k, token < tokens, 0.0)
         sums = tl.dot(tl.load(Rows + start + k), tl.trans(x), sums)
     out = tl.trans(sums)
     if GATED:
-        release_next()
+        pdl_launch_dependents()
         gate, up = tl.split(tl.reshape(out, (TOKENS, ROWS // 2, 2)))
         out = swiglu(gate, up, None)
     column = tl.program_id(0) * out.shape[1] + tl.arange(0, out.shape[1])[None, :]
@@ -95,8 +95,8 @@ def _silu_gate_rows(
 ) -> None:
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live, Gate = channel < WIDTH, X + token * 2 * WIDTH + channel
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     gate, up = tl.load(Gate, live).to(tl.float32), tl.load(Gate + WIDTH, live).to(tl.float32)
     tl.store(Out + token * WIDTH + channel, swiglu(gate, up, LIMIT), live)
 

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
-from arc.kernels.gemm.gemm import Tiling, product
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.kernels.gemm.gemm import Tiling, gemm
 from arc.kernels.gemm.linear import SKINNY_TOKENS
 from arc.kernels.gemm.weight_layout import Matrix
 
@@ -27,8 +27,8 @@ def narrow_linear_reference(x: Tensor, weight: Tensor, unrounded: bool = False) 
 def _narrow_linear(X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, IN: tl.constexpr) -> None:
     row, token, k = tl.program_id(0), tl.program_id(1), tl.arange(0, triton.next_power_of_2(IN))
     weight = tl.load(Weight + row * IN + k, k < IN, 0.0).to(tl.float32)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     x = tl.load(X + token * IN + k, k < IN, 0.0).to(tl.float32)
     tl.store(Out + token * tl.num_programs(0) + row, tl.sum(x * weight))
 
@@ -44,7 +44,7 @@ def narrow_linear(x: Tensor, weight: Tensor, unrounded: bool = False) -> Tensor:
         return out
     if tokens <= SKINNY_TOKENS and x.dtype != torch.float32:
         tiling = Tiling(16 if tokens <= 16 else 32, 64, 4).filling(tokens, rows, inputs)
-        return product(x, Matrix(weight), tiling, dtype=dtype)
+        return gemm(x, Matrix(weight), tiling, dtype=dtype)
     if x.is_cuda and dtype != x.dtype:
         return torch.mm(x, weight.T, out_dtype=dtype)
     return narrow_linear_reference(x, weight, unrounded)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.gemm.gemm import Tiling, product
+from arc.kernels.gemm.gemm import Tiling, gemm
 from arc.kernels.gemm.linear import linear, linear_reference
-from arc.kernels.gemm.weight_codes import expand
-from arc.kernels.gemm.weight_layout import Matrix, expand_reference
+from arc.kernels.gemm.weight_codes import dequantise
+from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
 
 FUSED_TOKENS = 512  # beyond this, cuBLAS repays expanding one matrix at a time into scratch
 
@@ -22,15 +22,15 @@ def _tiling(tokens: int, bits: int) -> Tiling:
     return Tiling(16, 128, 3, registers=128) if bits == 4 else Tiling(16, 64, 5)
 
 
-def packed_linear_reference(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
-    return linear_reference(x, expand_reference(matrix, x.dtype), gated)
+def quant_linear_reference(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
+    return linear_reference(x, dequantise_reference(matrix, x.dtype), gated)
 
 
-@kernel_for(packed_linear_reference)
-def packed_linear(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
+@kernel_for(quant_linear_reference)
+def quant_linear(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
     if len(x) > FUSED_TOKENS or x.dtype == torch.float32:
-        return linear(x, expand(matrix, x.dtype), gated)
-    return product(x, matrix, _tiling(len(x), matrix.bits).filling(len(x), matrix.rows, x.shape[1]), gated)
+        return linear(x, dequantise(matrix, x.dtype), gated)
+    return gemm(x, matrix, _tiling(len(x), matrix.bits).filling(len(x), matrix.rows, x.shape[1]), gated)
 
 
 def _by_blocks(x: Tensor, weight: Tensor) -> Tensor:
@@ -40,11 +40,11 @@ def _by_blocks(x: Tensor, weight: Tensor) -> Tensor:
 
 def diagonal_linear_reference(x: Tensor, matrix: Matrix) -> Tensor:
     """`x` is n times as wide as the matrix, and each nth of the rows multiplies its own nth of `x`."""
-    return _by_blocks(x, expand_reference(matrix, x.dtype))
+    return _by_blocks(x, dequantise_reference(matrix, x.dtype))
 
 
 @kernel_for(diagonal_linear_reference)
 def diagonal_linear(x: Tensor, matrix: Matrix) -> Tensor:
     if len(x) > FUSED_TOKENS or x.dtype == torch.float32 or not matrix.packing:
-        return _by_blocks(x, expand(matrix, x.dtype))
-    return product(x, matrix, _tiling(len(x), matrix.bits).filling(len(x), matrix.rows, matrix.inputs))
+        return _by_blocks(x, dequantise(matrix, x.dtype))
+    return gemm(x, matrix, _tiling(len(x), matrix.bits).filling(len(x), matrix.rows, matrix.inputs))

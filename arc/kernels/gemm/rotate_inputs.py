@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.attention.slots import padded
-from arc.kernels.dispatch import await_inputs, dependent_launch, kernel_for, release_next
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.kernels.gemm.weight_codes import GROUP
 from arc.kernels.gemm.weight_layout import rotation
 from arc.types.packing import BLOCK
@@ -26,8 +26,8 @@ def _rotate_inputs(
     group, k = tl.arange(0, padded(GROUPS))[:, None], tl.arange(0, GROUP)
     at = (tl.program_id(0).to(tl.int64) * GROUPS + group) * GROUP + k[None, :]
     signs = tl.load(Rotation + k[:, None] * GROUP + k[None, :])
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     turned = tl.dot(tl.load(X + at, group < GROUPS, 0.0), signs, input_precision="ieee")
     step = tl.maximum(tl.max(tl.max(tl.abs(turned), 1), 0), 1e-20) / 127
     tl.store(Out + at, tl.floor(turned / step + 0.5).to(tl.int8), group < GROUPS)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.gemm.weight_layout import Matrix, expand_reference
+from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
 from arc.kernels.kv_quant.codes import bytes_of, fourth_quarter, look_up_halves
 
 STRIP, GROUP = tl.constexpr(16), tl.constexpr(128)
@@ -148,10 +148,10 @@ def _expand(
     tl.store(Out + (row * GROUPS + group) * GROUP + tl.arange(0, GROUP)[None, :], values * scales[:, None])
 
 
-@kernel_for(expand_reference)
-def expand(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+@kernel_for(dequantise_reference)
+def dequantise(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if matrix.scales is None or matrix.rotated:  # no step expands a rotated matrix
-        return expand_reference(matrix, dtype)
+        return dequantise_reference(matrix, dtype)
     groups, out = matrix.weight.shape[1], matrix.weight.new_empty(matrix.rows, matrix.inputs, dtype=dtype)
     _expand[groups, matrix.rows // 64](matrix.weight, matrix.scales, out, groups, matrix.packing)
     return out

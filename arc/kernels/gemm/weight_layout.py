@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from arc.kernels.kv_quant.page_format import from_planes, hadamard, levels_of, to_planes
-from arc.types.packing import BITS, BLOCK, ROTATED, Packing
+from arc.types.packing import BITS, BLOCK, ROTATED, QuantFormat
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # Bit i negates input i of a group. Saved weights depend on it, so it is no draw from a generator.
@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
 
     weight: Tensor
     scales: Tensor | None = None
-    packing: Packing | None = None
+    packing: QuantFormat | None = None
 
     @property
     def bits(self) -> int:
@@ -107,7 +107,7 @@ def powers_of_two(exponents: Tensor) -> Tensor:
     return (exponents.view(torch.uint8).int() << 23).view(torch.float32)
 
 
-def expand_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def dequantise_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """The matrix as plain [rows, inputs]."""
     if matrix.scales is None:
         return matrix.weight.to(dtype)

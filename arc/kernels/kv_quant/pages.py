@@ -1,4 +1,4 @@
-"""Packing full pages from exact slots, and unpacking them into scratch for a prefill chunk.
+"""QuantFormat full pages from exact slots, and unpacking them into scratch for a prefill chunk.
 
 `pages` is [pages, kv_heads, bytes]. `gains` [kv_heads, 2, dim] multiplies keys and values before the
 rotation: random signs, and for keys their balance against the queries. Column 0 of a row of the page

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import await_inputs, dependent_launch, in_order, kernel_for, release_next
-from arc.kernels.gemm.gemm import Routes, Tiling, product
+from arc.kernels.dispatch import dependent_launch, in_order, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.kernels.gemm.gemm import Routes, Tiling, gemm
 from arc.kernels.gemm.linear import silu_gate_reference
-from arc.kernels.gemm.weight_layout import Matrix, expand_reference
+from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
 
 
 class Mixture(NamedTuple):
@@ -51,8 +51,8 @@ def _choose_experts(
     EXPERTS: tl.constexpr, COUNT: tl.constexpr, NORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, expert = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     logits = tl.load(Logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
     places = best_places(logits, EXPERTS, COUNT)
     weights = tl.exp(logits - tl.max(logits))
@@ -82,8 +82,8 @@ def run_experts_reference(
     rows = gate_up.rows // len(used)
     for expert in chosen[chosen < len(used)].unique().tolist():
         tokens, places = torch.where(chosen == expert)
-        first = expand_reference(gate_up.part(expert * rows, rows), x.dtype)
-        second = expand_reference(down.part(expert * hidden, hidden), x.dtype)
+        first = dequantise_reference(gate_up.part(expert * rows, rows), x.dtype)
+        second = dequantise_reference(down.part(expert * hidden, hidden), x.dtype)
         y = F.linear(silu_gate_reference(F.linear(x[tokens], first), limit), second)
         out.index_add_(0, tokens, y * weights[tokens, places, None].float())
         used[expert] = 1
@@ -100,8 +100,8 @@ def _sort_pairs(
     That leaves some blocks empty, and needs no sum over the other experts' blocks.
     """
     expert, lane = tl.program_id(0), tl.arange(0, STEP)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     ahead = tl.zeros([STEP], tl.int32)
     for start in range(0, pairs, STEP):
         ahead += tl.load(Chosen + start + lane, start + lane < pairs, expert) < expert
@@ -125,8 +125,8 @@ def _weighted_sum(
     EXPERTS: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs()
-    release_next()
+    pdl_wait()
+    pdl_launch_dependents()
     total = tl.zeros([BLOCK], tl.float32)
     if Plus is not None:
         total += tl.load(Plus + token * WIDTH + channel, channel < WIDTH).to(tl.float32)
@@ -174,8 +174,8 @@ def run_experts(
             chosen, owners, spans, order, pairs, tiling.tokens, 1024, launch_pdl=dependent_launch()
         )
         routes = Routes(owners, spans, order, experts)
-    inner = product(x, gate_up, tiling, True, limit, routes._replace(fan_out=count))
-    outer, out = product(inner, down, tiling, routes=routes), torch.empty_like(x)
+    inner = gemm(x, gate_up, tiling, True, limit, routes._replace(fan_out=count))
+    outer, out = gemm(inner, down, tiling, routes=routes), torch.empty_like(x)
     _weighted_sum[tokens, triton.cdiv(hidden, 1024)](
         outer, chosen, weights.contiguous(), plus, out, used, experts, count, hidden, 1024,
         launch_pdl=dependent_launch(),
