@@ -2,10 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from arc import compat
+
 if TYPE_CHECKING:
     from arc.api import LLM, Answer, ArcError, EngineOptions
 
 __all__ = ["LLM", "Answer", "ArcError", "EngineOptions"]
+
+compat.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from arc.models.config import Rope
+from arc.types.rope import Rope
 
 
 def rotary_cos_sin(positions: Tensor, rope: Rope, dim: int) -> Tensor:

@@ -10,27 +10,11 @@ from arc.types.errors import ArcError
 from arc.types.model import ModelSpec, Routing, Weights
 from arc.types.packing import BLOCK, EXPERTS_KEY, QuantFormat, Requantised, read_packing
 from arc.types.ranks import ALONE, RANKS_KEY, Ranks, rank_counts
+from arc.types.rope import Rope
 from arc.types.stream import Stream
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Config = TypeVar("Config", bound="DecoderConfig")
-
-
-class Rope(msgspec.Struct, frozen=True, kw_only=True):
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    rope_theta: float
-    factor: Annotated[float, msgspec.Meta(gt=0)] = 1.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
-    partial_rotary_factor: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    truncate: bool = True
-    attention_factor: float | None = (
-        None  # YaRN multiplies cosines and sines by this; by default, from `factor`
-    )
-    mscale: None = None  # a variant of that, which is refused
 
 
 class Mlp(NamedTuple):
