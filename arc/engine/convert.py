@@ -51,7 +51,7 @@ def _converted(
     reader, rest = Reader(stored), dict(stored)
     with progress_bar("Converting", sum(tensor.size for tensor in stored.values())) as advance:
         for part in model.projections():
-            if isinstance(new := part.matrix.packing and FORMS[part.matrix.packing], Rotated):
+            if isinstance(new := part.matrix.layout and FORMS[part.matrix.layout], Rotated):
                 old = part.stored_form(stored)
                 sources = part.sources(old)
                 tensors = [reader.read(name, source, device) for name, source in sources.items()]

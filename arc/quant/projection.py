@@ -25,8 +25,8 @@ class Projection:
 
     def stored_form(self, stored: Mapping[str, StoredTensor]) -> Form | None:
         """It follows from the tensors, since some configs do not say. None is plain floats."""
-        if self.matrix.rotated and self.matrix.packing and self.name("codes") in stored:
-            return FORMS[self.matrix.packing]
+        if self.matrix.rotated and self.matrix.layout and self.name("codes") in stored:
+            return FORMS[self.matrix.layout]
         if self.name("qweight") in stored:
             return FORMS["awq"]
         weight = stored.get(self.name("weight"))

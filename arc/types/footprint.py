@@ -1,37 +1,9 @@
 """How many bytes the cache takes, known before anything is allocated."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
+from arc.types.layouts import FP8_GROUP, PageLayout
 from arc.types.stream import CacheType, Stream
-
-FP8_GROUP = 64  # channels of a latent that share a scale
-
-
-@dataclass(frozen=True)
-class PageLayout:
-    """One KV head's share of a TurboQuant page.
-
-    The offsets are fields so that they are part of the key under which Triton caches a kernel.
-    """
-
-    tokens: int
-    dim: int
-    key_bits: int
-    value_bits: int
-    # Where each section starts, in bytes. The keys' codes come first, at 0.
-    values: int
-    mean: int
-    key_scales: int
-    value_scales: int
-    mean_scale: int  # eight copies of it, so that every head starts on a memory sector
-    size: int
-
-    @classmethod
-    def of(cls, tokens: int, dim: int, key_bits: int, value_bits: int) -> "PageLayout":
-        plane = tokens * dim // 8
-        sections = (key_bits * plane, value_bits * plane, dim, 2 * tokens, 2 * tokens, 32)
-        return cls(tokens, dim, key_bits, value_bits, *accumulate(sections))
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def values_of(model):
 def test_a_published_checkpoint_matches_its_dequantised_twin(tmp_path, shape, base, packings):
     exact = write_published(tmp_path / "published", base, shape)
     engine = v4_engine(tmp_path / "published")
-    assert {part.matrix.packing for part in engine.model.projections()} == packings
+    assert {part.matrix.layout for part in engine.model.projections()} == packings
     assert any("expanded" in notice for notice in engine.config.spec.notices) == (shape is ODD)
     assert values_of(engine.model).keys() == {name for name in exact if not name.startswith("mtp.")}
     requests = requests_for(prompts_of((5, 131)), 4)

@@ -15,7 +15,8 @@ from arc.kernels.kv_quant.pages import PageJobs, pack_pages
 from arc.kernels.norm import add_rms_norm
 from arc.kernels.sampling.lookup import look_up
 from arc.kernels.sampling.sample import sample
-from arc.types.footprint import Footprint, PageLayout
+from arc.types.footprint import Footprint
+from arc.types.layouts import PageLayout
 from arc.types.stream import CACHE_TYPES, Stream
 from tests.kernels.conftest import TARGET, on_gpu_only
 

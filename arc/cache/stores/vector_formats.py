@@ -10,7 +10,8 @@ from arc.kernels.attention.paged_vectors import VectorLayout
 from arc.kernels.gemm.weight_layout import powers_of_two
 from arc.kernels.kv_quant.page_format import hadamard
 from arc.kernels.kv_quant.vectors import gather_packed, pack_vectors
-from arc.types.footprint import FP8_GROUP, Footprint
+from arc.types.footprint import Footprint
+from arc.types.layouts import FP8_GROUP
 from arc.types.stream import Stream
 
 FP8_MAX = 448

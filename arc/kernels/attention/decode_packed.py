@@ -37,7 +37,7 @@ from arc.kernels.dispatch import (
 from arc.kernels.kv_quant import codes
 from arc.kernels.kv_quant import page_format as packed_format
 from arc.kernels.kv_quant.pages import SINKS
-from arc.types.footprint import PageLayout
+from arc.types.layouts import PageLayout
 
 PROGRAMS = 3168  # how many splits, over all KV heads, fill the GPU
 EXACT_PROGRAMS = 512

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from arc.kernels.attention import slots
 from arc.kernels.kv_quant.vectors import unpack_vectors
-from arc.types.footprint import FP8_GROUP
+from arc.types.layouts import FP8_GROUP
 
 _FP8_GROUP = tl.constexpr(FP8_GROUP)
 

@@ -60,7 +60,7 @@ def _first_rows(tile: tl.tensor, COUNT: tl.constexpr, OUT: tl.constexpr, GATED: 
 def _gemm(
     X: tl.tensor, Steps: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, Experts: tl.tensor,
     Spans: tl.tensor, Order: tl.tensor, Partials: tl.tensor, Arrivals: tl.tensor, tokens: int,
-    OUT: tl.constexpr, IN: tl.constexpr, PACKING: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr,
+    OUT: tl.constexpr, IN: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr,
     LIMIT: tl.constexpr, STACKED: tl.constexpr, FAN_OUT: tl.constexpr, DIAGONAL: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -112,7 +112,7 @@ def _gemm(
                 group = turn * (DEPTH // GROUP) + i
                 x = tl.trans(tl.load(Inputs + group * GROUP, live[:, None], 0))
                 if Steps is None:
-                    values, scales = load_group(Weight, Scales, rows, group, IN // GROUP, PACKING, x.dtype)
+                    values, scales = load_group(Weight, Scales, rows, group, IN // GROUP, LAYOUT, x.dtype)
                     sums += tl.dot(values, x, input_precision="ieee") * scales[:, None]
                 else:
                     values, scales = load_rotated_group(Weight, Scales, rows, group, IN // GROUP, BITS)
@@ -177,7 +177,7 @@ def gemm(
         size = tiles * tiling.splits * tiling.tokens * tiling.rows
         shared = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
     _gemm[(tiles * tiling.splits,)](
-        x, steps, matrix.weight, scales, out, *tables, *shared, tokens, out.shape[1], inputs, matrix.packing,
+        x, steps, matrix.weight, scales, out, *tables, *shared, tokens, out.shape[1], inputs, matrix.layout,
         matrix.bits, gated, limit, stacked, fan_out, diagonal,
         tiling.tokens, tiling.rows, depth, tiling.splits, tiling.stages,
         num_stages=tiling.stages, num_warps=tiling.warps, maxnreg=tiling.registers,

@@ -45,6 +45,6 @@ def diagonal_linear_reference(x: Tensor, matrix: Matrix) -> Tensor:
 
 @kernel_for(diagonal_linear_reference)
 def diagonal_linear(x: Tensor, matrix: Matrix) -> Tensor:
-    if len(x) > FUSED_TOKENS or x.dtype == torch.float32 or not matrix.packing:
+    if len(x) > FUSED_TOKENS or x.dtype == torch.float32 or not matrix.layout:
         return _by_blocks(x, dequantise(matrix, x.dtype))
     return gemm(x, matrix, _tiling(len(x), matrix.bits).filling(len(x), matrix.rows, matrix.inputs))

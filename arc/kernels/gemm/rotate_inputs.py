@@ -9,7 +9,7 @@ from arc.kernels.attention.slots import padded
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.kernels.gemm.weight_codes import GROUP
 from arc.kernels.gemm.weight_layout import rotation
-from arc.types.packing import BLOCK
+from arc.types.layouts import BLOCK
 
 
 def rotate_inputs_reference(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,12 +76,12 @@ def _rows_of(strips: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_group(
     Weight: tl.tensor, Scales: tl.tensor, strips: tl.tensor, group: tl.tensor,
-    GROUPS: tl.constexpr, PACKING: tl.constexpr, dtype: tl.constexpr,
+    GROUPS: tl.constexpr, LAYOUT: tl.constexpr, dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """One group of some strips: exact values [rows, 128], and the scale [rows] that each row still needs."""
     STRIPS: tl.constexpr = strips.shape[0]
     BF16: tl.constexpr = dtype == tl.bfloat16
-    BITS: tl.constexpr = 8 if PACKING == "fp8" else 4
+    BITS: tl.constexpr = 8 if LAYOUT == "fp8" else 4
     WORDS: tl.constexpr = 64 * BITS
     Strips = Weight + strips[:, None].to(tl.int64) * GROUPS * WORDS + tl.arange(0, WORDS)[None, :]
     words = tl.load(Strips + group * WORDS).to(tl.uint32)
@@ -96,7 +96,7 @@ def load_group(
         sides = tl.load(Scales + (row // STRIP * GROUPS * STRIP + row % STRIP) + group * STRIP)
         pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
         pairs = tl.reshape(tl.permute(pairs, (0, 6, 1, 2, 3, 5, 4)), (STRIPS * STRIP, 64))
-        if PACKING == "awq":
+        if LAYOUT == "awq":
             scales = (sides & -16).to(tl.float32, bitcast=True)
             pairs = _nibble_pairs(pairs, (sides & 15).to(tl.uint32)[:, None], BF16)
         else:
@@ -140,10 +140,10 @@ def load_rotated_group(
 
 @triton.jit
 def _expand(
-    Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, GROUPS: tl.constexpr, PACKING: tl.constexpr
+    Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, GROUPS: tl.constexpr, LAYOUT: tl.constexpr
 ) -> None:
     group, strips = tl.program_id(0), tl.program_id(1) * 4 + tl.arange(0, 4)
-    values, scales = load_group(Weight, Scales, strips, group, GROUPS, PACKING, tl.float32)
+    values, scales = load_group(Weight, Scales, strips, group, GROUPS, LAYOUT, tl.float32)
     row = tl.program_id(1).to(tl.int64) * 4 * STRIP + tl.arange(0, 4 * STRIP)[:, None]
     tl.store(Out + (row * GROUPS + group) * GROUP + tl.arange(0, GROUP)[None, :], values * scales[:, None])
 
@@ -153,5 +153,5 @@ def dequantise(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if matrix.scales is None or matrix.rotated:  # no step expands a rotated matrix
         return dequantise_reference(matrix, dtype)
     groups, out = matrix.weight.shape[1], matrix.weight.new_empty(matrix.rows, matrix.inputs, dtype=dtype)
-    _expand[groups, matrix.rows // 64](matrix.weight, matrix.scales, out, groups, matrix.packing)
+    _expand[groups, matrix.rows // 64](matrix.weight, matrix.scales, out, groups, matrix.layout)
     return out

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from arc.kernels.kv_quant.page_format import from_planes, hadamard, levels_of, to_planes
-from arc.types.packing import BITS, BLOCK, ROTATED, QuantFormat
+from arc.types.layouts import BITS, BLOCK, WeightLayout
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # Bit i negates input i of a group. Saved weights depend on it, so it is no draw from a generator.
@@ -20,7 +20,7 @@ _SIGNS = 0x243F6A8885A308D313198A2E03707344
 
 
 class Matrix(NamedTuple):
-    """Plain [rows, inputs], or packed. The `scales` of each packing are:
+    """Plain [rows, inputs], or packed. The `scales` of each layout are:
 
     - fp8: float32 [rows / 128, groups], for e4m3 codes.
     - awq: int32 [strips, groups, 16]. A weight is (code - zero) * scale, and the word is a float32 whose last
@@ -32,24 +32,24 @@ class Matrix(NamedTuple):
 
     weight: Tensor
     scales: Tensor | None = None
-    packing: QuantFormat | None = None
+    layout: WeightLayout | None = None
 
     @property
     def bits(self) -> int:
         """Of a code; 0 if the matrix is plain."""
-        return BITS[self.packing] if self.packing else 0
+        return BITS[self.layout] if self.layout else 0
 
     @property
     def rotated(self) -> bool:
-        return self.packing in ROTATED.values()
+        return self.layout in ("rotated3", "rotated2")
 
     @property
     def rows(self) -> int:
-        return len(self.weight) * (16 if self.packing else 1)
+        return len(self.weight) * (16 if self.layout else 1)
 
     @property
     def inputs(self) -> int:
-        return self.weight.shape[1] * (BLOCK if self.packing else 1)
+        return self.weight.shape[1] * (BLOCK if self.layout else 1)
 
     def part(self, start: int, rows: int) -> "Matrix":
         """Whole rows; of a packed matrix, whole blocks of 128."""
@@ -58,7 +58,7 @@ class Matrix(NamedTuple):
             for x in (self.weight, self.scales)
         )
         assert weight is not None
-        return Matrix(weight, scales, self.packing)
+        return Matrix(weight, scales, self.layout)
 
 
 @functools.cache
@@ -112,14 +112,14 @@ def dequantise_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if matrix.scales is None:
         return matrix.weight.to(dtype)
     codes = unpack_codes(matrix.weight, matrix.bits)
-    if matrix.packing == "fp8":
+    if matrix.layout == "fp8":
         values = codes.view(torch.float8_e4m3fn).float() * matrix.scales.repeat_interleave(128, 0)[..., None]
         return values.flatten(1).to(dtype)
     strips = matrix.scales.mT.flatten(2) if matrix.rotated else matrix.scales
     sides = strips.transpose(1, 2).flatten(0, 1).contiguous()[..., None]
-    if matrix.packing == "awq":
+    if matrix.layout == "awq":
         values = (codes - (sides & 15)) * (sides & -16).view(torch.float32)
-    elif matrix.packing == "mxfp4":
+    elif matrix.layout == "mxfp4":
         values = e2m1_values(codes).unflatten(2, (4, -1)) * powers_of_two(sides)[..., None]
     else:
         turned = levels_of(codes, matrix.bits) * sides

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from arc.types.footprint import PageLayout
+from arc.types.layouts import PageLayout
 
 SINKS = 4
 FP16_MAX = 65504.0

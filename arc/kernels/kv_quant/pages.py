@@ -1,4 +1,4 @@
-"""QuantFormat full pages from exact slots, and unpacking them into scratch for a prefill chunk.
+"""WeightLayout full pages from exact slots, and unpacking them into scratch for a prefill chunk.
 
 `pages` is [pages, kv_heads, bytes]. `gains` [kv_heads, 2, dim] multiplies keys and values before the
 rotation: random signs, and for keys their balance against the queries. Column 0 of a row of the page
@@ -16,7 +16,7 @@ from arc.kernels.dispatch import kernel_for
 from arc.kernels.kv_quant import codes
 from arc.kernels.kv_quant import page_format as packed_format
 from arc.kernels.kv_quant.page_format import decode, encode, sinks_of
-from arc.types.footprint import PageLayout
+from arc.types.layouts import PageLayout
 
 SINKS = tl.constexpr(packed_format.SINKS)
 

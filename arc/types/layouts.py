@@ -1,0 +1,37 @@
+"""The layouts in memory that kernels read, as far as sizes can be computed from them without torch."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+# How a quantised matrix is held; `arc.kernels.gemm.weight_layout` defines each. Stored formats may share one.
+WeightLayout = Literal["fp8", "awq", "mxfp4", "rotated3", "rotated2"]
+BITS: dict[WeightLayout, int] = {"fp8": 8, "awq": 4, "mxfp4": 4, "rotated3": 3, "rotated2": 2}
+BLOCK = 128  # every side of a quantised matrix is a multiple of this
+FP8_GROUP = 64  # channels of a latent that share a scale
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    """One KV head's share of a TurboQuant page.
+
+    The offsets are fields so that they are part of the key under which Triton caches a kernel.
+    """
+
+    tokens: int
+    dim: int
+    key_bits: int
+    value_bits: int
+    # Where each section starts, in bytes. The keys' codes come first, at 0.
+    values: int
+    mean: int
+    key_scales: int
+    value_scales: int
+    mean_scale: int  # eight copies of it, so that every head starts on a memory sector
+    size: int
+
+    @classmethod
+    def of(cls, tokens: int, dim: int, key_bits: int, value_bits: int) -> "PageLayout":
+        plane = tokens * dim // 8
+        sections = (key_bits * plane, value_bits * plane, dim, 2 * tokens, 2 * tokens, 32)
+        return cls(tokens, dim, key_bits, value_bits, *accumulate(sections))
