@@ -1,14 +1,20 @@
-import os
+import signal
 
 import pytest
 import torch
 
 from arc.testing import checkpoints
+from tests import flag_marks
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(flag_marks)
+    # A script starts a background job with SIGINT ignored. Every process of a test would inherit that.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
-    # By far the longest file goes first, so that under xdist no core idles while it ends.
-    items.sort(key=lambda item: item.path.name != "test_without_gpu.py" or "KERNEL_TARGET" in os.environ)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -1,6 +1,7 @@
 """No flag is parked: each is tested in both states, and a default follows its recorded evidence."""
 
 import ast
+import re
 from dataclasses import replace
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -15,6 +16,7 @@ from arc.plugins import discovery
 from flags import CORE_FLAGS, OVERLAP
 from tests.bench.fakes import FakeEngine
 from tests.bench.flip_plugin import SHORTCUT
+from tests.config.support import python
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,7 +40,10 @@ def parked(flags, records):
 
 
 def untested_states(flags, sources):
-    """Reads `pytest.mark.flag(NAME, *STATES)` from source, so that it holds for any selection of tests."""
+    """The states that no `pytest.mark.flag` claims; tests/flag_marks holds each test to its claims.
+
+    The marks are read from source, so that this holds for any selection of tests.
+    """
     marked = set()
     for node in (node for source in sources for node in ast.walk(ast.parse(source))):
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("mark.flag"):
@@ -55,6 +60,59 @@ def test_every_flag_has_tests_in_both_states():
 def test_a_state_without_a_test_is_noticed():
     source = '@pytest.mark.flag("ARC_SHORTCUT", "on")\ndef test(): pass  # mark.flag("ARC_SHORTCUT", "off")'
     assert untested_states([SHORTCUT], [source]) == [("ARC_SHORTCUT", "off")]
+
+
+MARKED_TESTS = """
+import subprocess, sys
+import pytest
+from arc.testing.harness import engine_for, prompts_of, requests_for
+
+both_states = pytest.mark.flag("ARC_OVERLAP", "on", "off")
+
+def engine(overlap, **flags):
+    return engine_for(MODEL, {"ARC_OVERLAP": overlap, **flags})
+
+def generate(overlap, **flags):
+    engine(overlap, **flags).generate(requests_for(prompts_of([3]), 2))
+
+@both_states
+@pytest.mark.parametrize("overlap", "01")
+def test_a_case_for_each_state(overlap):
+    generate(overlap)
+
+@both_states
+def test_one_state_in_a_subprocess():
+    generate("1")
+    subprocess.run([sys.executable, "-c", "import test_marked; test_marked.generate('0')"], check=True)
+
+@both_states
+@pytest.mark.parametrize("overlap", ["1", "on"])
+def test_never_off(overlap):
+    generate(overlap)
+
+@both_states
+def test_off_but_never_stepped():
+    generate("1")
+    engine("0")
+
+@pytest.mark.flag("ARC_CUDA_GRAPHS", "on")
+def test_requested_but_not_in_effect():
+    generate("1", ARC_CUDA_GRAPHS="1")
+"""
+
+
+def test_a_mark_fails_its_test_unless_an_engine_really_ran_so(tiny_qwen3, tmp_path):
+    (tmp_path / "test_marked.py").write_text(f"MODEL = {str(tiny_qwen3)!r}\n{MARKED_TESTS}")
+    code = f"import sys, pytest; sys.path.insert(0, {str(ROOT)!r}); pytest.main(['-p', 'tests.flag_marks'])"
+    output = python("-c", code, cwd=tmp_path).stdout
+    assert re.findall(r"^FAILED \S+::(\S+)", output, re.MULTILINE) == [
+        "test_never_off[on]",
+        "test_off_but_never_stepped",
+        "test_requested_but_not_in_effect",
+    ], output
+    assert "4 passed" in output
+    assert "no engine took a step with ARC_OVERLAP off" in output
+    assert "no engine took a step with ARC_CUDA_GRAPHS on" in output
 
 
 def test_every_default_agrees_with_the_records():
