@@ -2,7 +2,7 @@
 # Installs Arc into .venv beside this script, unless that is done already, then runs it.
 #
 #   ./install.sh serve [OPTIONS]      any arc command, with its options
-#   ./install.sh --test [ARGUMENTS]   the tests; the arguments go to pytest
+#   ./install.sh --test [ARGUMENTS]   the tests, on every core; the arguments go to pytest
 #   ./install.sh                      only the set-up
 #
 # PYTHON names the interpreter (default: python3). All output of the set-up goes to stderr.
@@ -132,7 +132,9 @@ if [[ $# -eq 0 ]]; then
     say "ready. Put arc on your PATH with: source $(printf %q "$venv/bin/activate")"
 elif [[ $1 == --test ]]; then
     cd -- "$root"
-    exec "$venv/bin/python" -m pytest "${@:2}"
+    # The user's arguments come last, so that -n 2 or -q wins. tests/parallel.py shares out the tests.
+    exec "$venv/bin/python" -m pytest -p tests.parallel --verbose \
+        --numprocesses auto --dist loadgroup --no-loadscope-reorder "${@:2}"
 else
     exec "$venv/bin/arc" "$@"
 fi

@@ -1,6 +1,7 @@
 """install.sh, with a real virtual environment but stand-ins for pip and the driver."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -99,3 +100,40 @@ def test_it_checks_the_driver_and_the_disk_first(machine):
     assert (result.returncode, calls) == (1, "") and "only 100 MB" in result.stderr
     machine.driver("11.8")
     assert "driver 525" in machine.install("serve")[0].stderr
+
+
+SAMPLE_TESTS = """
+import os, signal, subprocess, sys
+import pytest, torch
+
+def test_one_thread():
+    assert torch.get_num_threads() == 1 and os.environ["OMP_NUM_THREADS"] == "1"
+
+def test_ctrl_c_reaches_a_child():
+    child = subprocess.run([sys.executable, "-c", "import signal; signal.raise_signal(signal.SIGINT)"])
+    assert child.returncode == -signal.SIGINT
+
+@pytest.mark.gpu
+def test_on_the_gpu():
+    pass
+"""
+
+
+def test_the_test_command_shares_out_the_files_even_as_a_background_job(machine):
+    (machine.folder / "pytest.py").write_text("import sys; print(*sys.argv[1:])")
+    arguments = machine.install("--test", "-p", "tests.conftest")[0].stdout.split()
+    for name in "ab":
+        (machine.clone / f"test_{name}.py").write_text(SAMPLE_TESTS)
+    two_cores = {"PYTEST_XDIST_AUTO_NUM_WORKERS": "2", "OMP_NUM_THREADS": "2"}
+    output = subprocess.run(
+        ["bash", "-c", '"$@" & wait', "-", sys.executable, "-m", "pytest", *arguments, "."],
+        cwd=machine.clone,
+        env=os.environ | two_cores | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    ).stdout
+
+    ran = re.findall(r"\[(gw\d)\] \[\d/6\] (?:PASSED|SKIPPED) (\S+)::(\w+)", output)
+    shares = {(worker, "gpu" if test == "test_on_the_gpu" else file) for worker, file, test in ran}
+    assert len(ran) == 6 and {worker for worker, _ in shares} == {"gw0", "gw1"}, output
+    assert sorted(share for _, share in shares) == ["gpu", "test_a.py", "test_b.py"], output
