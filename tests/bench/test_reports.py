@@ -4,11 +4,14 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from matplotlib.figure import Figure
 from msgspec import structs
 
 from arc.bench import record
 from arc.bench.report import docs as tables
+from arc.bench.report.plot import plot
 from tests.bench.fakes import FakeEngine
+from tests.config.support import python
 
 ROOT = Path(__file__).parents[2]
 H100 = "NVIDIA H100 80GB HBM3"
@@ -62,6 +65,27 @@ def test_a_marker_is_filled_and_then_checked(arc, tree):
     assert page.read_text() == text
 
 
+def test_a_marker_may_leave_out_columns_and_the_command_but_no_caveat(arc, tree):
+    (tree / "README.md").write_text("<!-- bench: ladder.json columns=arm,tok/s command=no -->\n")
+    arc("docs", tree)
+    text = (tree / "README.md").read_text()
+    assert "\n| on | 800.0 |\n" in text and "`arc bench" not in text
+    assert "dummy weights" in text and "VOID, off" in text
+
+
+def test_copied_figures_need_their_method_and_are_shown_with_it(arc, tree):
+    figures = {"format": "arc-figures/1", "hardware": "a GPU", "revision": "abc", "command": "time it"}
+    figures["rows"] = [["kernel", "us"], ["merge", "3"]]
+    (tree / "README.md").write_text("<!-- bench: kernels.json -->\n")
+    (tree / "docs/measurements/kernels.json").write_text(json.dumps(figures))
+    assert "method" in arc("docs", tree).stderr
+    (tree / "docs/measurements/kernels.json").write_text(json.dumps(figures | {"method": "Timed."}))
+    arc("docs", tree)
+    assert (
+        "| merge | 3 |\n\nTimed. On a GPU, at revision abc.\n\n`time it`" in (tree / "README.md").read_text()
+    )
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -72,6 +96,7 @@ def test_a_marker_is_filled_and_then_checked(arc, tree):
         ("ladder.json arms=of", "no arm named of"),
         ("ladder.json cells=B=7", "no cell"),
         ("ladder.json colour=red", "not colour"),
+        ("ladder.json columns=cell,speed", "speed"),
     ],
 )
 def test_a_bad_marker_is_named(arc, tree, words, message):
@@ -85,20 +110,53 @@ def test_taking_turns_does_not_flatter_an_arm_beside_the_peer(arc, tree):
     assert "| off | 100.0 | 1.00 | 10.00 | 6.85 | 0.09x |" in shown.stdout
 
 
-def test_the_plot_draws_each_cell_that_passed(arc, ladder, tmp_path):
+@pytest.fixture
+def drawn(monkeypatch):
+    """The number of points on each line of the plots that are saved."""
+    counts, savefig = [], Figure.savefig
+
+    def count_and_save(figure, *arguments, **options):
+        counts.extend(len(line.get_xdata()) for axes in figure.axes for line in axes.lines)
+        savefig(figure, *arguments, **options)
+
+    monkeypatch.setattr(Figure, "savefig", count_and_save)
+    return counts
+
+
+def test_the_plot_draws_each_cell_that_passed(arc, ladder, tmp_path, drawn):
     assert arc("show", ladder.path, "--svg", tmp_path / "plot.svg").status == 3
-    svg = ElementTree.parse(tmp_path / "plot.svg")
-    lines = [line.get("points").split() for line in svg.iterfind(".//{*}polyline")]
-    assert sorted(map(len, lines)) == [1, 1, 1, 2]
-    assert "not drawn: 1" in "".join(svg.getroot().itertext())
+    assert sorted(drawn) == [1, 1, 1, 2]
+    assert "not drawn: 1" in "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+    assert arc("show", ladder.path, "--svg", "-").stdout == (tmp_path / "plot.svg").read_text()
+
+
+def test_a_record_with_only_void_cells_gets_a_plot_that_says_so(ladder):
+    void = [cell for cell in ladder.cells if not cell.passed]
+    assert "not drawn: 1" in plot(structs.replace(ladder.record, cells=void))
+
+
+def test_a_plot_is_stale_when_its_record_changes_but_not_when_matplotlib_does(arc, tree):
+    (tree / "README.md").write_text("<!-- bench: ladder.json svg=plot.svg -->\n")
+    arc("docs", tree)
+    svg, saved = tree / "plot.svg", tree / "docs/measurements/ladder.json"
+    svg.write_text(svg.read_text() + "<!-- as another version draws it -->")
+    assert not tables.outdated(tree)
+    before = record.load(saved)
+    record.save(structs.replace(before, cells=[structs.replace(c, tok_s=1.0) for c in before.cells]), saved)
+    assert svg in tables.outdated(tree)
+
+
+def test_the_command_line_imports_matplotlib_only_for_a_plot():
+    code = "import sys, arc.cli.commands.bench; print('matplotlib' in sys.modules)"
+    assert python("-c", code).stdout == "False\n"
 
 
 def test_a_plot_says_that_acceptance_was_simulated(arc, ladder):
     saved = json.loads(ladder.path.read_text())
     saved["arms"][0]["simulated_acceptance"] = 0.7
     ladder.path.write_text(json.dumps(saved))
-    plot = ElementTree.fromstring(arc("show", ladder.path, "--svg", "-").stdout)
-    assert "simulated, at 70%" in "".join(plot.itertext())
+    svg = ElementTree.fromstring(arc("show", ladder.path, "--svg", "-").stdout)
+    assert "simulated, at 70%" in "".join(svg.itertext())
 
 
 def test_a_table_never_overwrites_its_record(arc, ladder):
@@ -124,12 +182,12 @@ def test_capacity_shows_what_was_really_held(arc, ladder):
     assert row.split()[2:6] == ["auto", "1,000", "65,536", f"{1148 + 144 + 9 * 255:,}"]
 
 
-def test_the_latency_view_names_the_fastest_replay_within_its_limits(arc, bench, fakes, tmp_path):
+def test_the_latency_view_names_the_fastest_replay_within_its_limits(arc, bench, fakes, tmp_path, drawn):
     trace = tmp_path / "trace.csv"
     trace.write_text("time,prompt tokens,output tokens\n" + "".join(f"{i},900,5\n" for i in range(30)))
     run = bench("--trace", trace, "--speed", "4,2,100", "--svg", tmp_path / "plot.svg")
     assert "100 ms: 4x" in arc("show", run.path, "--view", "latency").stdout
-    assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}polyline")) == 4
+    assert drawn == [3] * 4
 
 
 def test_compare_gives_b_over_a_and_warns_of_other_hardware(arc, bench, fakes):

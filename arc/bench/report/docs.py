@@ -1,4 +1,4 @@
-"""The docs' performance tables, which are generated from the records in docs/measurements/.
+"""Fills the docs' tables of results from the records in docs/measurements/.
 
 A page holds `<!-- bench: RECORD.json view=NAME -->`, then the table, then `<!-- /bench -->`.
 """
@@ -6,17 +6,19 @@ A page holds `<!-- bench: RECORD.json view=NAME -->`, then the table, then `<!--
 import re
 import shlex
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct, structs
 
 from arc.bench.cells import Cell
 from arc.bench.record import Record, Result, format_of, load, read_json
 from arc.bench.report import views as report
-from arc.bench.report.plot import plot
+from arc.bench.report.plot import digest, plot
 from arc.types.errors import ArcError
 
 MEASUREMENTS = Path("docs/measurements")
 PEER_FILE = "peer.json"
+MARKER_OPTIONS = ("view", "arms", "cells", "model", "svg", "columns", "command")
 # A marker starts its line, so that a page can show one by indenting it. The end is added if it is missing.
 BLOCK = re.compile(
     r"^(?P<marker><!-- bench: (?P<words>[^\n]*?) -->)[ \t]*$(?:(?:(?!^<!-- bench: ).)*?^<!-- /bench -->)?",
@@ -39,16 +41,26 @@ class Peer(Struct, frozen=True, kw_only=True):
     cells: list[PeerCell]
 
 
+class Figures(Struct, frozen=True, kw_only=True):
+    """A table copied from the output of a script or a test, which writes no record of its own."""
+
+    format: Literal["arc-figures/1"]
+    method: str
+    hardware: str
+    revision: str
+    command: str
+    rows: list[list[str]]  # the first is the header
+
+
 def beside_peer(record: Record, peer: Peer, model: str | None = None) -> report.Table:
-    """A figure is shown only for the same kind of GPU, the same model and the very same cell."""
+    """The record's rates beside the peer's, where it has the same kind of GPU, model and cell."""
     model = (model or Path(record.model).name).lower()
     theirs = {
         cell.label: cell for cell in peer.cells if (cell.gpu, cell.model.lower()) == (record.gpu, model)
     }
 
-    def peer_figure(field: str) -> report.Column:
-        title, show = ("peer tok/s", report.rate) if field == "tok_s" else ("peer ms/step", report.number)
-        return title, lambda result: show(getattr(theirs.get(result.label), field, None))
+    def peer_figure(result: Result, field: str) -> float | None:
+        return getattr(theirs.get(result.label), field, None)
 
     def advantage(result: Result) -> str:
         cell = theirs.get(result.label)
@@ -57,10 +69,14 @@ def beside_peer(record: Record, peer: Peer, model: str | None = None) -> report.
         if not (cell and cell.ms_per_step and result.ms_per_step):
             return "-"
         # Each of the peer's steps gives every sequence one token. Ours may give more, or take turns.
-        per_step = (result.tok_per_step or 1) * (result.running_bucket_size or 0) / result.batch
-        return f"{cell.ms_per_step / result.ms_per_step * per_step:.2f}x"
+        tokens_per_step = (result.tok_per_step or 1) * (result.running_bucket_size or 0) / result.batch
+        return f"{cell.ms_per_step / result.ms_per_step * tokens_per_step:.2f}x"
 
-    columns = [peer_figure("ms_per_step"), peer_figure("tok_s"), ("against the peer", advantage)]
+    columns: list[report.Column] = [
+        ("peer ms/step", lambda result: report.number(peer_figure(result, "ms_per_step"))),
+        ("peer tok/s", lambda result: report.rate(peer_figure(result, "tok_s"))),
+        ("against the peer", advantage),
+    ]
     # Ratios between arms are not shown here, so neither is the doubt about them.
     record = structs.replace(record, cells=[structs.replace(cell, unresolved=False) for cell in record.cells])
     table = report.by_result(record, [*report.RATES, *columns, ("of limit", report.share)])
@@ -80,6 +96,7 @@ def select(record: Record, arms: str | None, cells: str | None) -> Record:
 
 
 def view(record: Record, name: str, measurements: Path, model: str | None = None) -> report.Table:
+    """The record's table in the named view."""
     if name == "peer":
         return beside_peer(record, read_json(measurements / PEER_FILE, Peer), model)
     if name not in report.VIEWS:
@@ -104,7 +121,31 @@ def outdated(root: Path) -> dict[Path, str]:
     }
 
 
-def _quality(path: Path) -> report.Table:
+def _block(words: str, page: Path, root: Path, stale_plots: dict[Path, str]) -> str:
+    """The Markdown that a marker asks for. If its plot is out of date, adds that to `stale_plots`."""
+    name, *rest = shlex.split(words)
+    options = dict(word.partition("=")[::2] for word in rest)
+    if unknown := options.keys() - MARKER_OPTIONS:
+        raise ArcError(f"a marker takes {', '.join(MARKER_OPTIONS)}, not {', '.join(unknown)}")
+    path, image = root / MEASUREMENTS / name, ""
+    if read_table := OTHER_FORMATS.get(str(format_of(path))):
+        table = read_table(path)
+    else:
+        record = select(load(path), options.get("arms"), options.get("cells"))
+        table = view(record, options.get("view", "rates"), root / MEASUREMENTS, options.get("model"))
+        if "svg" in options:
+            image, svg = f"![A plot of the table below]({options['svg']})\n\n", page.parent / options["svg"]
+            if not svg.exists() or digest(record) not in svg.read_text("utf-8"):
+                stale_plots[svg] = plot(record)
+    if "columns" in options:
+        kept = [table.rows[0].index(title) for title in options["columns"].split(",")]
+        table.rows = [[row[index] for index in kept] for row in table.rows]
+    if options.get("command") == "no":
+        table.notes = [note for note in table.notes if not note.startswith("`")]
+    return image + table.markdown()
+
+
+def _quality_table(path: Path) -> report.Table:
     from arc.eval import record as quality  # it imports torch
 
     record = read_json(path, quality.Record)
@@ -115,16 +156,10 @@ def _quality(path: Path) -> report.Table:
     return report.Table([header, *rows], [record.caption, f"`{record.command}`"])
 
 
-def _block(words: str, page: Path, root: Path, files: dict[Path, str]) -> str:
-    name, *rest = shlex.split(words)
-    options = dict(word.partition("=")[::2] for word in rest)
-    if unknown := options.keys() - {"view", "arms", "cells", "model", "svg"}:
-        raise ArcError(f"a marker takes view=, arms=, cells=, model= and svg=, not {', '.join(unknown)}")
-    if str(format_of(root / MEASUREMENTS / name)).startswith("arc-eval/"):
-        return _quality(root / MEASUREMENTS / name).markdown()
-    record = select(load(root / MEASUREMENTS / name), options.get("arms"), options.get("cells"))
-    table = view(record, options.get("view", "rates"), root / MEASUREMENTS, options.get("model")).markdown()
-    if "svg" not in options:
-        return table
-    files[page.parent / options["svg"]] = plot(record)
-    return f"![A plot of the table below]({options['svg']})\n\n{table}"
+def _figures_table(path: Path) -> report.Table:
+    figures = read_json(path, Figures)
+    caption = f"{figures.method} On {figures.hardware}, at revision {figures.revision}."
+    return report.Table(figures.rows, [caption, f"`{figures.command}`"])
+
+
+OTHER_FORMATS = {"arc-eval/1": _quality_table, "arc-figures/1": _figures_table}
