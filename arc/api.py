@@ -15,10 +15,10 @@ from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.config.announce import announce
 from arc.config.options import DEFAULT_MODEL, EngineOptions
 from arc.config.resolve import resolve
+from arc.frontend.frontend import Service, load_codec
+from arc.frontend.generation import Job
 from arc.plugins.discovery import find_flag
-from arc.server.job import Job
 from arc.server.openai import wire
-from arc.server.service import Service, load_codec
 from arc.system.logs import configure_logging
 from arc.types.errors import ArcError, RequestError, UsageError
 from arc.types.status import Status

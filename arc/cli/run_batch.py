@@ -17,7 +17,7 @@ import structlog
 
 from arc.api import LLM
 from arc.config.options import EngineOptions
-from arc.server.job import Job
+from arc.frontend.generation import Job
 from arc.server.openai.wire import load_json
 from arc.system.progress import progress_bar
 from arc.system.textfile import numbered_lines, read_text, replace_file

@@ -19,13 +19,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from arc.engine.client import EngineClient
 from arc.engine.telemetry import summarise
+from arc.frontend.frontend import Service
+from arc.frontend.generation import Job
 from arc.server.exchange import Exchange
-from arc.server.job import Job
 from arc.server.metrics import Metrics
 from arc.server.openai import wire
 from arc.server.openai.errors import ApiError
 from arc.server.openai.listings import openai_model, openrouter_model
-from arc.server.service import Service
 from arc.server.settings import ServerSettings
 from arc.types.errors import RequestError
 

@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import json
 
 from arc.engine.client import EngineClient
-from arc.server.job import Job
+from arc.frontend.generation import Job
 from arc.server.metrics import Metrics, Timing
 from arc.server.openai.errors import ApiError
 from arc.types.errors import RequestError

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from arc.server.choice import Choice
+from arc.frontend.choice import Choice
 from arc.types.request import Output
 from arc.types.status import Status
 

@@ -22,8 +22,8 @@ from arc.config.options import EngineOptions
 from arc.config.resolve import EngineConfig, resolve
 from arc.engine.client import EngineClient
 from arc.engine.telemetry import difference, log_lines
+from arc.frontend.frontend import Service, load_codec
 from arc.server.app import Api
-from arc.server.service import Service, load_codec
 from arc.server.settings import ServerSettings
 from arc.types.errors import ArcError
 

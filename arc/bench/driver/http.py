@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from arc.bench.driver.guards import Void
 from arc.bench.driver.target import Flight, clock
-from arc.server.service import SAMPLING_DEFAULTS
+from arc.frontend.frontend import SAMPLING_DEFAULTS
 from arc.types.status import Status
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from arc.server.service import UnknownModelError
+from arc.frontend.frontend import UnknownModelError
 from arc.types.errors import ContextLimitError, RequestError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}

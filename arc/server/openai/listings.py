@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from arc.frontend.frontend import Service
 from arc.server.openai.wire import MAX_STOPS
-from arc.server.service import Service
 from arc.server.settings import ServerSettings
 from arc.types.packing import BITS
 from arc.types.request import MAX_TOP_LOGPROBS

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from arc.server.choice import Choice
+from arc.frontend.choice import Choice
 from arc.server.openai import wire
 from arc.types.errors import RequestError
 from arc.types.request import Output

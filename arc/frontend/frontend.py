@@ -13,8 +13,8 @@ from arc.chat.format import Conversation, ToolSyntax, ToolUse
 from arc.chat.grammar import reply_grammar
 from arc.chat.parser import ReplyParser, pending_reasoning
 from arc.config.resolve import EngineConfig
-from arc.server.choice import ChatChoice, Choice, TextChoice, Vocabulary
-from arc.server.job import Job
+from arc.frontend.choice import ChatChoice, Choice, TextChoice, Vocabulary
+from arc.frontend.generation import Job
 from arc.server.openai import wire
 from arc.server.openai.conversation import plain_messages, response_schema, template_options, tool_use
 from arc.types.errors import ArcError, RequestError
