@@ -15,10 +15,12 @@ from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.config.announce import announce
 from arc.config.options import DEFAULT_MODEL, EngineOptions
 from arc.config.resolve import resolve
-from arc.frontend.frontend import Service, load_codec
-from arc.frontend.generation import Job
+from arc.frontend.events import Completion, fold
+from arc.frontend.frontend import Frontend, load_codec
+from arc.frontend.generation import Generation, InProcessClient
 from arc.plugins.discovery import find_flag
-from arc.server.openai import wire
+from arc.server.openai.responders import ChatResponder, OpenAIResponder, TextResponder, tool_call
+from arc.server.protocol import Responder, Service
 from arc.system.logs import configure_logging
 from arc.types.errors import ArcError, RequestError, UsageError
 from arc.types.status import Status
@@ -39,18 +41,6 @@ class Answer:
     finish_reason: str  # "stop", "length" or "tool_calls"
 
 
-@dataclass(eq=False)
-class Flight:
-    """A job in the engine."""
-
-    job: Job
-    error: RequestError | None = None
-
-    @property
-    def over(self) -> bool:
-        return self.job.done or self.error is not None
-
-
 class LLM:
     """A loaded model. Use it from one thread.
 
@@ -60,7 +50,7 @@ class LLM:
     def __init__(
         self, model: str | EngineOptions = DEFAULT_MODEL, flags: Mapping[str, FlagValue] | None = None
     ) -> None:
-        """`flags` beat the environment."""
+        """Loads the model. `flags` beat the environment."""
         if not structlog.is_configured():
             configure_logging()
         options = EngineOptions(model_id=model) if isinstance(model, str) else model
@@ -79,20 +69,19 @@ class LLM:
 
         from arc.engine.engine import Engine  # after the checks, so that a mistake costs no import of torch
 
-        self._engine = Engine(self.config)
-        self._service = Service(self.config, codec, self._engine.limits)
-        self._service.announce()
-        # By request id. Shared by all calls, since a half-read stream advances while another call runs.
-        self._flights: dict[str, Flight] = {}
+        engine = Engine(self.config)
+        self._client = InProcessClient(engine)
+        self.service = Service(Frontend(self.config, codec, engine.limits))
+        self.service.frontend.announce()
         self._closed = False
 
     def chat(self, messages: Messages, **settings: Any) -> Answer:
         return self.chat_many([messages], **_single(settings))[0]
 
     def chat_many(self, conversations: Iterable[Messages], **settings: Any) -> list[Answer]:
-        """Runs them together. The answers are in order, `n` for each conversation."""
+        """Answers the conversations together. The answers are in order, `n` for each."""
         settings = {"return_token_ids": True, **settings}
-        return self._answers([self.chat_job(messages, **settings) for messages in _many(conversations)])
+        return self._answers([self._chat(messages, settings) for messages in _many(conversations)])
 
     def complete(self, prompt: str | Sequence[int], **settings: Any) -> Answer:
         """Continues text or token ids, with no chat template."""
@@ -101,23 +90,23 @@ class LLM:
     def complete_many(self, prompts: Iterable[str | Sequence[int]], **settings: Any) -> list[Answer]:
         settings = {"return_token_ids": True, **settings}
         bodies = ({**settings, "prompt": p if isinstance(p, str) else list(p)} for p in _many(prompts))
-        return self._answers([self.job("/v1/completions", body) for body in bodies])
+        return self._answers([TextResponder(self.service, body) for body in bodies])
 
     def stream(self, messages: Messages, **settings: Any) -> Generator[str, None, None]:
-        """The answer's text as it is generated. Closing the generator cancels the request."""
-        with closing(self.deltas(self.chat_job(messages, **_single(settings)))) as deltas:
-            yield from filter(None, (delta.get("content") for delta in deltas))
+        """Yields the answer's text as it is generated. Closing the generator cancels the request."""
+        with closing(self.chunks(messages, **settings)) as chunks:
+            yield from filter(None, (chunk.text for chunk in chunks))
 
     def status(self) -> Status:
         """What `GET /v1/arc/status` reports."""
-        return self._engine.status()
+        return self._client.engine.status()
 
     def close(self) -> None:
         """Frees the cache. The weights go when this object does."""
         if not self._closed:
             self._closed = True
             self._preparer.shutdown()
-            self._engine.close()
+            self._client.close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -127,91 +116,68 @@ class LLM:
 
     # What follows serves `arc run` too, and is not part of the stable API.
 
-    def job(self, url: str, body: dict[str, Any]) -> Job:
-        if self._closed:
-            raise ArcError("this LLM is closed")
-        return self._preparer.submit(self._prepare, url, body).result()
+    def prepare(self, responder: Responder) -> Generation:
+        self._check_open()
+        return self._preparer.submit(responder.prepare).result()
 
-    def _prepare(self, url: str, body: dict[str, Any]) -> Job:
-        if url == "/v1/chat/completions":
-            return self._service.chat(wire.parse(wire.ChatRequest, body))
-        if url == "/v1/completions":
-            return self._service.completion(wire.parse(wire.CompletionRequest, body))
-        raise RequestError(f"url is {url!r}; it must be /v1/chat/completions or /v1/completions", "url")
+    def chunks(self, messages: Messages, **settings: Any) -> Generator[Completion, None, None]:
+        """Yields what each step adds to one answer."""
+        generation = self.prepare(self._chat(messages, _single(settings)))
+        with closing(self.run([generation], every_step=True)) as steps:
+            for _ in steps:
+                if generation.error:
+                    raise generation.error
+                yield from map(fold, generation.take().values())
 
-    def chat_job(self, messages: Messages, **settings: Any) -> Job:
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        return self.job("/v1/chat/completions", {**settings, "messages": turns})
-
-    def deltas(self, job: Job) -> Generator[dict[str, Any], None, None]:
-        with closing(self.run([job], every_step=True)) as flights:
-            for flight in flights:
-                if flight.error:
-                    raise flight.error
-                yield from (choice["delta"] for chunk in job.chunks() for choice in chunk["choices"])
-
-    def run(self, jobs: Iterable[Job], every_step: bool = False) -> Generator[Flight, None, None]:
-        """Yields each job once it is over, and draws on `jobs` only as the engine has room."""
-        waiting = iter(jobs)
-        flying: list[Flight] = []
+    def run(
+        self, generations: Iterable[Generation], every_step: bool = False
+    ) -> Generator[Generation, None, None]:
+        """Yields each generation once it is over, and starts more only as the engine has room."""
+        waiting = iter(generations)
+        running: list[Generation] = []
         try:
             while True:
-                if self._closed:
-                    raise ArcError("this LLM is closed")
-                while len(flying) < 2 * self.config.max_seqs and (job := next(waiting, None)):
-                    flying.append(self._launch(job))
-                if not flying:
+                self._check_open()
+                while len(running) < 2 * self.config.max_seqs and (generation := next(waiting, None)):
+                    running.append(generation)
+                    generation.start(self._client)
+                if not running:
                     return
-                self._step()
+                self._client.step()
                 # Taken first: while this generator is suspended, another call may finish more of them.
-                over = {flight for flight in flying if flight.over}
-                yield from (flight for flight in flying if every_step or flight in over)
-                flying = [flight for flight in flying if flight not in over]
+                over = {generation for generation in running if generation.over}
+                yield from (generation for generation in running if every_step or generation in over)
+                running = [generation for generation in running if generation not in over]
         finally:
-            for flight in flying:
-                self._land(flight)
+            for generation in running:
+                generation.cancel()
 
-    def _launch(self, job: Job) -> Flight:
-        flight = Flight(job)
-        for request in job.requests:
-            self._engine.submit(request)
-            self._flights[request.id] = flight
-        return flight
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ArcError("this LLM is closed")
 
-    def _step(self) -> None:
-        for output in self._engine.step():
-            if flight := self._flights.get(output.id):
-                try:
-                    if flight.job.absorb(output):
-                        self._engine.cancel(output.id)
-                except RequestError as error:
-                    flight.error = error
-                if flight.over:
-                    self._land(flight)
+    def _chat(self, messages: Messages, settings: dict[str, Any]) -> ChatResponder:
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        return ChatResponder(self.service, {**settings, "messages": turns})
 
-    def _land(self, flight: Flight) -> None:
-        for request in flight.job.requests:
-            if self._flights.pop(request.id, None) and not self._closed:
-                self._engine.cancel(request.id)
-
-    def _answers(self, jobs: list[Job]) -> list[Answer]:
-        with closing(self.run(jobs)) as flights:
-            for flight in flights:
-                if flight.error:
-                    raise flight.error
-        return [_answer(choice) for job in jobs for choice in job.response()["choices"]]
-
-
-def _answer(choice: dict[str, Any]) -> Answer:
-    message = choice.get("message", {})
-    return Answer(
-        text=choice.get("text") or message.get("content") or "",
-        reasoning=message.get("reasoning_content", ""),
-        tool_calls=message.get("tool_calls", []),
-        logprobs=choice["logprobs"],
-        token_ids=choice.get("token_ids", []),
-        finish_reason=choice["finish_reason"],
-    )
+    def _answers(self, responders: list[OpenAIResponder]) -> list[Answer]:
+        generations = {self.prepare(responder): responder for responder in responders}
+        with closing(self.run(generations)) as finished:
+            for generation in finished:
+                if generation.error:
+                    raise generation.error
+        return [
+            Answer(
+                text=completion.text,
+                reasoning=completion.reasoning if responder.shows_reasoning else "",
+                tool_calls=[tool_call(call) for call in completion.calls],
+                logprobs=responder.logprobs(completion),
+                token_ids=completion.token_ids if responder.body.return_token_ids else [],
+                finish_reason=str(completion.finish_reason),
+            )
+            for generation, responder in generations.items()
+            for completion in generation.completions()
+        ]
 
 
 def _single(settings: dict[str, Any]) -> dict[str, Any]:

@@ -69,36 +69,55 @@ class Reader:
             yield
 
 
-class CallDelta(Struct):
+class Reasoning(Struct):
+    text: str
+
+
+class Text(Struct):
+    text: str
+
+
+class CallStart(Struct):
     index: int
-    name: str | None  # only in a call's first delta
-    arguments: str = ""
+    name: str
+
+
+class CallArguments(Struct):
+    index: int
+    text: str  # a fragment of JSON
+
+
+Delta = Reasoning | Text | CallStart | CallArguments
 
 
 class Reply:
-    """What has been parsed and not yet sent."""
+    """What has been parsed and not yet taken. Parsers append text to `reasoning` and `content`."""
 
     def __init__(self) -> None:
         self.reasoning: list[str] = []
         self.content: list[str] = []
-        self.calls: list[CallDelta] = []
         self.call_count = 0
+        self._deltas: list[Delta] = []
 
     def open_call(self, name: str) -> None:
-        self.calls.append(CallDelta(self.call_count, name))
+        self._flush_text()
+        self._deltas.append(CallStart(self.call_count, name))
         self.call_count += 1
 
     def add_arguments(self, text: str) -> None:
         """Extends the JSON text of the open call's arguments."""
-        if self.calls:
-            self.calls[-1].arguments += text
-        elif text:
-            self.calls.append(CallDelta(self.call_count - 1, None, text))
+        if text:
+            self._flush_text()
+            self._deltas.append(CallArguments(self.call_count - 1, text))
 
-    def take(self) -> tuple[str, str, list[CallDelta]]:
-        taken = "".join(self.reasoning), "".join(self.content), self.calls
-        # Cleared in place, since a waiting parser holds their `append`.
-        self.reasoning.clear()
-        self.content.clear()
-        self.calls = []
-        return taken
+    def take(self) -> list[Delta]:
+        """Removes and returns the deltas, in the order that the model wrote them."""
+        self._flush_text()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _flush_text(self) -> None:
+        for kind, fragments in ((Reasoning, self.reasoning), (Text, self.content)):
+            if text := "".join(fragments):
+                self._deltas.append(kind(text))
+            fragments.clear()  # in place, since a waiting parser holds its `append`

@@ -6,7 +6,7 @@ can tell what is done, and notices if either has changed.
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +17,10 @@ import structlog
 
 from arc.api import LLM
 from arc.config.options import EngineOptions
-from arc.frontend.generation import Job
-from arc.server.openai.wire import load_json
+from arc.frontend.generation import Generation
+from arc.server.body import load_json
+from arc.server.protocol import Responder
+from arc.server.registry import find_responder
 from arc.system.progress import progress_bar
 from arc.system.textfile import numbered_lines, read_text, replace_file
 from arc.types.errors import ArcError, RequestError, UsageError
@@ -40,9 +42,8 @@ class Entry:
     body: dict[str, Any] | None = None  # None if the line is bad
     problem: str | None = None
 
-    def result(self, job: Job | None = None) -> str:
-        response = job and {"status_code": 200, "request_id": job.id, "body": job.response()}
-        error = None if job else {"code": "invalid_request", "message": self.problem, "line": self.line}
+    def result(self, response: dict[str, Any] | None) -> str:
+        error = None if response else {"code": "invalid_request", "message": self.problem, "line": self.line}
         return json.dumps({"id": self.id, "custom_id": self.custom_id, "response": response, "error": error})
 
 
@@ -61,44 +62,56 @@ def run_batch(options: EngineOptions, requests: Path, output: Path | None) -> No
         llm = stack.enter_context(LLM(options)) if any(entry.body is not None for entry in pending) else None
         advance = stack.enter_context(progress_bar("Requests", len(pending)))
 
-        def report(entry: Entry, job: Job | None = None) -> None:
-            if job is None:
+        def report(entry: Entry, response: dict[str, Any] | None) -> None:
+            if response is None:
                 log.error(f"{requests}, line {entry.line}: {entry.problem}")
             if file is None:
-                click.echo(entry.result(job))
+                click.echo(entry.result(response))
             else:
-                _append(file, f"{entry.result(job)}\n".encode())
+                _append(file, f"{entry.result(response)}\n".encode())
             advance(1)
-
-        by_job: dict[Job, Entry] = {}
-
-        def jobs() -> Iterator[Job]:
-            for entry in pending:
-                if llm and entry.body is not None:
-                    try:
-                        job = llm.job(entry.url, entry.body)
-                    except RequestError as error:
-                        entry.problem = str(error)
-                    else:
-                        by_job[job] = entry
-                        yield job
-                        continue
-                report(entry)
 
         if llm is None:
             for entry in pending:
-                report(entry)
+                report(entry, None)
         else:
-            for flight in llm.run(jobs()):
-                entry = by_job.pop(flight.job)
-                entry.problem = str(flight.error) if flight.error else None
-                report(entry, None if flight.error else flight.job)
+            _answer(llm, pending, report)
 
     if failed := [entry.line for entry in pending if entry.problem]:
         raise ArcError(
             f"{len(failed)} of {len(entries)} requests failed, the first on line {failed[0]} of {requests}; "
             "the others have their results"
         )
+
+
+def _answer(llm: LLM, entries: list[Entry], report: Callable[[Entry, dict[str, Any] | None], None]) -> None:
+    """Reports each entry as it finishes: with its response, or with None and its `problem` set."""
+    running: dict[Generation, tuple[Entry, Responder]] = {}
+
+    def generations() -> Iterator[Generation]:
+        for entry in entries:
+            try:
+                if entry.body is None:
+                    raise RequestError(str(entry.problem))
+                responder = find_responder(entry.url)(llm.service, entry.body)
+                generation = llm.prepare(responder)
+            except RequestError as error:
+                entry.problem = str(error)
+                report(entry, None)
+            else:
+                running[generation] = entry, responder
+                yield generation
+
+    for generation in llm.run(generations()):
+        entry, responder = running.pop(generation)
+        if isinstance(generation.error, RequestError):
+            entry.problem = str(generation.error)
+            report(entry, None)
+        elif generation.error:
+            raise generation.error
+        else:
+            body = responder.whole(generation.completions())
+            report(entry, {"status_code": 200, "request_id": responder.id, "body": body})
 
 
 def _append(file: Any, data: bytes) -> None:
@@ -132,7 +145,7 @@ def read_entries(path: Path, model_id: str) -> list[Entry]:
 
 
 def _parse(text: str, entry: Entry) -> tuple[str, dict[str, Any]]:
-    """Sets the entry's `custom_id` as soon as it is known, so that an error can carry it."""
+    """A line's url and body. Sets the entry's `custom_id` first, so that an error can carry it."""
     try:
         fields = load_json(text.encode())
     except UnicodeEncodeError:

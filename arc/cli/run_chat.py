@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from arc.api import LLM
+from arc.frontend.events import Completion
 from arc.system.signals import noting_interrupts
 from arc.types.errors import RequestError
 
@@ -36,29 +37,32 @@ class Chat:
     def answer(self, prompt: str) -> bool:
         """Streams the answer and adds the turn to the history. False if Ctrl-C cut it short."""
         messages = [*self._history, {"role": "user", "content": prompt}]
-        job = self._llm.chat_job(messages, **self._settings)
-        (choice,) = job.choices.values()
+        last = Completion()
         text, started, first = "", time.perf_counter(), None
-        with noting_interrupts() as interrupted, closing(self._llm.deltas(job)) as deltas:
-            for delta in deltas:
+        with (
+            noting_interrupts() as interrupted,
+            closing(self._llm.chunks(messages, **self._settings)) as chunks,
+        ):
+            for last in chunks:
                 first = first or time.perf_counter()
-                _note(delta.get("reasoning_content", ""), nl=False)
-                click.echo(content := delta.get("content", ""), nl=False)
-                text += content
+                _note(last.reasoning, nl=False)
+                click.echo(last.text, nl=False)
+                text += last.text
                 if interrupted.is_set():
                     break
         click.echo()
         self._history = [*messages, {"role": "assistant", "content": text}]
 
-        facts = [f"{choice.generated} tokens"]
+        generated = last.usage.completion_tokens
+        facts = [f"{generated} tokens"]
         if first is not None:
             facts.append(f"first after {first - started:.2f} s")
-            if choice.generated > 1:
-                facts.append(f"then {(choice.generated - 1) / (time.perf_counter() - first):.1f} tok/s")
-        if choice.finish_reason in (None, "length"):
-            facts.append("cut short by the token limit" if choice.finish_reason else "interrupted")
+            if generated > 1:
+                facts.append(f"then {(generated - 1) / (time.perf_counter() - first):.1f} tok/s")
+        if last.finish_reason in (None, "length"):
+            facts.append("cut short by the token limit" if last.finish_reason else "interrupted")
         _note(f"[{', '.join(facts)}]")
-        return choice.finish_reason is not None
+        return last.finish_reason is not None
 
 
 def _read_turn() -> str | None:

@@ -1,4 +1,4 @@
-"""Checks a request against one model, and turns it into a job. Any thread may call this."""
+"""Checks a request against one model, and prepares its generation. Any thread may call this."""
 
 import hashlib
 import re
@@ -9,18 +9,18 @@ import structlog
 from llguidance import LLMatcher
 
 from arc.chat.codec import Codec
-from arc.chat.format import Conversation, ToolSyntax, ToolUse
+from arc.chat.format import ToolSyntax, ToolUse
 from arc.chat.grammar import reply_grammar
 from arc.chat.parser import ReplyParser, pending_reasoning
 from arc.config.resolve import EngineConfig
-from arc.frontend.choice import ChatChoice, Choice, TextChoice, Vocabulary
-from arc.frontend.generation import Job
-from arc.server.openai import wire
-from arc.server.openai.conversation import plain_messages, response_schema, template_options, tool_use
+from arc.frontend.choice import Choice, Vocabulary
+from arc.frontend.conversation import shown_conversation, tool_use
+from arc.frontend.generation import Generation
+from arc.frontend.request import ChatRequest, PromptRequest, Settings
 from arc.types.errors import ArcError, RequestError
 from arc.types.request import Limits, Request, Sampling
 
-DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; a chat runs to the context limit
+MAX_TOKENIZE_CHARACTERS = 8 << 20  # tokenising takes over 100 bytes of memory for each
 SAMPLING_DEFAULTS = {
     "temperature": 1.0,
     "top_k": 0,
@@ -32,6 +32,9 @@ SAMPLING_DEFAULTS = {
 }
 
 
+log = structlog.get_logger()
+
+
 class UnknownModelError(RequestError):
     pass
 
@@ -39,15 +42,13 @@ class UnknownModelError(RequestError):
 def load_codec(config: EngineConfig) -> Codec | None:
     codec = Codec.load(config.checkpoint, config.family.chat, config.spec.vocab_size)
     if codec is None:
-        structlog.get_logger().warning(
-            "no tokenizer.json: prompts must be token ids, and answers have no text"
-        )
+        log.warning("no tokenizer.json: prompts must be token ids, and answers have no text")
     else:
-        structlog.get_logger().info("chat format", format=codec.format.summary)
+        log.info("chat format", format=codec.format.summary)
     return codec
 
 
-class Service:
+class Frontend:
     def __init__(
         self, config: EngineConfig, codec: Codec | None, limits: Limits, name: str | None = None
     ) -> None:
@@ -61,9 +62,7 @@ class Service:
             self._stated["temperature"] = 0.0
         self.defaults: dict[str, Any] = SAMPLING_DEFAULTS | self._stated
         try:
-            limits.check(
-                Request(id="", prompt=[0], max_tokens=1, sampling=self._sampling(wire.Generation(), 0))
-            )
+            limits.check(Request(id="", prompt=[0], max_tokens=1, sampling=self._sampling(Settings(), 0)))
         except (RequestError, TypeError) as error:
             raise ArcError(
                 f"generation_config.json has a sampling setting that is not valid: {error}"
@@ -72,96 +71,62 @@ class Service:
     def announce(self) -> None:
         for name, value in self.defaults.items():
             source = "generation_config.json" if name in self._stated else "default"
-            structlog.get_logger().info("sampling default", name=name, value=value, source=source)
+            log.info("sampling default", name=name, value=value, source=source)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, "", "default", self.name, self.config.options.model_id):
             raise UnknownModelError(f"the model {name!r} is not served here; {self.name!r} is", "model")
 
-    def completion(self, body: wire.CompletionRequest) -> Job:
-        self.check_model(body.model)
-        if body.max_tokens == 0 and not body.echo:
-            raise RequestError("max_tokens must be at least 1, unless echo is true", "max_tokens")
-        given = _prompts(body)
-        prompts = [
-            self._encode(prompt, body.add_special_tokens, "prompt") if isinstance(prompt, str) else prompt
-            for prompt in given
-        ]
-        job_id = f"cmpl-{secrets.token_hex(12)}"
-        requests = self._requests(
-            body,
-            job_id,
-            prompts,
-            DEFAULT_COMPLETION_TOKENS,
-            logprobs=body.logprobs,
-            score_from=1 if body.echo and body.logprobs is not None else None,
-            grammar=self._grammar(body),
-            cohort=job_id if body.start_together else None,
-        )
-        vocabulary = self._vocabulary(body)
-        choices: list[Choice] = [
-            TextChoice(index, request, body, vocabulary, given[index // body.n])
-            for index, request in enumerate(requests)
-        ]
-        return Job(job_id, self.name, body, choices)
+    def prepare(self, request: PromptRequest | ChatRequest) -> Generation:
+        """Renders, tokenises and checks the request. Raises RequestError if it cannot be served."""
+        choices = self._chat(request) if isinstance(request, ChatRequest) else self._continue(request)
+        return Generation(choices, request.settings.n)
 
-    def chat(self, body: wire.ChatRequest) -> Job:
-        self.check_model(body.model)
-        if body.top_logprobs and not body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        if body.max_tokens == 0:
-            raise RequestError("max_tokens must be at least 1", "max_tokens")
-        chat_format = self._codec("messages").format
-        tools = tool_use(body, chat_format)
-        text = self._render(body)
-        tags = pending_reasoning(text, chat_format.reasoning_tags)
-        job_id = f"chatcmpl-{secrets.token_hex(12)}"
+    def tokenize(self, prompt: str | ChatRequest, add_special_tokens: bool = False) -> list[int]:
+        """The prompt's token ids, even past the context limit."""
+        text = prompt if isinstance(prompt, str) else self._render(prompt)[0]
+        if len(text) > MAX_TOKENIZE_CHARACTERS:
+            raise RequestError(f"the prompt has more than {MAX_TOKENIZE_CHARACTERS} characters", "prompt")
+        return self._codec("prompt").tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, tokens: list[int]) -> str:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.limits.vocab_size:
+            raise RequestError(f"tokens has an id outside 0 to {self.limits.vocab_size - 1}", "tokens")
+        return self._codec("tokens").tokenizer.decode(tokens)
+
+    def _continue(self, request: PromptRequest) -> list[Choice]:
+        settings = request.settings
+        prompts = [
+            self._encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
+            for prompt in request.prompts
+        ]
+        sequences = self._engine_requests(
+            settings,
+            prompts,
+            score_from=1 if request.echo and settings.logprobs is not None else None,
+            grammar=self._grammar(settings),
+            cohort=secrets.token_hex(12) if request.start_together else None,
+        )
+        vocabulary, choices = self._vocabulary(settings), []
+        for index, sequence in enumerate(sequences):
+            echo = request.prompts[index // settings.n] if request.echo else None
+            choices.append(Choice(sequence, settings, vocabulary, ReplyParser(None, None), echo))
+        return choices
+
+    def _chat(self, request: ChatRequest) -> list[Choice]:
+        settings = request.settings
+        text, tools = self._render(request)
+        tags = pending_reasoning(text, self._codec("messages").format.reasoning_tags)
         try:
-            requests = self._requests(
-                body,
-                job_id,
-                [self._encode(text, False, "messages")],
-                self.limits.max_seq_len,
-                logprobs=body.top_logprobs if body.logprobs else None,
-                grammar=self._grammar(body, tools, tags),
+            prompt = self._encode(text, add_special_tokens=False)
+            sequences = self._engine_requests(
+                settings, [prompt], grammar=self._grammar(settings, tools, tags)
             )
         except RequestError as error:
             error.param = "messages" if error.param == "prompt" else error.param
             raise
-        vocabulary = self._vocabulary(body)
-        choices: list[Choice] = [
-            ChatChoice(index, request, body, vocabulary, ReplyParser(tags, tools))
-            for index, request in enumerate(requests)
-        ]
-        return Job(job_id, self.name, body, choices)
-
-    def tokenize(self, body: wire.TokenizeRequest) -> dict[str, Any]:
-        self.check_model(body.model)
-        if body.prompt is not None and body.messages is None:
-            text, add_special_tokens = body.prompt, body.add_special_tokens
-        elif body.messages is not None and body.prompt is None:
-            chat = wire.ChatRequest(
-                messages=body.messages,
-                tools=body.tools,
-                chat_template_kwargs=body.chat_template_kwargs,
-                add_generation_prompt=body.add_generation_prompt,
-            )
-            tool_use(chat, self._codec("messages").format)
-            text, add_special_tokens = self._render(chat), False
-        else:
-            raise RequestError("give either prompt or messages", "prompt")
-        if len(text) > wire.MAX_TOKENIZE_CHARACTERS:
-            raise RequestError(
-                f"the prompt has more than {wire.MAX_TOKENIZE_CHARACTERS} characters", "prompt"
-            )
-        tokens = self._codec("prompt").tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": self.limits.max_seq_len}
-
-    def detokenize(self, body: wire.DetokenizeRequest) -> dict[str, Any]:
-        self.check_model(body.model)
-        if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < self.limits.vocab_size:
-            raise RequestError(f"tokens has an id outside 0 to {self.limits.vocab_size - 1}", "tokens")
-        return {"prompt": self._codec("tokens").tokenizer.decode(body.tokens)}
+        vocabulary = self._vocabulary(settings)
+        return [Choice(each, settings, vocabulary, ReplyParser(tags, tools), None) for each in sequences]
 
     def _codec(self, param: str) -> Codec:
         if self.codec is None:
@@ -172,37 +137,31 @@ class Service:
             )
         return self.codec
 
-    def _vocabulary(self, body: wire.Generation) -> Vocabulary:
-        if self.codec is None and not body.stop:
+    def _vocabulary(self, settings: Settings) -> Vocabulary:
+        if self.codec is None and not settings.stop:
             return Vocabulary.without_text(self.limits.vocab_size)
         tokenizer = self._codec("stop").tokenizer
-        shown = tokenizer.visible_pieces if body.skip_special_tokens else tokenizer.pieces
+        shown = tokenizer.visible_pieces if settings.skip_special_tokens else tokenizer.pieces
         return Vocabulary(tokenizer.pieces, shown)
 
-    def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        tokenizer = self._codec(param).tokenizer
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizer = self._codec("prompt").tokenizer
         return tokenizer.encode(text, add_special_tokens=add_special_tokens, limit=self.limits.max_seq_len)
 
-    def _render(self, body: wire.ChatRequest) -> str:
+    def _render(self, request: ChatRequest) -> tuple[str, tuple[ToolSyntax, ToolUse] | None]:
+        """The prompt's text, and the calls that the reply may make."""
         codec = self._codec("messages")
-        return codec.render(
-            Conversation(
-                messages=plain_messages(body.messages, codec.format),
-                tools=[] if body.tool_choice == "none" else body.tools,
-                options=template_options(body, codec.format),
-                response_schema=response_schema(body.response_format),
-                add_generation_prompt=body.add_generation_prompt,
-            )
-        )
+        tools = tool_use(request, codec.format)
+        return codec.render(shown_conversation(request, codec.format)), tools
 
     def _grammar(
         self,
-        body: wire.Generation,
+        settings: Settings,
         tools: tuple[ToolSyntax, ToolUse] | None = None,
         reasoning_tags: tuple[str, str] | None = None,
     ) -> str | None:
-        """Compiled here once, so that a schema that cannot be enforced is refused before it is queued."""
-        schema = response_schema(body.response_format)
+        """The reply's grammar, if any. It is compiled once here, so that a bad schema is never queued."""
+        schema = settings.response_schema
         if schema is None and tools is None:
             return None
         param = "tools" if schema is None else "response_format"
@@ -217,7 +176,7 @@ class Service:
         if tokenizer.guidance is None:
             raise RequestError(f"{param} cannot be enforced with this model's kind of tokenizer", param)
         for name in ("ignore_eos", "min_tokens"):
-            if getattr(body, name):
+            if getattr(settings, name):
                 raise RequestError(f"{name} cannot be combined with {param}, which says where to end", name)
         matcher = LLMatcher(tokenizer.guidance, grammar, log_level=0)
         matcher.compute_bitmask()
@@ -227,47 +186,43 @@ class Service:
             raise RequestError(f"{refusal}: {' '.join(reason.split())[:500]}", param)
         return grammar
 
-    def _sampling(self, body: wire.Generation, choice: int) -> Sampling:
-        settings = self.defaults | {
-            name: value for name in self.defaults if (value := getattr(body, name)) is not None
-        }
-        if body.do_sample is False and body.temperature is None:
-            settings["temperature"] = 0.0
-        if body.do_sample is not None and body.do_sample != (settings["temperature"] > 0):
-            raise RequestError(
-                f"do_sample contradicts a temperature of {settings['temperature']}", "do_sample"
-            )
+    def _sampling(self, settings: Settings, choice: int) -> Sampling:
+        given = {name: value for name, value in settings.sampling.items() if value is not None}
+        values = self.defaults | given
+        if settings.do_sample is False and "temperature" not in given:
+            values["temperature"] = 0.0
+        if settings.do_sample is not None and settings.do_sample != (values["temperature"] > 0):
+            raise RequestError(f"do_sample contradicts a temperature of {values['temperature']}", "do_sample")
         # Clients spell "every token" as 0 or -1, and "only the likeliest" as a top_p of 0.
-        if not 0 < settings["top_k"] < self.limits.vocab_size:
-            settings["top_k"] = 0
-        if settings["top_p"] == 0:
-            settings |= {"top_p": 1.0, "top_k": 1}
-        seed = self.config.options.seed if body.seed is None else body.seed
-        return Sampling(**settings, logit_bias=body.logit_bias, seed=_choice_seed(seed, choice))
+        if not 0 < values["top_k"] < self.limits.vocab_size:
+            values["top_k"] = 0
+        if values["top_p"] == 0:
+            values |= {"top_p": 1.0, "top_k": 1}
+        seed = self.config.options.seed if settings.seed is None else settings.seed
+        return Sampling(**values, logit_bias=settings.logit_bias, seed=_choice_seed(seed, choice))
 
-    def _requests(
-        self, body: wire.Generation, job_id: str, prompts: list[list[int]], max_tokens: int, **shared: Any
-    ) -> list[Request]:
-        if (asked := body.max_completion_tokens or body.max_tokens) is not None:
-            max_tokens = max(asked, 1)
-        samplings = [self._sampling(body, choice) for choice in range(body.n)]
+    def _engine_requests(self, settings: Settings, prompts: list[list[int]], **shared: Any) -> list[Request]:
+        """One for each choice of each prompt."""
+        # The engine scores a prompt only on its way to a first token.
+        max_tokens = self.limits.max_seq_len if settings.max_tokens is None else max(settings.max_tokens, 1)
+        samplings = [self._sampling(settings, choice) for choice in range(settings.n)]
+        prefix = secrets.token_hex(12)
         requests: list[Request] = []
         for prompt in prompts:
             room = self.limits.max_seq_len - len(prompt)
-            if 0 < room < body.min_tokens:
+            if 0 < room < settings.min_tokens:
                 raise RequestError(f"min_tokens is more than the {room} left in the context", "min_tokens")
             for sampling in samplings:
                 request = Request(
-                    id=f"{job_id}-{len(requests)}",
+                    id=f"{prefix}-{len(requests)}",
                     prompt=prompt,
-                    max_tokens=min(
-                        max_tokens if asked is not None else max(max_tokens, body.min_tokens), room
-                    ),
-                    min_tokens=body.min_tokens,
+                    max_tokens=min(max_tokens, room),
+                    min_tokens=settings.min_tokens,
                     sampling=sampling,
-                    stop_token_ids=body.stop_token_ids,
-                    ignore_eos=body.ignore_eos,
-                    cache_salt=body.cache_salt,
+                    stop_token_ids=settings.stop_token_ids,
+                    ignore_eos=settings.ignore_eos,
+                    logprobs=settings.logprobs,
+                    cache_salt=settings.cache_salt,
                     **shared,
                 )
                 requests.append(request)
@@ -275,22 +230,8 @@ class Service:
         return requests
 
 
-def _prompts(body: wire.CompletionRequest) -> list[Any]:
-    """Each prompt, as text or as token ids."""
-    kinds = set() if isinstance(body.prompt, str) else set(map(type, body.prompt))
-    if int in kinds and len(kinds) > 1:
-        raise RequestError("prompt mixes token ids with whole prompts", "prompt")
-    prompts: list[Any] = [body.prompt] if kinds <= {int} else list(body.prompt)
-    if len(prompts) * body.n > wire.MAX_SEQUENCES:
-        raise RequestError(
-            f"{len(prompts)} prompts times n={body.n} is past the limit of {wire.MAX_SEQUENCES} sequences",
-            "prompt",
-        )
-    return prompts
-
-
 def _choice_seed(seed: int | None, choice: int) -> int | None:
-    """Hashed, so that the second choice of seed 7 is not the first of seed 8."""
+    """The seed of one choice. It is hashed, so that the second choice of seed 7 is not the first of 8."""
     if seed is None or (choice == 0 and -(1 << 63) <= seed < 1 << 63):
         return seed
     return int.from_bytes(hashlib.sha256(f"{seed}/{choice}".encode()).digest()[:7], "little")

@@ -1,78 +1,118 @@
-"""One API request in progress: the engine requests that it needs, and the answer as it forms."""
+"""One request in progress. The same code drives it on the server's engine and on one in this process."""
 
-import time
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Protocol
 
+from arc.engine.client import Listener
 from arc.frontend.choice import Choice
-from arc.server.openai import wire
-from arc.types.errors import RequestError
-from arc.types.request import Output
+from arc.frontend.events import Completion, Event, Usage, fold
+from arc.types.errors import ArcError, RequestError
+from arc.types.request import Output, Request
+
+if TYPE_CHECKING:
+    from arc.engine.engine import Engine
 
 
-class Job:
-    """Submit `requests` together and `absorb` their outputs. Read either `chunks` as they come, or
-    `response` once `done`."""
+class EngineError(ArcError):
+    """The engine died, stalled or was shut down."""
 
-    def __init__(self, job_id: str, model: str, body: wire.Generation, choices: list[Choice]) -> None:
-        self.id = job_id
-        self.stream = body.stream
-        self.choices = {choice.request.id: choice for choice in choices}
-        self.requests = [choice.request for choice in choices]
-        options = body.stream_options or wire.StreamOptions()
-        self.include_usage = options.include_usage
-        self._continuous_usage = options.continuous_usage_stats
-        self._first_choices = choices[:: body.n]  # a prompt counts once, however many choices share it
+
+class Client(Protocol):
+    """What a generation needs of an engine: `EngineClient`, or `InProcessClient`."""
+
+    def submit(self, requests: Sequence[Request], listener: Listener) -> None: ...
+
+    def cancel(self, request_ids: Iterable[str]) -> None: ...
+
+
+class InProcessClient:
+    """Gives an engine in this process the interface of `EngineClient`. It advances only in `step`."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+        self._listeners: dict[str, Listener] = {}
+
+    def submit(self, requests: Sequence[Request], listener: Listener) -> None:
+        for request in requests:
+            self.engine.submit(request)
+            self._listeners[request.id] = listener
+
+    def cancel(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if self._listeners.pop(request_id, None):
+                self.engine.cancel(request_id)
+
+    def step(self) -> None:
+        for output in self.engine.step():
+            find = self._listeners.pop if output.finish_reason else self._listeners.get
+            if listener := find(output.id, None):
+                listener.on_output(output)
+
+    def close(self) -> None:
+        self._listeners.clear()
+        self.engine.close()
+
+
+class Generation:
+    """`start` it, and then either `take` its events as they come, or read `completions` once it is `over`."""
+
+    def __init__(self, choices: list[Choice], n: int) -> None:
+        """Each run of `n` choices shares a prompt."""
+        self.choices = choices
+        self.error: Exception | None = None
+        self._indices = {choice.request.id: index for index, choice in enumerate(choices)}
+        self._first_choices = choices[::n]
+        self._prompt_tokens = sum(len(choice.request.prompt) for choice in self._first_choices)
         self._unfinished = len(choices)
-        self._fresh: dict[Choice, None] = {}  # an ordered set
-        chat = isinstance(body, wire.ChatRequest)
-        self._kind = "chat.completion" if chat else "text_completion"
-        self._head: dict[str, Any] = {
-            "id": job_id,
-            "object": "chat.completion.chunk" if chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._advanced: dict[int, Choice] = {}  # since the last `take`
 
     @property
-    def done(self) -> bool:
-        return not self._unfinished
+    def over(self) -> bool:
+        return not self._unfinished or self.error is not None
 
-    def absorb(self, output: Output) -> bool:
-        """Returns True if the choice has ended before its engine request, which must then be cancelled."""
-        choice = self.choices[output.id]
-        if choice.finish_reason:
-            return False
+    def start(self, client: Client, notify: Callable[[Choice | None], None] = lambda choice: None) -> None:
+        """Submits all choices together. `notify` is called with each that advances; with None on failure."""
+        self._client, self._notify = client, notify
+        client.submit([choice.request for choice in self.choices], self)
+
+    def cancel(self) -> None:
+        self._client.cancel(self._indices)
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.cancel()
+        self._notify(None)
+
+    def on_failure(self, message: str) -> None:
+        self.fail(EngineError(message))
+
+    def on_output(self, output: Output) -> None:
         if output.finish_reason == "error":
-            raise RequestError(output.error or "the engine refused this request")
-        choice.absorb(output)
-        self._fresh[choice] = None
+            return self.fail(RequestError(output.error or "the engine refused this request"))
+        index = self._indices[output.id]
+        choice = self.choices[index]
+        try:
+            choice.absorb(output)
+        except Exception as error:  # a bug, perhaps in a plugin's parser, must not end other requests
+            return self.fail(error)
+        self._advanced[index] = choice
         if choice.finish_reason:
             self._unfinished -= 1
-            return not output.finish_reason
-        return False
+            self._client.cancel([output.id])  # a stop string or the parser can end it before the engine does
+        self._notify(choice)
 
-    def chunks(self) -> list[dict[str, Any]]:
-        """One for each choice that has moved, however far: a stream that is behind gets larger ones."""
-        chunks = [{**self._head, "choices": [choice.take(streaming=True)]} for choice in self._fresh]
-        self._fresh.clear()
-        if self._continuous_usage:
-            usage = self.usage()
-            for chunk in chunks:
-                chunk["usage"] = usage
-        if chunks and self.done and self.include_usage:
-            chunks.append({**self._head, "choices": [], "usage": self.usage()})
-        return chunks
+    def take(self) -> dict[int, list[Event]]:
+        """The new events of each choice that has advanced, however far, by the choice's index."""
+        if not self._advanced:
+            return {}
+        advanced, self._advanced, usage = self._advanced, {}, self.usage()
+        return {index: [*choice.take(), usage] for index, choice in advanced.items()}
 
-    def response(self) -> dict[str, Any]:
-        choices = [choice.take(streaming=False) for choice in self.choices.values()]
-        return {**self._head, "object": self._kind, "choices": choices, "usage": self.usage()}
+    def completions(self) -> list[Completion]:
+        """Takes all events, and folds them into the whole reply of each choice."""
+        events = self.take()
+        return [fold(events[index]) for index in range(len(self.choices))]
 
-    def usage(self) -> dict[str, Any]:
-        prompt = sum(len(choice.request.prompt) for choice in self._first_choices)
-        completion = sum(choice.generated for choice in self.choices.values())
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in self._first_choices)},
-        }
+    def usage(self) -> Usage:
+        cached = sum([choice.cached_tokens for choice in self._first_choices])
+        return Usage(self._prompt_tokens, cached, sum([choice.generated for choice in self.choices]))

@@ -1,5 +1,1 @@
-"""The OpenAI-compatible API.
-
-`wire`, `conversation`, `service`, `job` and `choice` lead from a request body to engine requests, and
-from their outputs to a response body. They know nothing of HTTP, which the other modules add.
-"""
+"""HTTP, SSE, the key, the queue's limit and metrics, in no protocol. Each protocol is a folder here."""

@@ -8,7 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from arc.frontend.choice import Choice
-from arc.types.request import Output
 from arc.types.status import Status
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
@@ -17,7 +16,7 @@ _TOKENS = [step * 10.0**power for power in range(7) for step in (1, 2, 5)]
 
 @dataclass(slots=True)
 class Timing:
-    """One sequence's moments, on the monotonic clock."""
+    """When one sequence arrived and got its tokens, on the monotonic clock."""
 
     arrived: float
     first_token: float = 0.0
@@ -40,7 +39,7 @@ class Metrics(Collector):
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._between_tokens = histogram("inter_token_latency_seconds", "Between a sequence's outputs.")
         self._per_token = histogram("request_time_per_output_token_seconds", "Decode time per later token.")
-        self._whole = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._end_to_end = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self._queued = histogram("request_queue_time_seconds", "Waiting in the engine's queue.")
         self._prefill = histogram("request_prefill_time_seconds", "Time to the first token, less the queue.")
         self._decode = histogram("request_decode_time_seconds", "From the first token to the last.")
@@ -58,18 +57,18 @@ class Metrics(Collector):
             "arc:http_responses", "By status; 499 is a client that left.", ["status"], registry=registry
         )
 
-    def observe(self, timing: Timing, choice: Choice, output: Output, now: float) -> None:
+    def observe(self, timing: Timing, choice: Choice, now: float) -> None:
         if timing.first_token:
             self._between_tokens.observe(now - timing.last_token)
         else:
             timing.first_token = now
             self._first_token.observe(now - timing.arrived)
-            self._queued.observe(output.queued_seconds)
-            self._prefill.observe(max(now - timing.arrived - output.queued_seconds, 0))
+            self._queued.observe(choice.queued_seconds)
+            self._prefill.observe(max(now - timing.arrived - choice.queued_seconds, 0))
         timing.last_token = now
         if choice.finish_reason:
             self._finished.labels(self._model, "length" if choice.finish_reason == "length" else "stop").inc()
-            self._whole.observe(now - timing.arrived)
+            self._end_to_end.observe(now - timing.arrived)
             self._decode.observe(now - timing.first_token)
             self._prompt_tokens.observe(len(choice.request.prompt))
             self._generated.observe(choice.generated)
@@ -79,17 +78,13 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         status = self._status()
         cache, counters = status.cache, status.counters
+        usage = cache.pages_used / cache.pages_total
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, meaning, value in (
             (gauge, "num_requests_running", "Sequences being served.", status.running),
             (gauge, "num_requests_waiting", "Sequences in the queue.", status.waiting),
-            (gauge, "kv_cache_usage_perc", "Share of pages in use.", cache.pages_used / cache.pages_total),
-            (
-                gauge,
-                "gpu_cache_usage_perc",
-                "The same, by its old name.",
-                cache.pages_used / cache.pages_total,
-            ),
+            (gauge, "kv_cache_usage_perc", "Share of pages in use.", usage),
+            (gauge, "gpu_cache_usage_perc", "The same, by its old name.", usage),
             (counter, "prompt_tokens", "Prompt tokens admitted.", counters.prompt_tokens),
             (counter, "generation_tokens", "Tokens generated.", counters.generated_tokens),
             (counter, "num_preemptions", "Sequences sent back to the queue.", counters.preemptions),

@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
 import structlog
 from aiohttp import web
@@ -22,8 +21,8 @@ from arc.config.options import EngineOptions
 from arc.config.resolve import EngineConfig, resolve
 from arc.engine.client import EngineClient
 from arc.engine.telemetry import difference, log_lines
-from arc.frontend.frontend import Service, load_codec
-from arc.server.app import Api
+from arc.frontend.frontend import Frontend, load_codec
+from arc.server.app import App
 from arc.server.settings import ServerSettings
 from arc.types.errors import ArcError
 
@@ -32,7 +31,7 @@ _LAST_WRITES_SECONDS = 2.0
 
 
 def serve(options: EngineOptions, settings: ServerSettings) -> None:
-    """Returns after a signal. Raises ArcError if the engine cannot start, dies or stalls."""
+    """Serves until a signal. Raises ArcError if the engine cannot start, dies or stalls."""
     with _listen(settings) as listener:
         config = resolve(options)
         announce(config)
@@ -49,7 +48,7 @@ def serve(options: EngineOptions, settings: ServerSettings) -> None:
 
 
 class _LibraryLog(logging.Handler):
-    """aiohttp's errors quote the bytes that it could not parse, which may hold a key or a prompt."""
+    """Logs only an error's first line: aiohttp quotes unparsed bytes, which may hold a key or a prompt."""
 
     def emit(self, record: logging.LogRecord) -> None:
         kind = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else None
@@ -78,53 +77,50 @@ async def _serve(config: EngineConfig, settings: ServerSettings, listener: socke
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     engine = EngineClient(settings.stall_timeout)
-    api = Api(settings, engine)
+    app = App(settings, engine)
     runner = web.AppRunner(
-        api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
+        app.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
     )
     await runner.setup()
     await engine.start(config.options, settings.log_format == "json")
-    working = asyncio.create_task(_open_and_report(api, engine, config, settings, listener))
+    working = asyncio.create_task(_open_and_report(app, engine, config, settings, listener))
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        await _first(working, engine.failure, asyncio.create_task(signals.get()))
+        signalled = asyncio.create_task(signals.get())
+        await asyncio.wait([working, engine.failure, signalled], return_when=asyncio.FIRST_COMPLETED)
         if working.done():
             working.result()
         if not engine.failure.done():
-            api.closed_because = "the server is shutting down"
-            log.info("draining", sequences=api.open_sequences, timeout=settings.drain_timeout)
+            app.closed_because = "the server is shutting down"
+            log.info("draining", sequences=app.open_sequences, timeout=settings.drain_timeout)
             deadline = time.monotonic() + settings.drain_timeout
-            while api.open_sequences and signals.empty() and time.monotonic() < deadline:
+            while app.open_sequences and signals.empty() and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
         if engine.failure.done():
             raise engine.failure.result()
     finally:
-        api.closed_because = "the server is shutting down"
+        app.closed_because = "the server is shutting down"
         working.cancel()
         engine.close()
         await runner.cleanup()
-        api.close()
+        app.close()
     log.info("stopped")
 
 
-async def _first(*futures: "asyncio.Future[Any]") -> None:
-    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
-
-
 async def _open_and_report(
-    api: Api, engine: EngineClient, config: EngineConfig, settings: ServerSettings, listener: socket.socket
+    app: App, engine: EngineClient, config: EngineConfig, settings: ServerSettings, listener: socket.socket
 ) -> None:
     log = structlog.get_logger()
     codec = await asyncio.to_thread(load_codec, config)
-    service = Service(config, codec, await asyncio.shield(engine.ready), settings.served_model_name)
-    service.announce()
+    frontend = Frontend(config, codec, await asyncio.shield(engine.ready), settings.served_model_name)
+    frontend.announce()
     gc.freeze()  # or each full collection would walk the vocabulary, with every stream waiting
-    api.open(service)
+    app.open(frontend)
     host, port = listener.getsockname()[:2]
     log.info(
         "serving",
         url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
-        model=service.name,
+        model=frontend.name,
         max_queue=settings.max_queue,
         stall_timeout=settings.stall_timeout,
         client_timeout=settings.client_timeout,

@@ -7,6 +7,7 @@ from arc.chat.format import ToolUse
 from arc.chat.generic import TAGGED_CALLS
 from arc.chat.json_calls import JsonCalls
 from arc.chat.parser import ReplyParser, pending_reasoning
+from arc.frontend.events import Call, fold
 
 THINK = ("<think>", "</think>")
 USE = ToolUse(schemas={"f": {}, "g": {}})
@@ -15,17 +16,13 @@ TAGGED, BARE = (TAGGED_CALLS, USE), (JsonCalls(), USE)
 
 def parse(pieces, tags, tools):
     parser = ReplyParser(tags, tools)
-    reasoning, content, calls = "", "", []
+    deltas = []
     for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
         parser.feed(piece, last)
-        thought, said, deltas = parser.reply.take()
-        reasoning, content = reasoning + thought, content + said
-        for delta in deltas:
-            assert (delta.name is not None) == (delta.index == len(calls))
-            if delta.name is not None:
-                calls.append((delta.name, ""))
-            calls[delta.index] = (calls[delta.index][0], calls[delta.index][1] + delta.arguments)
-    return reasoning, content, calls
+        deltas += parser.reply.take()
+    whole = fold(deltas)
+    assert [call.index for call in whole.calls] == list(range(len(whole.calls)))
+    return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.calls]
 
 
 def call(name, arguments):
@@ -96,7 +93,7 @@ def test_garbled_replies_parse_the_same_however_they_are_cut(tools):
 def test_arguments_are_passed_on_before_the_call_ends():
     parser = ReplyParser(None, TAGGED)
     parser.feed('<tool_call>{"name": "f", "arguments": {"a": "lo')
-    assert [(delta.name, delta.arguments) for delta in parser.reply.take()[2]] == [("f", '{"a": "lo')]
+    assert fold(parser.reply.take()).calls == [Call(0, "f", '{"a": "lo')]
 
 
 def test_the_prompt_decides_where_reasoning_stands():

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from arc import LLM, ArcError, EngineOptions
+from arc.frontend.generation import InProcessClient
 from tests.config.support import arc, python
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 12}
@@ -73,19 +74,19 @@ def test_one_answer_from_an_argument_or_stdin(run, llm):
 
 def test_a_chat_keeps_its_history_and_outlives_an_error_and_ctrl_c(run, monkeypatch):
     asked = []
-    chat_job, step = LLM.chat_job, LLM._step
+    chunks, step = LLM.chunks, InProcessClient.step
 
     def noting(self, messages, **settings):
         asked.append([message["content"] for message in messages if message["role"] != "assistant"])
-        return chat_job(self, messages, **settings | ENDLESS)
+        return chunks(self, messages, **settings | ENDLESS)
 
     def interrupting(self):
         if asked[-1][-1] == "stop me":
             signal.raise_signal(signal.SIGINT)
         step(self)
 
-    monkeypatch.setattr(LLM, "chat_job", noting)
-    monkeypatch.setattr(LLM, "_step", interrupting)
+    monkeypatch.setattr(LLM, "chunks", noting)
+    monkeypatch.setattr(InProcessClient, "step", interrupting)
     long = "x" * 300
     turns = f"a\n{long}\nstop me\n/clear\nb\n/exit\nc\n"
     result = run("--chat", "--system", "s", "--max-seq-len", 256, input=turns)

@@ -13,6 +13,7 @@ from arc.chat.grammar import reply_grammar
 from arc.chat.parser import ReplyParser, pending_reasoning
 from arc.chat.template import Template
 from arc.chat.tokenizer import Tokenizer
+from arc.frontend.events import fold
 from arc.types.errors import RequestError
 from arc_plugins.deepseek4.chat import ASSISTANT, BOS, EOS, USER, chat_format
 from arc_plugins.deepseek4.dsml import CALLS, DSML, INVOKE, write_calls
@@ -54,8 +55,8 @@ def parse(text, prompt="</think>", parallel=True):
         for start in range(0, len(text), size):
             parser.feed(text[start : start + size])
         parser.feed("", last=True)
-        reasoning, content, calls = parser.reply.take()
-        results.append((reasoning, content, [(each.name, each.arguments) for each in calls]))
+        whole = fold(parser.reply.take())
+        results.append((whole.reasoning, whole.text, [(each.name, each.arguments) for each in whole.calls]))
     assert results[0] == results[1] == results[2]
     return results[0]
 

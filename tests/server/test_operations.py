@@ -133,7 +133,7 @@ def test_telemetry_is_logged_and_served(scripted):
     assert {"offered_per_step", "tok_per_step"} <= set(scripted.status()["telemetry"])
 
 
-def test_the_http_process_imports_no_torch_and_the_service_no_aiohttp():
-    code = "import sys, arc.frontend.frontend; assert 'aiohttp' not in sys.modules"
+def test_the_http_process_imports_no_torch_and_the_protocols_no_aiohttp():
+    code = "import sys, arc.api, arc.server.registry; assert 'aiohttp' not in sys.modules"
     code += "; import arc.cli.commands.serve, arc.server.run; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from arc.server.body import MAX_BODY_BYTES, MAX_BRACKETS
 from arc.server.openai import wire
 from tests.chat.tiny_tokenizer import BOS, EOS, TURN, ids, text_of
 from tests.server.harness import user
@@ -95,7 +96,7 @@ def test_each_choice_has_a_seed_of_its_own(scripted):
 
 def test_nulls_and_harmless_fields_are_accepted(scripted):
     harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "best_of": 1, "unheard_of": None}
-    for path, kind in ((CHAT, wire.ChatRequest), (TEXT, wire.CompletionRequest)):
+    for path, kind in ((CHAT, wire.ChatBody), (TEXT, wire.CompletionBody)):
         nulls = {name: None for name in kind.__struct_fields__ if name not in MINIMAL[path]}
         assert len(sent(scripted, path, **nulls, **harmless)) == 1
     assert sent(
@@ -181,7 +182,7 @@ def test_a_bad_parameter_gets_a_400_that_names_it(scripted, path, fields, param)
         b'{"prompt": "x", "seed": ' + b"9" * 5000 + b"}",
         b'{"prompt": "x", "metadata": ' + b"[" * 64 + b"]" * 64 + b"}",
         b"[" * 1_000_000,
-        b'{"prompt": "x", "metadata": [' + b"[]," * wire.MAX_BRACKETS + b"[]]}",
+        b'{"prompt": "x", "metadata": [' + b"[]," * MAX_BRACKETS + b"[]]}",
     ],
     ids=lambda body: repr(body[:40]),
 )
@@ -191,8 +192,8 @@ def test_a_malformed_body_gets_a_400(scripted, body):
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(scripted):
-    answer = scripted.fetch(TEXT, b"{", {"Content-Length": str(wire.MAX_BODY_BYTES + 1)})
-    assert answer.status == 413 and str(wire.MAX_BODY_BYTES) in answer.json["error"]["message"]
+    answer = scripted.fetch(TEXT, b"{", {"Content-Length": str(MAX_BODY_BYTES + 1)})
+    assert answer.status == 413 and str(MAX_BODY_BYTES) in answer.json["error"]["message"]
 
 
 def test_models_and_routes_by_name(scripted):

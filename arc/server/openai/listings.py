@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from arc.frontend.frontend import Service
+from arc.frontend.frontend import Frontend
 from arc.server.openai.wire import MAX_STOPS
-from arc.server.settings import ServerSettings
+from arc.server.protocol import Service
 from arc.types.packing import BITS
 from arc.types.request import MAX_TOP_LOGPROBS
 
@@ -20,39 +20,44 @@ _PRECISIONS = {
 }
 
 
-def openai_model(service: Service, created: int) -> dict[str, Any]:
+def models(service: Service) -> dict[str, Any]:
+    return {"object": "list", "data": [model(service)]}
+
+
+def model(service: Service, name: str | None = None) -> dict[str, Any]:
+    service.frontend.check_model(name)
     return {
-        "id": service.name,
+        "id": service.frontend.name,
         "object": "model",
-        "created": created,
+        "created": service.created,
         "owned_by": "arc",
-        "max_model_len": service.limits.max_seq_len,
+        "max_model_len": service.frontend.limits.max_seq_len,
     }
 
 
-def openrouter_model(service: Service, settings: ServerSettings, created: int) -> dict[str, Any]:
-    """Version 2.4 of the provider schema, which rejects the whole entry for one unknown key."""
-    options = service.config.options
-    packings = [part.packing for part in service.config.spec.weights if part.packing]
-    coarsest = min(packings, key=BITS.__getitem__) if packings else service.config.dtype
-    context = service.limits.max_seq_len
+def openrouter_models(service: Service) -> dict[str, Any]:
+    """The listing in version 2.4 of OpenRouter's provider schema, which rejects any unknown key."""
+    frontend, settings = service.frontend, service.settings
+    options = frontend.config.options
+    packings = [part.packing for part in frontend.config.spec.weights if part.packing]
+    coarsest = min(packings, key=BITS.__getitem__) if packings else frontend.config.dtype
+    context = frontend.limits.max_seq_len
 
     def pricing(**prices: str | None) -> dict[str, Any]:
         entries = [{"type": kind, "unit": "token", "cost_usd": usd} for kind, usd in prices.items() if usd]
         return {"pricing": entries} if entries else {}
 
-    return {
+    datacenters = [{"country_code": country} for country in settings.datacenter]
+    entry = {
         "schema_version": "2.4",
-        "id": service.name,
-        "name": service.name.rstrip("/").rpartition("/")[2],
-        "created": created,
+        "id": frontend.name,
+        "name": frontend.name.rstrip("/").rpartition("/")[2],
+        "created": service.created,
         "hugging_face_id": "" if Path(options.model_id).is_dir() else options.model_id,
         **({"quantization": _PRECISIONS[coarsest]} if coarsest in _PRECISIONS else {}),
         # Without prices or real weights there is nothing to sell, and the model stays hidden.
         "is_ready": settings.priced and not options.dummy_weights,
-        **(
-            {"datacenters": [{"country_code": c} for c in settings.datacenter]} if settings.datacenter else {}
-        ),
+        **({"datacenters": datacenters} if datacenters else {}),
         "input_modalities": [
             {
                 "type": "text",
@@ -65,16 +70,17 @@ def openrouter_model(service: Service, settings: ServerSettings, created: int) -
                 "type": "text",
                 "max_length": {"value": context - 1, "unit": "token"},
                 "streaming": True,
-                "supported_parameters": _parameters(service),
+                "supported_parameters": _parameters(frontend),
                 **pricing(completion=settings.price_completion),
             }
         ],
     }
+    return {"data": [entry]}
 
 
-def _parameters(service: Service) -> dict[str, Any]:
+def _parameters(frontend: Frontend) -> dict[str, Any]:
     switches = ["seed", "logit_bias", "logprobs"]
-    if codec := service.codec:
+    if codec := frontend.codec:
         switches += ["response_format", "structured_outputs"] if codec.tokenizer.guidance else []
         switches += ["tools", "tool_choice"] if codec.format.tools else []
         switches += ["reasoning"] if codec.format.reasoning_tags else []
@@ -85,9 +91,9 @@ def _parameters(service: Service) -> dict[str, Any]:
         "presence_penalty": {"type": "range", "min": -2, "max": 2},
         "frequency_penalty": {"type": "range", "min": -2, "max": 2},
         "repetition_penalty": {"type": "range", "min": 0.01, "max": 2},
-        "top_k": {"type": "integer", "min": 0, "max": service.limits.vocab_size},
+        "top_k": {"type": "integer", "min": 0, "max": frontend.limits.vocab_size},
         "top_logprobs": {"type": "integer", "min": 0, "max": MAX_TOP_LOGPROBS},
-        "max_tokens": {"type": "integer", "min": 1, "max": service.limits.max_seq_len - 1, "unit": "token"},
+        "max_tokens": {"type": "integer", "min": 1, "max": frontend.limits.max_seq_len - 1, "unit": "token"},
         "stop": {"type": "array", "max_items": MAX_STOPS},
         **{name: {"type": "boolean"} for name in switches},
     }

@@ -1,25 +1,22 @@
 """The bodies that clients send, and their limits. Anywhere in them, null means the same as absent."""
 
-import codecs
+import json
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from arc.server.body import load_json
 from arc.types.errors import RequestError
 from arc.types.request import MAX_TOP_LOGPROBS
 
-MAX_BODY_BYTES = 32 << 20
-MAX_NESTING = 64
-MAX_BRACKETS = 1 << 20  # no other thread runs while the lists and objects that they open are built
 MAX_CHOICES = 128
 MAX_SEQUENCES = 2048  # prompts times choices
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOOLS = 512
 MAX_MESSAGES = 16384
-MAX_TOKENIZE_CHARACTERS = 8 << 20  # tokenising takes over 100 bytes of memory for each
 
 # Labels and routing hints, which no answer depends on.
 _HARMLESS = frozenset(
@@ -68,8 +65,8 @@ class ResponseFormat(Struct, forbid_unknown_fields=True):
     json_schema: SchemaFormat | None = None
 
 
-class Generation(Body, kw_only=True):
-    """What both endpoints take. Sampling settings left at None come from the model's defaults."""
+class GenerationBody(Body, kw_only=True):
+    """What chat and completions both take."""
 
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -96,7 +93,7 @@ class Generation(Body, kw_only=True):
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
 
-class CompletionRequest(Generation, kw_only=True):
+class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     echo: bool = False
     logprobs: TopCount | None = None
@@ -159,7 +156,7 @@ Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 Tools = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]
 
 
-class ChatRequest(Generation, kw_only=True):
+class ChatBody(GenerationBody, kw_only=True):
     messages: Messages
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -172,7 +169,7 @@ class ChatRequest(Generation, kw_only=True):
     add_generation_prompt: bool = True
 
 
-class TokenizeRequest(Body, kw_only=True):
+class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
@@ -181,7 +178,7 @@ class TokenizeRequest(Body, kw_only=True):
     add_generation_prompt: bool = True
 
 
-class DetokenizeRequest(Body, kw_only=True):
+class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
 
 
@@ -199,9 +196,7 @@ def parse(kind: type[B], body: bytes | dict[str, Any]) -> B:
         if name in kind.__struct_fields__:
             known[name] = _without_nulls(name, value)
         elif value not in _NEUTRAL.get(name, ()):
-            other = (
-                f" other than {msgspec.json.encode(_NEUTRAL[name][0]).decode()}" if name in _NEUTRAL else ""
-            )
+            other = f" other than {json.dumps(_NEUTRAL[name][0])}" if name in _NEUTRAL else ""
             raise RequestError(f"unsupported parameter: {name[:100]}{other}", name[:100])
     try:
         return msgspec.convert(known, kind, str_keys=True)
@@ -211,41 +206,9 @@ def parse(kind: type[B], body: bytes | dict[str, Any]) -> B:
 
 
 def _without_nulls(name: str, value: Any) -> Any:
-    """Null is data inside schemas, template options and a call's arguments, so those are left alone."""
+    """Drops null fields, except in schemas, template options and a call's arguments, where null is data."""
     if name in ("schema", "parameters", "arguments", "chat_template_kwargs", "prompt", "tokens"):
         return value
     if isinstance(value, dict):
         return {key: _without_nulls(key, item) for key, item in value.items() if item is not None}
     return [_without_nulls(name, item) for item in value] if isinstance(value, list) else value
-
-
-def load_json(data: bytes) -> Any:
-    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
-        raise RequestError(f"the body has more than {MAX_BRACKETS} opening brackets")
-    too_deep = RequestError(f"the body is nested more than {MAX_NESTING} levels deep")
-    try:
-        value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
-    except RecursionError:
-        raise too_deep from None
-    except (msgspec.DecodeError, ValueError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from error
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
-        level = [
-            item
-            for parent in level
-            for item in (parent.values() if type(parent) is dict else parent)
-            if type(item) is dict or type(item) is list
-        ]
-        if not level:
-            return value
-    raise too_deep
-
-
-def may_be_constrained(body: Body) -> bool:
-    """Whether preparing this request can include compiling a grammar."""
-    if isinstance(body, ChatRequest) and body.tools:
-        functions = (tool.get("function") for tool in body.tools)
-        if body.tool_choice != "auto" or any(isinstance(f, dict) and f.get("strict") for f in functions):
-            return True
-    return isinstance(body, Generation) and body.response_format is not None

@@ -1,0 +1,36 @@
+"""The limits on a request's JSON, in any protocol."""
+
+import codecs
+from typing import Any
+
+import msgspec
+
+from arc.types.errors import RequestError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_NESTING = 64
+MAX_BRACKETS = 1 << 20  # no other thread runs while the lists and objects that they open are built
+
+
+def load_json(data: bytes) -> Any:
+    """Decodes JSON, and refuses any that is too large or too deep to work on."""
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+        raise RequestError(f"the body has more than {MAX_BRACKETS} opening brackets")
+    too_deep = RequestError(f"the body is nested more than {MAX_NESTING} levels deep")
+    try:
+        value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+    except RecursionError:
+        raise too_deep from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from error
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        level = [
+            item
+            for parent in level
+            for item in (parent.values() if type(parent) is dict else parent)
+            if type(item) is dict or type(item) is list
+        ]
+        if not level:
+            return value
+    raise too_deep
