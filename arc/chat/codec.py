@@ -21,7 +21,7 @@ class Codec:
     def load(
         cls, checkpoint: Checkpoint, choose_format: Callable[[Template], ChatFormat], vocab_size: int
     ) -> "Codec | None":
-        """None if the checkpoint has no tokenizer.json."""
+        """Reads the checkpoint's tokenizer and template. None if it has no tokenizer.json."""
 
         def read(name: str) -> str | None:
             path = checkpoint.file(name)

@@ -19,7 +19,7 @@ _REAL_DATE = f"^([0-9]{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)"
 
 
 def _with_real_dates(schema: Any) -> Any:
-    """llguidance's date formats allow 29 February in any year."""
+    """Adds a pattern to each date format, since llguidance allows 29 February in any year."""
     if isinstance(schema, list):
         return [_with_real_dates(item) for item in schema]
     if not isinstance(schema, Mapping):
@@ -42,8 +42,9 @@ def reply_grammar(
     tools: tuple[ToolSyntax, ToolUse] | None = None,
     reasoning_tags: tuple[str, str] | None = None,
 ) -> str | None:
-    """Lark text, or None if the reply is free. An empty opening tag means that reasoning has begun."""
-    if schema is None and not (tools and (tools[1].required or tools[1].strict)):
+    """The reply's Lark grammar, or None if it is free. An empty opening tag means reasoning has begun."""
+    syntax, use = tools or (None, ToolUse(schemas={}))
+    if schema is None and not (use.required or use.strict):
         return None
     rules = ["TEXT: /(?s:.*)/"]
 
@@ -57,8 +58,7 @@ def reply_grammar(
         return name
 
     answers = []
-    if tools:
-        syntax, use = tools
+    if syntax is not None:
         rules.append(syntax.grammar(use, literal))
         if use.required or schema is not None:
             answers.append(f"{literal(syntax.opening)} calls")
@@ -66,7 +66,7 @@ def reply_grammar(
             answers += ["TEXT", f"{text_through('preamble', syntax.opening.lstrip())} calls"]
         else:
             answers += [r"/[^{\s](?s:.*)/", "calls"]
-    if schema is not None and not (tools and tools[1].required):
+    if schema is not None and not use.required:
         answers.append("value")
         rules.append(f"value: {json_rule(schema)}")
 

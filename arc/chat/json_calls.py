@@ -26,27 +26,27 @@ class JsonCalls:
         if self.opening:
             yield from self._parse_tagged(reader, reply, use)
             return
-        passed = yield from reader.space()
-        while (yield from self._parse_call(reader, reply, use, passed)):
+        consumed = yield from reader.space()
+        while (yield from self._parse_call(reader, reply, use, consumed)):
             if not (use.parallel and self.several):
                 return
             yield from reader.space()
             yield from reader.accept(";")
-            passed = yield from reader.space()
+            consumed = yield from reader.space()
         yield from reader.rest(reply.content.append)
 
     def _parse_tagged(self, reader: Reader, reply: Reply, use: ToolUse) -> Parse[None]:
         while (yield from reader.until([self.opening], reply.content.append, trim=True)):
-            passed = self.opening + (yield from reader.space())
-            if (yield from self._parse_call(reader, reply, use, passed)):
+            consumed = self.opening + (yield from reader.space())
+            if (yield from self._parse_call(reader, reply, use, consumed)):
                 yield from reader.space()
                 yield from reader.accept(self.closing)
                 if not (use.parallel and self.several):
                     return
                 yield from reader.space()
 
-    def _parse_call(self, reader: Reader, reply: Reply, use: ToolUse, passed: str) -> Parse[bool]:
-        """`passed` is the text consumed on the way here, which is content if no call follows."""
+    def _parse_call(self, reader: Reader, reply: Reply, use: ToolUse, consumed: str) -> Parse[bool]:
+        """Parses one call. If there is none, what was `consumed` on the way here becomes content."""
 
         def is_tool(name: object) -> bool:
             # Between tags even an unknown name is meant as a call, and the client can say what is wrong.
@@ -69,7 +69,7 @@ class JsonCalls:
         except (ValueError, RecursionError):
             call = {}
         if not is_tool(call.get("name")):
-            reply.content += [passed, *parts]
+            reply.content += [consumed, *parts]
             return False
         arguments = call.get("arguments", call.get("parameters")) or {}
         reply.open_call(call["name"])

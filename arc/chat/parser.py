@@ -6,9 +6,12 @@ from arc.chat.reader import Parse, Reader, Reply
 
 def pending_reasoning(prompt: str, tags: tuple[str, str] | None) -> tuple[str, str] | None:
     """The reasoning tags still to come after this prompt, which may have written one or both itself."""
-    if tags is None or prompt.rstrip().endswith(tags[1]):
+    if tags is None:
         return None
-    return ("", tags[1]) if prompt.rstrip().endswith(tags[0]) else tags
+    opening, closing = tags
+    if prompt.rstrip().endswith(closing):
+        return None
+    return ("", closing) if prompt.rstrip().endswith(opening) else tags
 
 
 class ReplyParser:
@@ -23,21 +26,23 @@ class ReplyParser:
     def feed(self, text: str, last: bool = False) -> None:
         self._reader.text += text
         self._reader.ended = last
-        self.done = next(self._steps, True) is True
+        self.done = next(self._steps, "returned") == "returned"
 
 
 def _parse(
     reader: Reader, reply: Reply, tags: tuple[str, str] | None, tools: tuple[ToolSyntax, ToolUse] | None
 ) -> Parse[None]:
     if tags:
+        opening, closing = tags
         space = yield from reader.space()
-        if (yield from reader.accept(tags[0])):
+        if (yield from reader.accept(opening)):
             yield from reader.space()
-            yield from reader.until([tags[1]], reply.reasoning.append, trim=True)
+            yield from reader.until([closing], reply.reasoning.append, trim=True)
             yield from reader.space()
         else:
             reader.text = space + reader.text
     if tools:
-        yield from tools[0].parse(reader, reply, tools[1])
+        syntax, use = tools
+        yield from syntax.parse(reader, reply, use)
     else:
         yield from reader.rest(reply.content.append)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from arc.chat.text import find_first, settled_length
+from arc.chat.text import emittable_length, find_first
 
 T = TypeVar("T")
 Parse = Generator[None, None, T]
@@ -53,12 +53,13 @@ class Reader:
             if self.ended:
                 emit(self.take(len(self.text)))
                 return None
-            settled = self.text[: settled_length(self.text, markers)]
-            emit(self.take(len(settled.rstrip() if trim else settled)))
+            emittable = self.text[: emittable_length(self.text, markers)]
+            emit(self.take(len(emittable.rstrip() if trim else emittable)))
             yield
-        before = self.take(found[0])
+        start, marker = found
+        before = self.take(start)
         emit(before.rstrip() if trim else before)
-        return self.take(len(found[1]))
+        return self.take(len(marker))
 
     def rest(self, emit: Emit) -> Parse[None]:
         while True:

@@ -7,10 +7,13 @@ from collections.abc import Sequence
 def find_first(text: str, markers: Sequence[str]) -> tuple[int, str] | None:
     """The marker that ends first, and where it starts: the same however the text arrived."""
     found = [(at + len(marker), at, marker) for marker in markers if (at := text.find(marker)) >= 0]
-    return min(found)[1:] if found else None
+    if not found:
+        return None
+    _, start, marker = min(found)
+    return start, marker
 
 
-def settled_length(text: str, markers: Sequence[str]) -> int:
+def emittable_length(text: str, markers: Sequence[str]) -> int:
     """How much of the text cannot be the beginning of a marker."""
     length = len(text)
     for marker in markers:
@@ -23,7 +26,7 @@ def settled_length(text: str, markers: Sequence[str]) -> int:
 
 
 class TextStream:
-    """Holds back the bytes of an unfinished character, and text that may become a stop string."""
+    """Detokenises incrementally. Holds back an unfinished character, and what may become a stop string."""
 
     def __init__(self, pieces: Sequence[bytes], stops: Sequence[str] = ()) -> None:
         self._pieces = pieces
@@ -34,7 +37,7 @@ class TextStream:
         self.stopped = False
 
     def push(self, token: int, may_stop: bool = True) -> str:
-        """Returns the text that this token settles."""
+        """Adds a token, and returns the text that need no longer be held back."""
         data = self._bytes + self._pieces[token]
         text, used = utf_8_decode(data, "replace", False)
         self._bytes = data[used:]
@@ -46,10 +49,10 @@ class TextStream:
             self.stopped = True
             self._bytes, self._held = b"", ""
             return text[: found[0]]
-        settled = settled_length(text, self._stops)
-        self._held = text[settled:]
-        return text[:settled]
+        emittable = emittable_length(text, self._stops)
+        self._held = text[emittable:]
+        return text[:emittable]
 
     def flush(self) -> str:
-        """At the end: what was held back, with U+FFFD for a character that was cut off."""
+        """Ends the stream. Returns what was held back, with U+FFFD for a character that was cut off."""
         return self._held + self._bytes.decode(errors="replace")

@@ -62,7 +62,7 @@ class Tokenizer:
         return self.decode([token, token])[len(self.decode([token])) :].encode()
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int | None = None) -> list[int]:
-        """Text that cannot fit in `limit` tokens however it is cut is refused without being tokenised."""
+        """Tokenises text. If no tokenisation could fit in `limit` tokens, it is refused before any work."""
         characters = len(text) - text.count(_BREAK) * len(_BREAK)
         if limit is not None and characters > limit * self._longest_piece:
             raise ContextLimitError(

@@ -188,7 +188,7 @@ class Frontend:
 
     def _sampling(self, settings: Settings, choice: int) -> Sampling:
         given = {name: value for name, value in settings.sampling.items() if value is not None}
-        values = self.defaults | given
+        values: dict[str, Any] = self.defaults | given
         if settings.do_sample is False and "temperature" not in given:
             values["temperature"] = 0.0
         if settings.do_sample is not None and settings.do_sample != (values["temperature"] > 0):

@@ -1,9 +1,9 @@
 """One request in progress. The same code drives it on the server's engine and on one in this process."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-from arc.engine.client import Listener
+from arc.engine.client import EngineClient, Listener
 from arc.frontend.choice import Choice
 from arc.frontend.events import Completion, Event, Usage, fold
 from arc.types.errors import ArcError, RequestError
@@ -12,17 +12,11 @@ from arc.types.request import Output, Request
 if TYPE_CHECKING:
     from arc.engine.engine import Engine
 
+Notify = Callable[[Choice | None], None]  # told of each choice that advances; of a failure with None
+
 
 class EngineError(ArcError):
     """The engine died, stalled or was shut down."""
-
-
-class Client(Protocol):
-    """What a generation needs of an engine: `EngineClient`, or `InProcessClient`."""
-
-    def submit(self, requests: Sequence[Request], listener: Listener) -> None: ...
-
-    def cancel(self, request_ids: Iterable[str]) -> None: ...
 
 
 class InProcessClient:
@@ -70,8 +64,8 @@ class Generation:
     def over(self) -> bool:
         return not self._unfinished or self.error is not None
 
-    def start(self, client: Client, notify: Callable[[Choice | None], None] = lambda choice: None) -> None:
-        """Submits all choices together. `notify` is called with each that advances; with None on failure."""
+    def start(self, client: EngineClient | InProcessClient, notify: Notify = lambda choice: None) -> None:
+        """Submits all choices together."""
         self._client, self._notify = client, notify
         client.submit([choice.request for choice in self.choices], self)
 

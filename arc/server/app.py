@@ -74,7 +74,7 @@ class App:
         app = web.Application(middlewares=[self._log_and_count], client_max_size=MAX_BODY_BYTES)
         app.on_response_prepare.append(self._add_request_id)
         for protocol in PROTOCOLS:
-            posts = {**protocol.responders, **protocol.queries}
+            posts: dict[str, type[Responder] | Query] = {**protocol.responders, **protocol.queries}
             routes = [web.post(path, partial(self._post, kind)) for path, kind in posts.items()]
             routes += [web.get(path, partial(self._list, show)) for path, show in protocol.listings.items()]
             self._protocols |= {r.resource.canonical: protocol for r in app.add_routes(routes) if r.resource}

@@ -33,8 +33,8 @@ def _encode(events: list[ServerEvent]) -> bytes:
 
 
 class Exchange:
-    """Outputs are absorbed as they arrive and encoded only when the client can take more. So a slow client
-    delays nobody, and costs no more memory than its reply."""
+    """Sends one reply. Outputs are absorbed as they arrive and encoded only when the client can take more,
+    so a slow client delays nobody, and costs no more memory than its reply."""
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 import structlog
 from aiohttp import web
@@ -37,7 +38,8 @@ def serve(options: EngineOptions, settings: ServerSettings) -> None:
         announce(config)
         # Each client is an open file, and the usual soft limit is 1024.
         with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         # The event loop gives up the interpreter at each send, and waits this long to get it back from a
         # thread that is rendering a prompt. The default, 5 ms, would be paid once for each open stream.
         sys.setswitchinterval(0.0001)
@@ -86,8 +88,8 @@ async def _serve(config: EngineConfig, settings: ServerSettings, listener: socke
     working = asyncio.create_task(_open_and_report(app, engine, config, settings, listener))
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        signalled = asyncio.create_task(signals.get())
-        await asyncio.wait([working, engine.failure, signalled], return_when=asyncio.FIRST_COMPLETED)
+        endings: list[asyncio.Future[Any]] = [working, engine.failure, asyncio.create_task(signals.get())]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if working.done():
             working.result()
         if not engine.failure.done():

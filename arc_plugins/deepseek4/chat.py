@@ -38,7 +38,7 @@ def render(conversation: Conversation) -> str:
     last_question = max((at for at, m in enumerate(messages) if m["role"] in ASKING_ROLES), default=-1)
     # A chain of tool calls needs all its reasoning. Otherwise only the current turn keeps any.
     thinks_from = 0 if any(message.get("tools") for message in messages) else last_question
-    pieces = [BOS, wording.EFFORT_MAX * hardest]
+    pieces = [BOS, wording.EFFORT_MAX] if hardest else [BOS]
     for at, message in enumerate(messages):
         role, thinks = message["role"], thinking and at >= thinks_from
         if role == "developer" and thinking and not thinks:
@@ -49,7 +49,9 @@ def render(conversation: Conversation) -> str:
         else:
             opens = role in (*ASKING_ROLES, "system") and conversation.add_generation_prompt
         if opens:
-            pieces += [ASSISTANT, THINK if thinks else END_THINK, ACTION * (message.get("task") == "action")]
+            pieces += [ASSISTANT, THINK if thinks else END_THINK]
+            if message.get("task") == "action":
+                pieces.append(ACTION)
     return "".join(pieces)
 
 
@@ -75,7 +77,8 @@ def _prepare(conversation: Conversation) -> list[Message]:
     messages: list[Message] = []
     for is_turn, group in groupby(conversation.messages, lambda message: message["role"] in ("user", "tool")):
         run = list(group)
-        messages += [_merge(run, messages[-1].get("tool_calls", []) if messages else [])] if is_turn else run
+        calls = messages[-1].get("tool_calls", []) if messages else []
+        messages += [_merge(run, calls)] if is_turn else run
     declared = {"tools": conversation.tools, "response_format": conversation.response_schema}
     if declared := {key: value for key, value in declared.items() if value}:
         system = messages.pop(0) if messages and messages[0]["role"] == "system" else {"content": ""}
@@ -84,7 +87,7 @@ def _prepare(conversation: Conversation) -> list[Message]:
 
 
 def _merge(run: list[Message], calls: list[Message]) -> Message:
-    """The model writes no call ids, so results must stand in the order of their calls."""
+    """Joins messages into one user turn. Results follow their calls' order, since the model sees no ids."""
     order = {call.get("id"): at for at, call in enumerate(calls)}
     results = [message for message in run if message["role"] == "tool"]
     results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(calls)))
@@ -102,7 +105,8 @@ def _write(message: Message, thinks: bool) -> str:
         if END_THINK in text:  # a client sent the reply back unparsed
             inline, _, text = text.rpartition(END_THINK)
             reasoning = reasoning or inline.removeprefix(THINK)
-        return (reasoning + END_THINK) * thinks + text + write_calls(message.get("tool_calls", [])) + EOS
+        thought = reasoning + END_THINK if thinks else ""
+        return thought + text + write_calls(message.get("tool_calls", [])) + EOS
     if tools := message.get("tools"):
         schemas = "\n".join(to_json(tool["function"]) for tool in tools)
         text += f"\n\n{wording.TOOLS_HEADER}{schemas}{wording.TOOLS_FOOTER}"

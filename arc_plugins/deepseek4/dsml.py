@@ -43,27 +43,27 @@ class DsmlCalls:
     opening = f"\n\n{CALLS}"
 
     def parse(self, reader: Reader, reply: Reply, use: ToolUse) -> Parse[None]:
-        """What proves not to be a call stays content."""
+        """Splits a reply into content and calls. What proves not to be a call stays content."""
         while (yield from reader.until([CALLS], reply.content.append, trim=True)):
-            passed = CALLS + (yield from reader.space())
+            consumed = CALLS + (yield from reader.space())
             while (yield from reader.accept(INVOKE)):
                 name: list[str] = []
                 if (closing := (yield from reader.until(['">', "\n"], name.append))) != '">':
-                    passed += INVOKE + "".join(name) + (closing or "")
+                    consumed += INVOKE + "".join(name) + (closing or "")
                     break
                 reply.open_call("".join(name))
                 yield from _parse_arguments(reader, reply)
                 if not use.parallel:
                     return
-                passed = ""
+                consumed = ""
                 yield from reader.space()
-            if passed:
-                reply.content.append(passed)
+            if consumed:
+                reply.content.append(consumed)
             elif (yield from reader.accept(END_CALLS)):
                 yield from reader.space()
 
     def grammar(self, use: ToolUse, literal: Callable[[str], str]) -> str:
-        """Parameters come in the order of their schema, each held to its own part of it."""
+        """The calls' Lark rules. Parameters come in their schema's order, each held to its part of it."""
         if "<[" in literal(DSML):  # free text ends by itself at a tag that is a token
             rules = [f"raw: RAW {literal(DSML)}", r"RAW: /(?s:.*)<\//"]
         else:
@@ -79,12 +79,12 @@ class DsmlCalls:
                 names.append(name if key in schema.get("required", ()) else f"{name}?")
             head = literal(f'{INVOKE}{tool}">\n')
             invocations.append(rf'{head} {" ".join(names)} "\n"? {literal(END_INVOKE)}')
-        calls = rf'calls: "\n" (call "\n"){"+" * use.parallel} {literal(END_CALLS)}'
+        calls = rf'calls: "\n" (call "\n"){"+" if use.parallel else ""} {literal(END_CALLS)}'
         return "\n".join([calls, "call: " + " | ".join(invocations), *rules])
 
 
 def _value_rule(schema: Mapping[str, Any], literal: Callable[[str], str]) -> str:
-    """From a parameter's name to the DSML token of its closing tag."""
+    """The rule for the text from a parameter's name to the DSML token of its closing tag."""
     end = literal("</" + DSML)
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
     if choices and isinstance(choices, list):
@@ -96,7 +96,11 @@ def _value_rule(schema: Mapping[str, Any], literal: Callable[[str], str]) -> str
 
 
 def _parse_arguments(reader: Reader, reply: Reply) -> Parse[None]:
-    """Strings are passed on as they come. A call that is cut short is left as unfinished JSON."""
+    """Turns parameters into JSON, passing strings on as they come. A call cut short stays unfinished."""
+
+    def add_escaped(text: str) -> None:
+        reply.add_arguments(to_json(text)[1:-1])
+
     reply.add_arguments("{")
     separator = ""
     while (marker := (yield from reader.until([PARAMETER, END_INVOKE], lambda text: None))) == PARAMETER:
@@ -106,11 +110,7 @@ def _parse_arguments(reader: Reader, reply: Reply) -> Parse[None]:
         separator = ", "
         if kind == _KINDS[True]:
             reply.add_arguments('"')
-            if (
-                yield from reader.until(
-                    [END_PARAMETER], lambda text: reply.add_arguments(to_json(text)[1:-1])
-                )
-            ):
+            if (yield from reader.until([END_PARAMETER], add_escaped)):
                 reply.add_arguments('"')
         else:
             value: list[str] = []
@@ -121,7 +121,7 @@ def _parse_arguments(reader: Reader, reply: Reply) -> Parse[None]:
 
 
 def _as_json(text: str) -> str:
-    """A value that is not the JSON it claims to be becomes a string, for the tool to complain about."""
+    """The value as JSON. One that is not valid becomes a string, for the tool to complain about."""
     try:
         msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):

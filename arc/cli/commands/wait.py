@@ -79,7 +79,7 @@ def command(host: str, port: int, pid: int | None, timeout: float | None, connec
 
 
 def _healthy(host: str, port: int) -> bool:
-    """Raises OSError if nothing takes the connection."""
+    """Whether /health answers 200. Raises OSError if nothing takes the connection."""
     connection = http.client.HTTPConnection(host, port, timeout=PROBE_SECONDS)
     connection.connect()
     try:
@@ -97,6 +97,8 @@ def _healthy(host: str, port: int) -> bool:
 def _alive(pid: int) -> bool:
     # A dead child stays a zombie until its shell collects it, and signal 0 would still find it.
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+        stat = Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return False
+    state = stat.rpartition(")")[2].split()[0]
+    return state not in "ZX"
