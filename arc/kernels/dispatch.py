@@ -43,7 +43,7 @@ def is_hopper() -> bool:
 
 @functools.cache
 def dependent_launch() -> bool:
-    """Whether a kernel can start while the one before it still runs, which hides its launch.
+    """Whether the GPU has programmatic dependent launch (PDL), which overlaps a kernel with the one before.
 
     A kernel launched this way must call `pdl_wait` in every program, before it writes anything or
     reads what its predecessor wrote. It may call `pdl_launch_dependents` only after that, so that all that is
@@ -66,15 +66,15 @@ def pdl_launch_dependents() -> None:
 
 @triton.jit
 def in_order(x: tl.tensor) -> tl.tensor:
-    """int32 keys in the order of these float32s."""
+    """Maps float32s to int32 keys that sort in the same order."""
     bits = x.to(tl.int32, bitcast=True)
     return bits ^ bits >> 31 & 0x7FFFFFFF
 
 
 @triton.jit
-def prefetch(Lines: tl.tensor) -> None:
-    """Starts weights on their way to L2, for use before `pdl_wait`: they never depend on a kernel."""
+def prefetch(Pointers: tl.tensor) -> None:
+    """Prefetches weights into L2. It may precede `pdl_wait`, since no kernel writes them."""
     if cuda_capability_geq(9, 0):
         tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [Lines], tl.int32, False, 1
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [Pointers], tl.int32, False, 1
         )

@@ -9,8 +9,8 @@ from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_depend
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+    x32 = x.float()
+    return (x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
 def add_rms_norm_reference(
@@ -27,24 +27,26 @@ def _add_rms_norm(
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     channel = tl.arange(0, triton.next_power_of_2(WIDTH))
-    live, at = channel < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + channel
-    weight = tl.load(Weight + channel, live).to(tl.float32)
+    mask = channel < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + channel
+    weight = tl.load(Weight + channel, mask).to(tl.float32)
     pdl_wait()
     pdl_launch_dependents()
-    x = tl.load(X + at, live, 0.0)
+    x = tl.load(X + offsets, mask, 0.0)
     if Residual is not None:
-        x = (x.to(tl.float32) + tl.load(Residual + at, live, 0.0).to(tl.float32)).to(x.dtype)
-        tl.store(Total + at, x, live)
+        x = (x.to(tl.float32) + tl.load(Residual + offsets, mask, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(Total + offsets, x, mask)
     x = x.to(tl.float32)
-    tl.store(Out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, live)
+    tl.store(Out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, mask)
 
 
 @kernel_for(add_rms_norm_reference)
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
-    out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
-    warps = 8 if width > 1024 else 4
+    out = torch.empty_like(x)
+    total = x if residual is None else torch.empty_like(x)
+    num_warps = 8 if width > 1024 else 4
     _add_rms_norm[(tokens,)](
-        x, residual, weight, out, total, eps, width, num_warps=warps, launch_pdl=dependent_launch()
+        x, residual, weight, out, total, eps, width, num_warps=num_warps, launch_pdl=dependent_launch()
     )
     return out, total

@@ -1,4 +1,4 @@
-"""Writing whole rows to their slots."""
+"""Writing whole entries to their slots, in one tensor or two."""
 
 import triton
 import triton.language as tl
@@ -8,28 +8,30 @@ from arc.kernels.attention.heads import Writes
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 
 
-def put_rows_reference(rows: Tensor, first: Writes, second: Writes | None = None) -> None:
+def put_rows_reference(entries: Tensor, first: Writes, second: Writes | None = None) -> None:
     for storage, slots in filter(None, (first, second)):
-        storage[slots[slots >= 0]] = rows[slots >= 0]
+        storage[slots[slots >= 0]] = entries[slots >= 0]
 
 
 @triton.jit(do_not_specialize_on_alignment=["FirstSlots", "SecondSlots"])
 def _put_rows(
-    Rows: tl.tensor, First: tl.tensor, FirstSlots: tl.tensor, Second: tl.tensor, SecondSlots: tl.tensor,
+    Entries: tl.tensor, First: tl.tensor, FirstSlots: tl.tensor, Second: tl.tensor, SecondSlots: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     index, channel = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     pdl_wait()
     pdl_launch_dependents()
-    row, slot = tl.load(Rows + index * WIDTH + channel, channel < WIDTH), tl.load(FirstSlots + index)
-    tl.store(First + slot * WIDTH + channel, row, (channel < WIDTH) & (slot >= 0))
+    entry = tl.load(Entries + index * WIDTH + channel, channel < WIDTH)
+    slot = tl.load(FirstSlots + index)
+    tl.store(First + slot * WIDTH + channel, entry, (channel < WIDTH) & (slot >= 0))
     if Second is not None:
         slot = tl.load(SecondSlots + index)
-        tl.store(Second + slot * WIDTH + channel, row, (channel < WIDTH) & (slot >= 0))
+        tl.store(Second + slot * WIDTH + channel, entry, (channel < WIDTH) & (slot >= 0))
 
 
 @kernel_for(put_rows_reference)
-def put_rows(rows: Tensor, first: Writes, second: Writes | None = None) -> None:
-    _put_rows[(len(rows),)](
-        rows.contiguous(), *first, *(second or (None, None)), rows.shape[1], launch_pdl=dependent_launch()
+def put_rows(entries: Tensor, first: Writes, second: Writes | None = None) -> None:
+    count, width = entries.shape
+    _put_rows[(count,)](
+        entries.contiguous(), *first, *(second or (None, None)), width, launch_pdl=dependent_launch()
     )

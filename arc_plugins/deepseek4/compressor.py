@@ -1,4 +1,4 @@
-"""Pooling groups of tokens into entries."""
+"""Pooling blocks of tokens into compressed entries."""
 
 import torch
 import triton
@@ -16,7 +16,7 @@ from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of
 
 
 class Compressor(nn.Module):
-    """Owns two streams: the raw rows at `stream`, and the entries after it."""
+    """Pools blocks of `ratio` tokens. It owns two streams: raw entries at `stream`, and pooled ones next."""
 
     def __init__(self, config: V4Config, ratio: int, dim: int, stream: int) -> None:
         super().__init__()
@@ -27,22 +27,21 @@ class Compressor(nn.Module):
         self.norm = RMSNorm(dim, config.rms_norm_eps)
 
     def forward(self, x: Tensor, batch: Batch) -> None:
-        """Writes an entry for each group that these tokens close."""
-        ring, rows = batch.ring(self.raw), wide_product(x, self.proj.weight)
+        """Writes an entry for each block that these tokens close."""
+        ring, raw = batch.ring(self.raw), wide_product(x, self.proj.weight)
         if len(batch.tokens.closing(self.ratio).rows):
             cos_sin = cos_sin_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
-            pooled = pool(rows, ring, self.ape, x.dtype)
-            batch.vectors(self.entries).write(
-                apply_rope(pooled, cos_sin, Norm(self.norm.eps, self.norm.weight))
-            )
-        ring.write(rows)
+            pooled = pool(raw, ring, self.ape, x.dtype)
+            norm = Norm(self.norm.eps, self.norm.weight)
+            batch.vectors(self.entries).write(apply_rope(pooled, cos_sin, norm))
+        ring.write(raw)
 
 
-def pool_reference(rows: Tensor, ring: RingLayer, ape: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each closing token's span of values, weighted channel by channel by a softmax of their scores."""
+def pool_reference(raw: Tensor, ring: RingLayer, ape: Tensor, dtype: torch.dtype) -> Tensor:
+    """Pools each closing token's span of values, weighted channel by channel by a softmax of their scores."""
     ratio = len(ape)
-    spans = ring.spans(rows).unflatten(1, (-1, ratio))
-    values, scores = spans.chunk(2, -1)  # [entries, groups, ratio, width]
+    spans = ring.spans(raw).unflatten(1, (-1, ratio))
+    values, scores = spans.chunk(2, -1)  # [entries, blocks, ratio, width]
     scores = scores + ape
     if values.shape[1] == 2:
         first = ring.tokens.closing(ratio).positions < ratio
@@ -51,48 +50,47 @@ def pool_reference(rows: Tensor, ring: RingLayer, ape: Tensor, dtype: torch.dtyp
     return (values.flatten(1, 2) * scores.flatten(1, 2).softmax(1)).sum(1).to(dtype)
 
 
-def _overlap(rows: Tensor) -> Tensor:
-    """A token offers the second half of its channels to its own group, and the first half to the next."""
-    for_next, for_own = rows.chunk(2, -1)
+def _overlap(raw: Tensor) -> Tensor:
+    """Gives the second half of a token's channels to its own block, and the first half to the next."""
+    for_next, for_own = raw.chunk(2, -1)
     return torch.stack([for_next[:, 0], for_own[:, 1]], 1)
 
 
 @triton.jit
 def _pool(
-    Rows: tl.tensor, Buffer: tl.tensor, Fed: tl.tensor, StepIndex: tl.tensor, Slots: tl.tensor,
-    Positions: tl.tensor, Ape: tl.tensor, Out: tl.tensor, RATIO: tl.constexpr, GROUPS: tl.constexpr,
-    DIM: tl.constexpr, BLOCK: tl.constexpr,
+    Raw: tl.tensor, Buffer: tl.tensor, Fed: tl.tensor, StepIndex: tl.tensor, Slots: tl.tensor,
+    Positions: tl.tensor, Ape: tl.tensor, Out: tl.tensor, RATIO: tl.constexpr, BLOCKS: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    SPAN: tl.constexpr = GROUPS * RATIO
-    WIDTH: tl.constexpr = GROUPS * DIM
-    entry, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    SPAN: tl.constexpr = BLOCKS * RATIO
+    WIDTH: tl.constexpr = BLOCKS * DIM
+    entry, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     place = tl.arange(0, SPAN)[:, None]
     column = place // RATIO * DIM + channel[None, :]
     pdl_wait()
     pdl_launch_dependents()
-    pooled, last = tl.zeros([BLOCK], tl.float32), tl.load(Positions + entry)
-    if last >= 0:  # most decoding rows close no group
-        at, live = entry * SPAN + place, (last + place >= SPAN - 1) & (channel[None, :] < DIM)
-        fed = tl.load(Fed + at)
-        Row = (
-            tl.where(fed, Rows, Buffer)
-            + tl.where(fed, tl.load(StepIndex + at), tl.load(Slots + at)) * 2 * WIDTH
-        )
-        scores = tl.load(Row + WIDTH + column, live, -1e30) + tl.load(
-            Ape + place % RATIO * WIDTH + column, live, 0.0
-        )
-        shares = tl.exp(scores - tl.max(scores, 0, keep_dims=True))
-        pooled = tl.sum(shares * tl.load(Row + column, live, 0.0), 0) / tl.sum(shares, 0)
+    pooled, last = tl.zeros([BLOCK_D], tl.float32), tl.load(Positions + entry)
+    if last >= 0:  # most decoding rows close no block
+        index = entry * SPAN + place
+        mask = (last + place >= SPAN - 1) & (channel[None, :] < DIM)
+        fed = tl.load(Fed + index)
+        Source = tl.where(fed, Raw, Buffer)
+        Source += tl.where(fed, tl.load(StepIndex + index), tl.load(Slots + index)) * 2 * WIDTH
+        scores = tl.load(Source + WIDTH + column, mask, -1e30)
+        scores += tl.load(Ape + place % RATIO * WIDTH + column, mask, 0.0)
+        probs = tl.exp(scores - tl.max(scores, 0, keep_dims=True))
+        pooled = tl.sum(probs * tl.load(Source + column, mask, 0.0), 0) / tl.sum(probs, 0)
     tl.store(Out + entry * DIM + channel, pooled, channel < DIM)
 
 
 @kernel_for(pool_reference)
-def pool(rows: Tensor, ring: RingLayer, ape: Tensor, dtype: torch.dtype) -> Tensor:
-    ratio, plan, groups = len(ape), ring.plan, ring.store.ring.groups
-    positions, dim = ring.tokens.closing(ratio).positions, ape.shape[1] // groups
-    out, block = rows.new_empty(len(positions), dim, dtype=dtype), 128 if ratio < 32 else 32
-    _pool[len(out), triton.cdiv(dim, block)](
-        rows, ring.buffer, plan.fed, plan.step_index, plan.read_slots, positions, ape, out, ratio, groups,
-        dim, block, launch_pdl=dependent_launch(),
+def pool(raw: Tensor, ring: RingLayer, ape: Tensor, dtype: torch.dtype) -> Tensor:
+    ratio, plan, blocks = len(ape), ring.plan, ring.store.ring.groups
+    positions, dim = ring.tokens.closing(ratio).positions, ape.shape[1] // blocks
+    out = raw.new_empty(len(positions), dim, dtype=dtype)
+    block_d = 128 if ratio < 32 else 32
+    _pool[len(out), triton.cdiv(dim, block_d)](
+        raw, ring.buffer, plan.fed, plan.step_index, plan.read_slots, positions, ape, out, ratio, blocks,
+        dim, block_d, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out

@@ -19,13 +19,12 @@ class Norm(NamedTuple):
 
 
 def cos_sin_of(tokens: Tokens, config: V4Config, ratio: int, stride: int = 1) -> Tensor:
-    """Cosines and sines [closing tokens, pairs, 2] for a layer of this ratio, at each group's start."""
+    """Cosines and sines [closing tokens, pairs, 2] for a layer of this ratio, at each block's start."""
     rotary = config.compressed_rotary if ratio else config.plain_rotary
 
     def compute() -> Tensor:
-        return rotary_cos_sin(
-            tokens.closing(stride).positions - (stride - 1), rotary, config.qk_rope_head_dim
-        )
+        starts = tokens.closing(stride).positions - (stride - 1)
+        return rotary_cos_sin(starts, rotary, config.qk_rope_head_dim)
 
     return tokens.once((rotary, stride), compute)
 
@@ -33,51 +32,51 @@ def cos_sin_of(tokens: Tokens, config: V4Config, ratio: int, stride: int = 1) ->
 def apply_rope_reference(
     x: Tensor, cos_sin: Tensor | None, norm: Norm | None = None, back: bool = False
 ) -> Tensor:
-    """`x` is [tokens, dim] or [tokens, heads, dim], and may be some columns of a wider tensor."""
-    wide = x.float()
+    """Applies the norm and RoPE to [tokens, (heads,) dim], which may be some columns of a wider tensor."""
+    x32 = x.float()
     if norm:
-        wide = torch.rms_norm(wide, x.shape[-1:], eps=norm.eps) * (1 if norm.weight is None else norm.weight)
+        x32 = torch.rms_norm(x32, x.shape[-1:], eps=norm.eps) * (1 if norm.weight is None else norm.weight)
     if cos_sin is not None:
-        kept, pairs = wide.tensor_split([-2 * cos_sin.shape[1]], -1)
-        by = torch.view_as_complex(cos_sin).view(len(x), *[1] * (x.dim() - 2), cos_sin.shape[1])
-        turned = torch.view_as_complex(pairs.unflatten(-1, (-1, 2)).clone()) * (by.conj() if back else by)
-        wide = torch.cat([kept, torch.view_as_real(turned).flatten(-2)], -1)
-    return wide.to(x.dtype).contiguous()
+        kept, pairs = x32.tensor_split([-2 * cos_sin.shape[1]], -1)
+        freqs_cis = torch.view_as_complex(cos_sin).view(len(x), *[1] * (x.dim() - 2), cos_sin.shape[1])
+        pairs = torch.view_as_complex(pairs.unflatten(-1, (-1, 2)).clone())
+        rotated = pairs * (freqs_cis.conj() if back else freqs_cis)
+        x32 = torch.cat([kept, torch.view_as_real(rotated).flatten(-2)], -1)
+    return x32.to(x.dtype).contiguous()
 
 
 @triton.jit
 def _apply_rope(
     X: tl.tensor, CosSin: tl.tensor, Weight: tl.tensor, Out: tl.tensor, STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr, EPS: tl.constexpr, SIGN: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, EPS: tl.constexpr, SIGN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     channel = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    Head, live = X + token * STRIDE + head * DIM, channel < DIM
+    Head, mask = X + token * STRIDE + head * DIM, channel < DIM
     pdl_wait()
     pdl_launch_dependents()
-    x, size = tl.load(Head + channel, live, 0.0).to(tl.float32), 1.0
+    x, inv_rms = tl.load(Head + channel, mask, 0.0).to(tl.float32), 1.0
     if EPS is not None:
-        size = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS)
+        inv_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS)
     if Weight is not None:
-        x *= tl.load(Weight + channel, live).to(tl.float32)
+        x *= tl.load(Weight + channel, mask).to(tl.float32)
     if CosSin is not None:
-        turned, Angle = (
-            live & (channel >= DIM - TURNED),
-            CosSin + token * TURNED + (channel - DIM + TURNED & -2),
-        )
-        partner = tl.load(Head + (channel ^ 1), turned, 0.0).to(tl.float32)
+        is_rotary = mask & (channel >= DIM - ROTARY_DIM)
+        Cos = CosSin + token * ROTARY_DIM + (channel - DIM + ROTARY_DIM & -2)
+        partner = tl.load(Head + (channel ^ 1), is_rotary, 0.0).to(tl.float32)
         if Weight is not None:
-            partner *= tl.load(Weight + (channel ^ 1), turned, 0.0).to(tl.float32)
-        sine = tl.load(Angle + 1, turned, 0.0) * tl.where(channel % 2 == 0, -SIGN, SIGN)
-        x = x * tl.load(Angle, turned, 1.0) + partner * sine
-    tl.store(Out + (token * HEADS + head) * DIM + channel, x * size, live)
+            partner *= tl.load(Weight + (channel ^ 1), is_rotary, 0.0).to(tl.float32)
+        sin = tl.load(Cos + 1, is_rotary, 0.0) * tl.where(channel % 2 == 0, -SIGN, SIGN)
+        x = x * tl.load(Cos, is_rotary, 1.0) + partner * sin
+    tl.store(Out + (token * HEADS + head) * DIM + channel, x * inv_rms, mask)
 
 
 @kernel_for(apply_rope_reference)
 def apply_rope(x: Tensor, cos_sin: Tensor | None, norm: Norm | None = None, back: bool = False) -> Tensor:
     out, heads = x.new_empty(x.shape), x.shape[1] if x.dim() == 3 else 1
-    (eps, weight), block = norm or (None, None), min(4, heads & -heads)
+    eps, weight = norm or (None, None)
+    block = min(4, heads & -heads)
     _apply_rope[len(x), heads // block](
         x, cos_sin, weight, out, x.stride(0), heads, x.shape[-1],
         0 if cos_sin is None else 2 * cos_sin.shape[1], eps, -1 if back else 1, block,

@@ -1,4 +1,4 @@
-"""A layer's many small steps, as three kernels. Each has a program per token, and computes in float32.
+"""AltUp and a layer's other small steps, as three float32 kernels with a program per token.
 
 Streams are [tokens, 4, hidden]. Every kernel loads its weights before it waits for its inputs.
 """
@@ -39,26 +39,26 @@ class Router(NamedTuple):
 
 
 @triton.jit
-def _row(Rows: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _load(Vectors: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     channel = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
-    return tl.load(Rows + row * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
+    return tl.load(Vectors + index * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _store(Rows: tl.tensor, row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _store(Vectors: tl.tensor, index: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
     channel = tl.arange(0, x.shape[1])[None, :]
-    tl.store(Rows + row * WIDTH + channel, x, channel < WIDTH)
+    tl.store(Vectors + index * WIDTH + channel, x, channel < WIDTH)
 
 
 @triton.jit
-def _unit(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+def _normalise(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
 
 
 @triton.jit
 def _modalities(x: tl.tensor, router: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
-    """[4, 1], for a router [4, hidden] that already holds its norm's weight."""
-    routed = tl.sum(_unit(x, eps, WIDTH) * router, 1, keep_dims=True) / WIDTH
+    """Computes the modalities [4, 1], with a router [4, hidden] that already holds its norm's weight."""
+    routed = tl.sum(_normalise(x, eps, WIDTH) * router, 1, keep_dims=True) / WIDTH
     return 2 * tl.sigmoid(2 * routed) - 1
 
 
@@ -82,23 +82,23 @@ def _predict(
     Modalities: tl.tensor, Coefficients: tl.tensor, Norm: tl.tensor, Out: tl.tensor, Normed: tl.tensor,
     eps: float, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, four = tl.program_id(0).to(tl.int64), tl.arange(0, 4)[:, None]
-    router, norm = _row(Modalities, four, WIDTH) * _row(RouterNorm, 0, WIDTH), _row(Norm, 0, WIDTH)
+    token, stream = tl.program_id(0).to(tl.int64), tl.arange(0, 4)[:, None]
+    router, norm = _load(Modalities, stream, WIDTH) * _load(RouterNorm, 0, WIDTH), _load(Norm, 0, WIDTH)
     if Pending is not None:
-        pending_norm = _row(PendingNorm, 0, WIDTH)
-    coefficients = tl.load(Coefficients + four + 4 * tl.arange(0, 16)[None, :]).to(tl.float32)
+        pending_norm = _load(PendingNorm, 0, WIDTH)
+    coefficients = tl.load(Coefficients + stream + 4 * tl.arange(0, 16)[None, :]).to(tl.float32)
     pdl_wait()
     pdl_launch_dependents()
-    x, first = _row(Streams, 4 * token + four, WIDTH), _row(Streams, 4 * token, WIDTH)
+    x, first = _load(Streams, 4 * token + stream, WIDTH), _load(Streams, 4 * token, WIDTH)
     if Pending is not None:
-        x += tl.where(four > 0, _unit(_row(Pending, token, WIDTH), eps, WIDTH) * pending_norm, 0.0)
+        x += tl.where(stream > 0, _normalise(_load(Pending, token, WIDTH), eps, WIDTH) * pending_norm, 0.0)
     mixing = tl.sum(coefficients * _modalities(first, router, eps, WIDTH), 0, keep_dims=True)
     for j in tl.static_range(4):
-        shares = tl.sum(tl.where(tl.arange(0, 16)[None, :] == 4 * j + four, mixing, 0.0), 1, keep_dims=True)
-        mixed = tl.sum(x * (shares + (four == j)), 0, keep_dims=True)
+        shares = tl.sum(tl.where(tl.arange(0, 16)[None, :] == 4 * j + stream, mixing, 0.0), 1, keep_dims=True)
+        mixed = tl.sum(x * (shares + (stream == j)), 0, keep_dims=True)
         _store(Out, 4 * token + j, mixed, WIDTH)
         if j == 0:
-            _store(Normed, token, _unit(mixed, eps, WIDTH) * norm, WIDTH)
+            _store(Normed, token, _normalise(mixed, eps, WIDTH) * norm, WIDTH)
 
 
 @kernel_for(predict_reference)
@@ -117,7 +117,7 @@ def predict(
 def join_reference(
     streams: Tensor, normed: Tensor, attended: Normed, laurel: Normed, norm: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """The first stream after attention and LAuReL's low-rank residual, and its norm."""
+    """Adds attention and LAuReL's low-rank residual to the first stream. Returns it, and its norm."""
     x = (attended.value(eps) + laurel.value(eps) + streams[:, 0] + normed) * 0.5**0.5
     return x.to(normed.dtype), rms_norm(x, norm, eps).to(normed.dtype)
 
@@ -128,15 +128,16 @@ def _join(
     LaurelNorm: tl.tensor, Norm: tl.tensor, Out: tl.tensor, Normed: tl.tensor, eps: float,
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, norm = tl.program_id(0).to(tl.int64), _row(Norm, 0, WIDTH)
-    attended_norm, laurel_norm = _row(AttendedNorm, 0, WIDTH), _row(LaurelNorm, 0, WIDTH)
+    token, norm = tl.program_id(0).to(tl.int64), _load(Norm, 0, WIDTH)
+    attended_norm, laurel_norm = _load(AttendedNorm, 0, WIDTH), _load(LaurelNorm, 0, WIDTH)
     pdl_wait()
     pdl_launch_dependents()
-    attended, laurel = _row(Attended, token, WIDTH), _row(Laurel, token, WIDTH)
-    x = _row(Streams, 4 * token, WIDTH) + _row(Input, token, WIDTH)
-    x = (x + _unit(attended, eps, WIDTH) * attended_norm + _unit(laurel, eps, WIDTH) * laurel_norm) * 0.5**0.5
+    attended, laurel = _load(Attended, token, WIDTH), _load(Laurel, token, WIDTH)
+    x = _load(Streams, 4 * token, WIDTH) + _load(Input, token, WIDTH)
+    x += _normalise(attended, eps, WIDTH) * attended_norm
+    x = (x + _normalise(laurel, eps, WIDTH) * laurel_norm) * 0.5**0.5
     _store(Out, token, x, WIDTH)
-    _store(Normed, token, _unit(x, eps, WIDTH) * norm, WIDTH)
+    _store(Normed, token, _normalise(x, eps, WIDTH) * norm, WIDTH)
 
 
 @kernel_for(join_reference)
@@ -166,18 +167,18 @@ def _correct(
     Modalities: tl.tensor, Coefficients: tl.tensor, Scale: tl.tensor, Out: tl.tensor, Scaled: tl.tensor,
     eps: float, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, four = tl.program_id(0).to(tl.int64), tl.arange(0, 4)[:, None]
-    router = _row(Modalities, four, WIDTH) * _row(RouterNorm, 0, WIDTH)
-    fed_norm, scale = _row(FedNorm, 0, WIDTH), _row(Scale, 0, WIDTH)
-    coefficients = tl.load(Coefficients + four + 4 * tl.arange(0, 4)[None, :]).to(tl.float32)
+    token, stream = tl.program_id(0).to(tl.int64), tl.arange(0, 4)[:, None]
+    router = _load(Modalities, stream, WIDTH) * _load(RouterNorm, 0, WIDTH)
+    fed_norm, scale = _load(FedNorm, 0, WIDTH), _load(Scale, 0, WIDTH)
+    coefficients = tl.load(Coefficients + stream + 4 * tl.arange(0, 4)[None, :]).to(tl.float32)
     pdl_wait()
     pdl_launch_dependents()
-    x, first = _row(Streams, 4 * token + four, WIDTH), _row(Streams, 4 * token, WIDTH)
-    y = _row(Joined, token, WIDTH) + _unit(_row(Fed, token, WIDTH), eps, WIDTH) * fed_norm
+    x, first = _load(Streams, 4 * token + stream, WIDTH), _load(Streams, 4 * token, WIDTH)
+    y = _load(Joined, token, WIDTH) + _normalise(_load(Fed, token, WIDTH), eps, WIDTH) * fed_norm
     shares = tl.sum(coefficients * _modalities(y, router, eps, WIDTH), 0) + 1
     x += shares[:, None] * (y - first)
-    _store(Out, 4 * token + four, x, WIDTH)
-    _store(Scaled, token, tl.sum(tl.where(four == 0, x, 0.0), 0, keep_dims=True) * scale, WIDTH)
+    _store(Out, 4 * token + stream, x, WIDTH)
+    _store(Scaled, token, tl.sum(tl.where(stream == 0, x, 0.0), 0, keep_dims=True) * scale, WIDTH)
 
 
 @kernel_for(correct_reference)

@@ -16,37 +16,31 @@ PROGRAMS = 2112  # how many splits, over all KV heads, fill the GPU
 
 
 def dense_attention_reference(
-    queries: Tensor,
-    storage: Tensor,
-    table: Tensor,
-    page_size: int,
-    reads: Reads,
-    splits: Splits,
+    queries: Tensor, storage: Tensor, table: Tensor, page_size: int, reads: Reads, splits: Splits,
     scale: float,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     out = torch.zeros_like(queries).unflatten(0, reads.positions.shape)
     for i, (row, begins, ends) in enumerate(zip(reads.rows, reads.begins, reads.ends, strict=True)):
         if ends[-1] > 0:
             seen = torch.arange(int(begins[0]), int(ends[-1]), device=queries.device)
-            rows = storage[table[row, seen // page_size].long() * page_size + seen % page_size]
+            pages = table[row, seen // page_size].long()
+            kv = slots.widen(storage[pages * page_size + seen % page_size], queries.dtype)
             visible = (seen >= begins[:, None]) & (seen < ends[:, None])
-            out[i] = attention_reference(
-                queries.view_as(out)[i], slots.widen(rows, queries.dtype), visible, scale
-            )
+            out[i] = attention_reference(queries.view_as(out)[i], kv, visible, scale)
     return out.flatten(0, 1)
 
 
 @triton.jit(do_not_specialize_on_alignment=["Begins", "Ends"])
 def _dense_splits(
     Queries: tl.tensor, Storage: tl.tensor, Table: tl.tensor, Begins: tl.tensor, Ends: tl.tensor,
-    Work: tl.tensor, Outs: tl.tensor, LogMasses: tl.tensor, scale: float, table_width: tl.int64,
+    Work: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, table_width: tl.int64,
     QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
-    DIM: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
     sequence, row, first, end = split_at(Work, tl.program_id(1))
-    PADDED: tl.constexpr = max(COLUMNS, 16)
-    token, query, _ = columns_of(sequence, head, PADDED, QUERIES, KV_HEADS, GROUP)
+    BLOCK_M: tl.constexpr = max(COLUMNS, 16)
+    token, query, _ = columns_of(sequence, head, BLOCK_M, QUERIES, KV_HEADS, GROUP)
     begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
     pdl_wait()
     pdl_launch_dependents()
@@ -56,37 +50,35 @@ def _dense_splits(
     if Storage.dtype.element_ty == tl.uint8:  # e4m3 widens to float16 in one instruction, unlike bfloat16
         queries = queries.to(tl.float16)
     lowest, highest = tl.min(begins), tl.max(ends)
-    out, top, mass = no_tiles(PADDED, DIM)
-    for start in range(first * TILE, tl.minimum(end * TILE, highest), STEP):
-        position = start + tl.arange(0, STEP)
-        live = (position >= lowest) & (position < highest)
-        if PAGE >= STEP:
+    acc, row_max, row_sum = no_tiles(BLOCK_M, DIM)
+    for start in range(first * TILE, tl.minimum(end * TILE, highest), BLOCK_N):
+        position = start + tl.arange(0, BLOCK_N)
+        mask = (position >= lowest) & (position < highest)
+        if PAGE >= BLOCK_N:
             page = tl.load(Table + row * table_width + start // PAGE)
         else:
-            page = tl.load(Table + row * table_width + position // PAGE, live, 0)
+            page = tl.load(Table + row * table_width + position // PAGE, mask, 0)
         Keys = slots.keys_at(Storage, page.to(tl.int64) * PAGE + position % PAGE, head, KV_HEADS, DIM)
-        keys, values = slots.load_pair(Keys, live[:, None], queries.dtype, DIM)
+        keys, values = slots.load_pair(Keys, mask[:, None], queries.dtype, DIM)
         visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
-        out, top, mass = attend_tile(queries, keys, values, visible, scale * LOG2_E, out, top, mass)
-    store_partial(Outs, LogMasses, out, top, mass, COLUMNS, DIM)
+        qk_scale = scale * LOG2_E
+        acc, row_max, row_sum = attend_tile(queries, keys, values, visible, qk_scale, acc, row_max, row_sum)
+    store_partial(Outs, Lse, acc, row_max, row_sum, COLUMNS, DIM)
 
 
 @kernel_for(dense_attention_reference)
 def dense_attention(
-    queries: Tensor,
-    storage: Tensor,
-    table: Tensor,
-    page_size: int,
-    reads: Reads,
-    splits: Splits,
+    queries: Tensor, storage: Tensor, table: Tensor, page_size: int, reads: Reads, splits: Splits,
     scale: float,
-) -> Tensor:
-    (_, heads, dim), kv_heads = queries.shape, storage.shape[1]
+) -> Tensor:  # fmt: skip
+    _, heads, dim = queries.shape
+    kv_heads = storage.shape[1]
     partials = Partials.empty(queries, kv_heads, reads, len(splits.work))
-    step = min(TILE, 16384 // (triton.next_power_of_2(dim) * queries.itemsize))  # 16 kB of keys at once
+    block_n = min(TILE, 16384 // (triton.next_power_of_2(dim) * queries.itemsize))  # 16 kB of keys at once
     _dense_splits[kv_heads, len(splits.work)](
         queries, storage, table, reads.begins, reads.ends, splits.work, *partials, scale, table.stride(0),
         reads.positions.shape[1], kv_heads, heads // kv_heads, partials.outs.shape[2], dim, page_size, TILE,
-        step, num_warps=4 if storage.dtype == torch.uint8 else 2, num_stages=3, launch_pdl=dependent_launch(),
+        block_n, num_warps=4 if storage.dtype == torch.uint8 else 2, num_stages=3,
+        launch_pdl=dependent_launch(),
     )  # fmt: skip
     return merge(queries, partials, reads, splits)

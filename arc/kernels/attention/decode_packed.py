@@ -1,7 +1,7 @@
 """Decode attention straight from TurboQuant pages.
 
 Codes become int8 levels by table lookup and go to the integer tensor cores, as the left operand, so
-the few query heads are the narrow side and little is padded. The query and the attention weights are
+the few query heads are the narrow side and little is padded. The query and the probabilities are
 rounded to int8 to meet them, which puts the result about 2% from the reference: a tenth of the error
 that 3-bit values have anyway.
 """
@@ -34,19 +34,18 @@ from arc.kernels.dispatch import (
     pdl_launch_dependents,
     pdl_wait,
 )
-from arc.kernels.kv_quant import codes
-from arc.kernels.kv_quant import page_format as packed_format
+from arc.kernels.kv_quant import codes, page_format
 from arc.kernels.kv_quant.pages import SINKS
 from arc.types.layouts import PageLayout
 
 PROGRAMS = 3168  # how many splits, over all KV heads, fill the GPU
 EXACT_PROGRAMS = 512
 # Exact tokens loaded at once. More would take registers that the packed loop does not need.
-STEP = tl.constexpr(16)
+BLOCK_N = tl.constexpr(16)
 
 
 class PackedLayer(NamedTuple):
-    """One layer's TurboQuant storage; see `packed_pages`."""
+    """One layer's TurboQuant storage; see `kv_quant.pages`."""
 
     pages: Tensor
     rings: Tensor  # slots; row r keeps position p in slot r * ring + p % ring
@@ -65,19 +64,18 @@ def packed_attention_reference(
         if positions[-1] < 0:
             continue
         recent = torch.arange(int(max(begins[0], ends[0])), int(positions[-1]) + 1, device=out.device)
-        rows = rings[row * ring + recent % ring].float()
+        kv = rings[row * ring + recent % ring].float()
         visible = (recent >= torch.maximum(begins, ends)[:, None]) & (recent <= positions[:, None])
         first, end = int(begins[0]) // layout.tokens, int(ends[-1]) // layout.tokens
         if first < end:
-            history = packed_format.decode(pages[table[row, 1 + first : 1 + end]], gains, layout)
+            history = page_format.decode(pages[table[row, 1 + first : 1 + end]], gains, layout)
             if first == 0:
-                history[: packed_format.SINKS] = packed_format.sinks_of(
-                    pages[int(table[row, 0])], layout, rings.dtype
-                )
+                head_page = pages[int(table[row, 0])]
+                history[: page_format.SINKS] = page_format.sinks_of(head_page, layout, rings.dtype)
             old = torch.arange(first * layout.tokens, end * layout.tokens, device=out.device)
-            rows = torch.cat([history, rows])
+            kv = torch.cat([history, kv])
             visible = torch.cat([(old >= begins[:, None]) & (old < ends[:, None]), visible], 1)
-        out[i] = attention_reference(queries.exact.view_as(out)[i], rows, visible, scale)
+        out[i] = attention_reference(queries.exact.view_as(out)[i], kv, visible, scale)
     return out.flatten(0, 1)
 
 
@@ -86,39 +84,40 @@ def _attend_exact(
     queries: tl.tensor, Ring: tl.tensor, HeadPage: tl.tensor, positions: tl.tensor, begins: tl.tensor,
     ends: tl.tensor, scale: float, part: tl.tensor, parts: int, KV_HEADS: tl.constexpr, RING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """One part of the exact window. The last, which has least to do, takes the sinks too."""
+    """Attends to one part of the exact window. The last part, which has least to do, takes the sinks too."""
     DIM: tl.constexpr = queries.shape[1]
-    out, top, mass = no_tiles(queries.shape[0], DIM)
+    acc, row_max, row_sum = no_tiles(queries.shape[0], DIM)
     oldest, newest = tl.maximum(begins, ends), tl.max(positions)
-    for start in range(tl.min(oldest) + part * STEP, newest + 1, parts * STEP):
-        position = start + tl.arange(0, STEP)
+    for start in range(tl.min(oldest) + part * BLOCK_N, newest + 1, parts * BLOCK_N):
+        position = start + tl.arange(0, BLOCK_N)
         Keys = slots.keys_at(Ring, position % RING, tl.program_id(0), KV_HEADS, DIM)
         keys, values = slots.load_pair(Keys, (position <= newest)[:, None], queries.dtype, DIM)
         visible = (position[None, :] >= oldest[:, None]) & (position[None, :] <= positions[:, None])
-        out, top, mass = attend_tile(queries, keys, values, visible, scale, out, top, mass)
+        acc, row_max, row_sum = attend_tile(queries, keys, values, visible, scale, acc, row_max, row_sum)
     # The head page is read once the first page is: until then the ring has the sinks.
     if (part == parts - 1) & (tl.max(ends) > 0):
         sink = tl.arange(0, 16)
         Sinks = slots.keys_at(codes.sinks(HeadPage, queries.dtype), sink, 0, 1, DIM)
-        sink_keys, sink_values = slots.load_pair(Sinks, (sink < SINKS)[:, None], queries.dtype, DIM)
+        sink_k, sink_v = slots.load_pair(Sinks, (sink < SINKS)[:, None], queries.dtype, DIM)
         seen = (sink[None, :] >= begins[:, None]) & (sink[None, :] < tl.minimum(ends, SINKS)[:, None])
-        out, top, mass = attend_tile(queries, sink_keys, sink_values, seen, scale, out, top, mass)
-    return out, top, mass
+        acc, row_max, row_sum = attend_tile(queries, sink_k, sink_v, seen, scale, acc, row_max, row_sum)
+    return acc, row_max, row_sum
 
 
 @triton.jit
 def _attend_packed(
-    queries: tl.tensor, steps: tl.tensor, Pages: tl.tensor, Row: tl.tensor, page: tl.tensor, first: tl.tensor,
-    end: tl.tensor, begins: tl.tensor, ends: tl.tensor, KV_HEADS: tl.constexpr, LAYOUT: tl.constexpr,
+    queries: tl.tensor, query_scales: tl.tensor, Pages: tl.tensor, Row: tl.tensor, page: tl.tensor,
+    first: tl.tensor, end: tl.tensor, begins: tl.tensor, ends: tl.tensor, KV_HEADS: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Pages `first` to `end` of a row, the first of which is `page`, for int8 queries [dim, columns]."""
+    """Attends int8 queries [dim, columns] to a row's pages `first` to `end`, of which `page` is the first."""
     PAGE: tl.constexpr = LAYOUT.tokens
     DIM: tl.constexpr = LAYOUT.dim
-    PADDED: tl.constexpr = queries.shape[1]
+    BLOCK_M: tl.constexpr = queries.shape[1]
     head, offset, channel = tl.program_id(0), tl.arange(0, PAGE), tl.arange(0, DIM)
     clear_begin, clear_end = tl.max(begins), tl.min(ends)  # every query sees the pages between these
-    out, masses = tl.zeros([DIM, PADDED], tl.float32), tl.zeros([PAGE, PADDED], tl.float32)
-    top = tl.full([PADDED], NO_SCORE, tl.float32)
+    acc, row_sums = tl.zeros([DIM, BLOCK_M], tl.float32), tl.zeros([PAGE, BLOCK_M], tl.float32)
+    row_max = tl.full([BLOCK_M], NO_SCORE, tl.float32)
     for index in range(first, end):
         Page = Pages + (page.to(tl.int64) * KV_HEADS + head) * LAYOUT.size
         page = tl.load(Row + index + 1, index + 1 < end, 0)
@@ -130,28 +129,27 @@ def _attend_packed(
         value_scales = tl.load(codes.section(Page, LAYOUT.value_scales, tl.float16) + offset).to(tl.float32)
 
         # The mean's score is the same for the whole page: one tensor-core tile of it is enough.
-        shared = tl.dot(tl.broadcast_to(mean[None, :], (16, DIM)), queries, out_dtype=tl.int32).to(tl.float32)
-        shared = tl.reshape(
-            tl.broadcast_to((shared * mean_scale)[None, :, :], (PAGE // 16, 16, PADDED)), (PAGE, PADDED)
-        )
+        mean_scores = tl.dot(tl.broadcast_to(mean[None, :], (16, DIM)), queries, out_dtype=tl.int32)
+        mean_scores = (mean_scores.to(tl.float32) * mean_scale)[None, :, :]
+        mean_scores = tl.reshape(tl.broadcast_to(mean_scores, (PAGE // 16, 16, BLOCK_M)), (PAGE, BLOCK_M))
         scores = tl.dot(keys, queries, out_dtype=tl.int32).to(tl.float32)
-        scores = scores * (key_scales * codes.codebook(LAYOUT.key_bits).unit)[:, None] + shared
-        scores *= steps
+        scores = scores * (key_scales * codes.codebook(LAYOUT.key_bits).unit)[:, None] + mean_scores
+        scores *= query_scales
         if (index * PAGE < clear_begin) | (index * PAGE >= clear_end):
             visible = (offset[:, None] >= begins - index * PAGE) & (index * PAGE < ends)
             scores = tl.where(visible, scores, float("-inf"))
 
-        new_top = tl.maximum(top, tl.max(scores, 0))
-        keep = tl.exp2(top - new_top)[None, :]
-        top = new_top
-        weights = tl.exp2(scores - top[None, :])
-        masses = masses * keep + weights
-        weights *= value_scales[:, None]
-        step = (tl.maximum(tl.max(weights, 0), 1e-30) / 127)[None, :]
+        new_max = tl.maximum(row_max, tl.max(scores, 0))
+        alpha = tl.exp2(row_max - new_max)[None, :]
+        row_max = new_max
+        probs = tl.exp2(scores - row_max[None, :])
+        row_sums = row_sums * alpha + probs
+        probs *= value_scales[:, None]
+        prob_scale = (tl.maximum(tl.max(probs, 0), 1e-30) / 127)[None, :]
         # Adding 1.5 * 2**23 leaves the rounded integer in the low byte.
-        rounded = (weights * (1 / step) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
-        out = out * keep + tl.dot(values, rounded, out_dtype=tl.int32).to(tl.float32) * step
-    return tl.trans(out) * codes.codebook(LAYOUT.value_bits).unit, top, tl.sum(masses, 0)
+        rounded = (probs * (1 / prob_scale) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        acc = acc * alpha + tl.dot(values, rounded, out_dtype=tl.int32).to(tl.float32) * prob_scale
+    return tl.trans(acc) * codes.codebook(LAYOUT.value_bits).unit, row_max, tl.sum(row_sums, 0)
 
 
 @triton.jit(
@@ -159,60 +157,61 @@ def _attend_packed(
     do_not_specialize_on_alignment=["Rows", "Positions", "Begins", "Ends"],
 )
 def _packed_parts(
-    Exact: tl.tensor, Rotated: tl.tensor, Steps: tl.tensor, Pages: tl.tensor, Rings: tl.tensor,
+    Exact: tl.tensor, Rotated: tl.tensor, QueryScales: tl.tensor, Pages: tl.tensor, Rings: tl.tensor,
     Table: tl.tensor, Rows: tl.tensor, Positions: tl.tensor, Begins: tl.tensor, Ends: tl.tensor,
-    Work: tl.tensor, Outs: tl.tensor, LogMasses: tl.tensor, scale: float, sequences: int, exact_parts: int,
+    Work: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, sequences: int, exact_parts: int,
     table_width: tl.int64, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     COLUMNS: tl.constexpr, LAYOUT: tl.constexpr, RING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first programs read exact windows and the rest packed splits, so both run at once."""
+    """Computes all partials in one launch: the first programs read exact windows, the rest packed splits."""
     DIM: tl.constexpr = LAYOUT.dim
     head, program, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
     scale *= LOG2_E
     if program < sequences * exact_parts:
-        token, query, _live = columns_of(program // exact_parts, head, COLUMNS, QUERIES, KV_HEADS, GROUP)
+        token, query, _mask = columns_of(program // exact_parts, head, COLUMNS, QUERIES, KV_HEADS, GROUP)
         row, positions = tl.load(Rows + program // exact_parts), tl.load(Positions + token).to(tl.int32)
         begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
         HeadPage = Pages + (tl.load(Table + row * table_width).to(tl.int64) * KV_HEADS + head) * LAYOUT.size
         pdl_wait()
         pdl_launch_dependents()
-        out, top, mass = _attend_exact(
+        acc, row_max, row_sum = _attend_exact(
             tl.load(Exact + query[:, None] * DIM + channel[None, :]), Rings + row * RING * KV_HEADS * 2 * DIM,
             HeadPage, positions, begins, ends, scale, program % exact_parts, exact_parts, KV_HEADS, RING,
         )  # fmt: skip
-        store_partial(Outs, LogMasses, out, top, mass, COLUMNS, DIM)
+        store_partial(Outs, Lse, acc, row_max, row_sum, COLUMNS, DIM)
         return
     sequence, row, first, end = split_at(Work, program - sequences * exact_parts)
-    token, query, _live = columns_of(sequence, head, max(COLUMNS, 8), QUERIES, KV_HEADS, GROUP)
+    token, query, _mask = columns_of(sequence, head, max(COLUMNS, 8), QUERIES, KV_HEADS, GROUP)
     begins, ends = tl.maximum(tl.load(Begins + token).to(tl.int32), SINKS), tl.load(Ends + token).to(tl.int32)
     Row = Table + row * table_width + 1
     page = tl.load(Row + first)
     pdl_wait()
     pdl_launch_dependents()
     if first < end:
-        out, top, mass = _attend_packed(
+        acc, row_max, row_sum = _attend_packed(
             tl.load(Rotated + query[None, :] * DIM + channel[:, None]),
-            tl.load(Steps + query)[None, :] * scale, Pages, Row, page, first, end, begins[None, :],
+            tl.load(QueryScales + query)[None, :] * scale, Pages, Row, page, first, end, begins[None, :],
             ends[None, :], KV_HEADS, LAYOUT,
         )  # fmt: skip
-        store_partial(Outs, LogMasses, out, top, mass, COLUMNS, DIM)
+        store_partial(Outs, Lse, acc, row_max, row_sum, COLUMNS, DIM)
 
 
 @kernel_for(packed_attention_reference)
 def packed_attention(
     queries: Queries, layer: PackedLayer, reads: Reads, splits: Splits, scale: float
 ) -> Tensor:
-    (_, heads, dim), kv_heads = queries.exact.shape, layer.pages.shape[1]
+    _, heads, dim = queries.exact.shape
+    kv_heads = layer.pages.shape[1]
     sequences, per_sequence = reads.positions.shape
     exact_parts = min(max(EXACT_PROGRAMS // (sequences * kv_heads), 1), EXACT_PARTS.value)
     programs = sequences * exact_parts + len(splits.work)
     partials = Partials.empty(queries.exact, kv_heads, reads, programs)
     columns = partials.outs.shape[2]
     # One warp needs no barriers; a second joins only when the sums would not fit its registers.
-    warps = 1 if dim * max(columns, 8) <= 1024 else 2
+    num_warps = 1 if dim * max(columns, 8) <= 1024 else 2
     _packed_parts[kv_heads, programs](
         *queries, layer.pages, layer.rings, layer.table, *reads, splits.work, *partials, scale, sequences,
         exact_parts, layer.table.stride(0), per_sequence, kv_heads, heads // kv_heads, columns, layer.layout,
-        layer.ring, num_warps=warps, num_stages=3, launch_pdl=dependent_launch(),
+        layer.ring, num_warps=num_warps, num_stages=3, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return merge(queries.exact, partials, reads, splits, layer.gains)

@@ -1,7 +1,7 @@
 """How one decode step's reading is shared out. It is planned once, on the device, for all layers.
 
 Each sequence's pages are cut into splits in proportion to its true length, so one long row among short
-ones still fills the GPU. A split leaves a partial result, and `decode_merge` joins them.
+ones still fills the GPU. A split leaves a partial result, and `decode_merge` combines them.
 """
 
 from typing import NamedTuple
@@ -34,39 +34,31 @@ class Splits(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """Per program, KV head and column. A column is one query head of one of the sequence's queries."""
+    """Attention's result per program, KV head and column: one query head of one of a sequence's queries."""
 
     outs: Tensor  # [programs, kv_heads, columns, dim], normalised
-    log_masses: Tensor  # [programs, kv_heads, columns], in base 2
+    lse: Tensor  # [programs, kv_heads, columns]: the scores' log-sum-exp, in base 2
 
     @classmethod
     def empty(cls, queries: Tensor, kv_heads: int, reads: Reads, parts: int) -> "Partials":
         _, heads, dim = queries.shape
-        shape = (
-            parts,
-            kv_heads,
-            triton.next_power_of_2(reads.positions.shape[1] * heads // kv_heads),
-        )
-        return cls(
-            queries.new_empty(*shape, dim, dtype=torch.float32), queries.new_empty(shape, dtype=torch.float32)
-        )
+        columns = triton.next_power_of_2(reads.positions.shape[1] * heads // kv_heads)
+        outs = queries.new_empty(parts, kv_heads, columns, dim, dtype=torch.float32)
+        return cls(outs, outs.new_empty(parts, kv_heads, columns))
 
 
 def plan_splits_reference(reads: Reads, tile: int, target: int) -> Splits:
-    """About `target` splits of whole tiles; a sequence with anything to read gets at least one."""
+    """Cuts the reads into about `target` splits of whole tiles; a sequence that reads gets at least one."""
     firsts = (reads.begins[:, 0] // tile).tolist()
-    sizes = [
-        max(0, triton.cdiv(end, tile) - first)
-        for first, end in zip(firsts, reads.ends[:, -1].tolist(), strict=True)
-    ]
+    ends = reads.ends[:, -1].tolist()
+    sizes = [max(0, triton.cdiv(end, tile) - first) for first, end in zip(firsts, ends, strict=True)]
     work: list[tuple[int, ...]] = []
     ranges = []
     for sequence, (row, first, size) in enumerate(zip(reads.rows.tolist(), firsts, sizes, strict=True)):
         count = min(max(size * target // max(sum(sizes), 1), 1), size, MAX_SPLITS)
         ranges.append((len(work), count))
-        work += [
-            (sequence, row, first + i * size // count, first + (i + 1) * size // count) for i in range(count)
-        ]
+        for i in range(count):
+            work.append((sequence, row, first + i * size // count, first + (i + 1) * size // count))
     work += [(0, 0, 0, 0)] * (_capacity(len(sizes), target) - len(work))
     return Splits(*(torch.tensor(x, dtype=torch.int32, device=reads.rows.device) for x in (work, ranges)))
 
@@ -80,21 +72,21 @@ def _capacity(sequences: int, target: int) -> int:
 )
 def _plan_splits(
     Rows: tl.tensor, Begins: tl.tensor, Ends: tl.tensor, Work: tl.tensor, Ranges: tl.tensor, sequences: int,
-    target: int, QUERIES: tl.constexpr, TILE: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr,
+    target: int, QUERIES: tl.constexpr, TILE: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     split, sequence = tl.program_id(0), tl.arange(0, BLOCK)
-    live = sequence < sequences
-    firsts = tl.load(Begins + sequence * QUERIES, live, 0) // TILE
-    sizes = tl.maximum(tl.cdiv(tl.load(Ends + sequence * QUERIES + QUERIES - 1, live, 0), TILE) - firsts, 0)
+    mask = sequence < sequences
+    firsts = tl.load(Begins + sequence * QUERIES, mask, 0) // TILE
+    sizes = tl.maximum(tl.cdiv(tl.load(Ends + sequence * QUERIES + QUERIES - 1, mask, 0), TILE) - firsts, 0)
     counts = tl.maximum(sizes * target // tl.maximum(tl.sum(sizes), 1), 1)
-    counts = tl.minimum(tl.minimum(counts, sizes), MOST)
+    counts = tl.minimum(tl.minimum(counts, sizes), MAX_SPLITS)
     starts = tl.cumsum(counts, 0) - counts
-    tl.store(Ranges + 2 * sequence, starts, live & (split == 0))
-    tl.store(Ranges + 2 * sequence + 1, counts, live & (split == 0))
+    tl.store(Ranges + 2 * sequence, starts, mask & (split == 0))
+    tl.store(Ranges + 2 * sequence + 1, counts, mask & (split == 0))
     i, parts = split - starts, tl.maximum(counts, 1)
     fields = (
         sequence,
-        tl.load(Rows + sequence, live, 0),
+        tl.load(Rows + sequence, mask, 0),
         firsts + i * sizes // parts,
         firsts + (i + 1) * sizes // parts,
     )
@@ -105,35 +97,34 @@ def _plan_splits(
 @kernel_for(plan_splits_reference)
 def plan_splits(reads: Reads, tile: int, target: int) -> Splits:
     sequences, queries = reads.positions.shape
-    splits = Splits(
-        *(
-            reads.rows.new_empty(shape, dtype=torch.int32)
-            for shape in ((_capacity(sequences, target), 4), (sequences, 2))
-        )
-    )
-    _plan_splits[(len(splits.work),)](
-        reads.rows, reads.begins, reads.ends, *splits, sequences, target, queries, tile, MAX_SPLITS,
+    work = reads.rows.new_empty(_capacity(sequences, target), 4, dtype=torch.int32)
+    ranges = work.new_empty(sequences, 2)
+    _plan_splits[(len(work),)](
+        reads.rows, reads.begins, reads.ends, work, ranges, sequences, target, queries, tile, MAX_SPLITS,
         max(256, triton.next_power_of_2(sequences)),
     )  # fmt: skip
-    return splits
+    return Splits(work, ranges)
 
 
 @triton.jit
 def split_at(Work: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Loads a split: (sequence, its row, first tile, end tile)."""
     Split = Work + 4 * index
     return tl.load(Split), tl.load(Split + 1), tl.load(Split + 2), tl.load(Split + 3)
 
 
 @triton.jit
 def store_partial(
-    Outs: tl.tensor, LogMasses: tl.tensor, out: tl.tensor, top: tl.tensor, mass: tl.tensor,
+    Outs: tl.tensor, Lse: tl.tensor, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
     COLUMNS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The running softmax of the program (KV head, part), whose rows may be padded beyond COLUMNS."""
-    column, mass = tl.arange(0, out.shape[0]), tl.maximum(mass, 1e-30)
-    at = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * COLUMNS + column
-    tl.store(LogMasses + at, top + tl.log2(mass), column < COLUMNS)
-    tl.store(Outs + at[:, None] * DIM + channels(DIM), out * (1 / mass)[:, None], column[:, None] < COLUMNS)
+    """Stores the online softmax of the program (KV head, part), without its padding beyond COLUMNS."""
+    column = tl.arange(0, acc.shape[0])
+    row_sum = tl.maximum(row_sum, 1e-30)
+    index = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * COLUMNS + column
+    tl.store(Lse + index, row_max + tl.log2(row_sum), column < COLUMNS)
+    Out = Outs + index[:, None] * DIM + channels(DIM)
+    tl.store(Out, acc * (1 / row_sum)[:, None], column[:, None] < COLUMNS)
 
 
 @triton.jit
@@ -143,7 +134,7 @@ def columns_of(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Each column's token, its index in [tokens * heads], and whether it is real rather than padding."""
     column = tl.arange(0, COLUMNS)
-    live = column < QUERIES * GROUP
-    column = tl.where(live, column, 0)
+    mask = column < QUERIES * GROUP
+    column = tl.where(mask, column, 0)
     token = sequence * QUERIES + column // GROUP
-    return token, (token * KV_HEADS + head) * GROUP + column % GROUP, live
+    return token, (token * KV_HEADS + head) * GROUP + column % GROUP, mask

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from arc.kernels.attention import slots
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.kernels.kv_quant import codes as packed_codes
+from arc.kernels.kv_quant import codes
 from arc.kernels.kv_quant.page_format import hadamard
 from arc.kernels.norm import rms_norm
 
@@ -18,7 +18,7 @@ class Heads(NamedTuple):
     """A layer's queries, keys and values as projected, and what is still to be done to them."""
 
     qkv: Tensor  # [tokens, query heads + 2 * kv heads, dim]
-    cos_sin: Tensor  # [tokens, dim / 2, 2]: the cosine and sine that turn channel i with i + dim / 2
+    cos_sin: Tensor  # [tokens, dim / 2, 2]: the cosine and sine that rotate channel i with i + dim / 2
     query_norm: Tensor | None = None  # [dim]
     key_norm: Tensor | None = None
     eps: float = 0.0
@@ -36,18 +36,19 @@ class Writes(NamedTuple):
 
 class Queries(NamedTuple):
     exact: Tensor  # [tokens, heads, dim]
-    # In the packed keys' basis, as int8 and the size of its step; None without gains.
+    # In the packed keys' basis, as int8 with a scale per head; None without gains.
     rotated: Tensor | None = None
-    steps: Tensor | None = None
+    scales: Tensor | None = None
 
 
 def finish_heads_reference(
     heads: Heads, cache: Writes, scratch: Writes | None = None, gains: Tensor | None = None
 ) -> Queries:
+    """Applies norms and RoPE, writes keys and values to `cache` and `scratch`, and returns the queries."""
     qkv, kv_heads = heads.qkv, cache.storage.shape[1]
     cos, sin = heads.cos_sin[:, None].unbind(-1)
 
-    def norm_and_turn(x: Tensor, weight: Tensor | None) -> Tensor:
+    def norm_and_rope(x: Tensor, weight: Tensor | None) -> Tensor:
         a, b = (x if weight is None else rms_norm(x, weight, heads.eps)).chunk(2, -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
@@ -56,27 +57,28 @@ def finish_heads_reference(
         queries, keys, values = queries.tensor_split((-2 * kv_heads, -kv_heads), 1)
         if heads.value_norm:
             values = rms_norm(values, values.new_ones(()), heads.eps)
-        rows = torch.stack([norm_and_turn(keys, heads.key_norm), values], 2).to(qkv.dtype)
-        for storage, where in filter(None, (cache, scratch)):
-            storage[where[where >= 0]] = slots.narrow(rows[where >= 0], storage.dtype)
-    queries = norm_and_turn(queries, heads.query_norm)
+        kv = torch.stack([norm_and_rope(keys, heads.key_norm), values], 2).to(qkv.dtype)
+        for storage, targets in filter(None, (cache, scratch)):
+            storage[targets[targets >= 0]] = slots.narrow(kv[targets >= 0], storage.dtype)
+    queries = norm_and_rope(queries, heads.query_norm)
     if gains is None:
         return Queries(queries.to(qkv.dtype))
     rotated = queries / gains[:, 0].repeat_interleave(queries.shape[1] // kv_heads, 0)
     rotated = rotated @ hadamard(qkv.shape[-1], qkv.device)
-    steps = rotated.abs().amax(-1).clamp_min(1e-20) / 127
-    return Queries(queries.to(qkv.dtype), (rotated / steps[..., None] + 0.5).floor().to(torch.int8), steps)
+    scales = rotated.abs().amax(-1).clamp_min(1e-20) / 127
+    return Queries(queries.to(qkv.dtype), (rotated / scales[..., None] + 0.5).floor().to(torch.int8), scales)
 
 
 @triton.jit
-def _turn_weights(Weight: tl.tensor, CosSin: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """What multiplies each channel and its partner: the norm's weight and the turn in one."""
+def _rope_factors(Weight: tl.tensor, CosSin: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Loads what multiplies each channel and its partner: the cosine and sine, times the norm's weight."""
     channel = slots.channels(DIM)
-    own, other = tl.load(CosSin + channel % (DIM // 2) * 2), tl.load(CosSin + channel % (DIM // 2) * 2 + 1)
+    cos = tl.load(CosSin + channel % (DIM // 2) * 2)
+    sin = tl.load(CosSin + channel % (DIM // 2) * 2 + 1)
     if Weight is not None:
-        own *= tl.load(Weight + channel).to(tl.float32)
-        other *= tl.load(Weight + (channel + DIM // 2) % DIM).to(tl.float32)
-    return own, tl.where(channel < DIM // 2, -other, other)
+        cos *= tl.load(Weight + channel).to(tl.float32)
+        sin *= tl.load(Weight + (channel + DIM // 2) % DIM).to(tl.float32)
+    return cos, tl.where(channel < DIM // 2, -sin, sin)
 
 
 @triton.jit
@@ -85,25 +87,20 @@ def _inverse_rms(x: tl.tensor, eps: float, DIM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _norm_and_turn(
-    Rows: tl.tensor, own: tl.tensor, other: tl.tensor, eps: float, NORMED: tl.constexpr, DIM: tl.constexpr
+def _norm_and_rope(
+    X: tl.tensor, cos: tl.tensor, sin: tl.tensor, eps: float, NORMED: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
     channel = slots.channels(DIM)
-    x = tl.load(Rows + channel).to(tl.float32)
-    turned = x * own + tl.load(Rows + (channel + DIM // 2) % DIM).to(tl.float32) * other
-    return turned * _inverse_rms(x, eps, DIM) if NORMED else turned
+    x = tl.load(X + channel).to(tl.float32)
+    roped = x * cos + tl.load(X + (channel + DIM // 2) % DIM).to(tl.float32) * sin
+    return roped * _inverse_rms(x, eps, DIM) if NORMED else roped
 
 
 @triton.jit
 def _write(
-    Storage: tl.tensor,
-    slot: tl.tensor,
-    head: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-) -> None:
+    Storage: tl.tensor, slot: tl.tensor, head: tl.tensor, key: tl.tensor, value: tl.tensor,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
     Keys = slots.keys_at(Storage, slot, head, KV_HEADS, DIM)
     slots.store(Keys, key, slot[:, None] >= 0)
     slots.store(Keys + DIM, value, slot[:, None] >= 0)
@@ -113,34 +110,35 @@ def _write(
 def _finish_heads(
     QKV: tl.tensor, CosSin: tl.tensor, QueryNorm: tl.tensor, KeyNorm: tl.tensor, eps: float, Cache: tl.tensor,
     CacheSlots: tl.tensor, Scratch: tl.tensor, ScratchSlots: tl.tensor, Gains: tl.tensor, Exact: tl.tensor,
-    Rotated: tl.tensor, Steps: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    Rotated: tl.tensor, Scales: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     VALUE_NORM: tl.constexpr, WRITES: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     member, channel = tl.arange(0, triton.next_power_of_2(GROUP)), slots.channels(DIM)
-    live, one = (member < GROUP)[:, None], tl.arange(0, 1)
-    query_weights = _turn_weights(QueryNorm, CosSin + token * DIM, DIM)
-    key_weights = _turn_weights(KeyNorm, CosSin + token * DIM, DIM)
+    mask = (member < GROUP)[:, None]
+    one = tl.arange(0, 1)
+    query_factors = _rope_factors(QueryNorm, CosSin + token * DIM, DIM)
+    key_factors = _rope_factors(KeyNorm, CosSin + token * DIM, DIM)
     slot = tl.load(CacheSlots + token + one)
     if Gains is not None:
         query_gains = 1 / tl.load(Gains + head * 2 * DIM + channel)
     pdl_wait()
     pdl_launch_dependents()
-    Row = QKV + token * (GROUP + 2 * WRITES) * KV_HEADS * DIM
+    Token = QKV + token * (GROUP + 2 * WRITES) * KV_HEADS * DIM
     if WRITES:
-        Key = Row + (GROUP * KV_HEADS + head + one[:, None]) * DIM
+        Key = Token + (GROUP * KV_HEADS + head + one[:, None]) * DIM
         value = tl.load(Key + KV_HEADS * DIM + channel)
-        key = _norm_and_turn(Key, *key_weights, eps, KeyNorm is not None, DIM).to(value.dtype)
+        key = _norm_and_rope(Key, *key_factors, eps, KeyNorm is not None, DIM).to(value.dtype)
         if VALUE_NORM:
             value = (value * _inverse_rms(value.to(tl.float32), eps, DIM)).to(value.dtype)
-    Group = Row + (head * GROUP + member[:, None] % GROUP) * DIM
-    queries = _norm_and_turn(Group, *query_weights, eps, QueryNorm is not None, DIM)
-    out = (token * KV_HEADS + head) * GROUP + member
+    Group = Token + (head * GROUP + member[:, None] % GROUP) * DIM
+    queries = _norm_and_rope(Group, *query_factors, eps, QueryNorm is not None, DIM)
+    query = (token * KV_HEADS + head) * GROUP + member
     if Gains is not None:
-        rotated, steps = packed_codes.to_int8(packed_codes.rotate(queries * query_gains))
-        tl.store(Rotated + out[:, None] * DIM + channel, rotated, live)
-        tl.store(Steps + out, steps, member < GROUP)
-    tl.store(Exact + out[:, None] * DIM + channel, queries, live)
+        rotated, scales = codes.to_int8(codes.rotate(queries * query_gains))
+        tl.store(Rotated + query[:, None] * DIM + channel, rotated, mask)
+        tl.store(Scales + query, scales, member < GROUP)
+    tl.store(Exact + query[:, None] * DIM + channel, queries, mask)
     if WRITES:
         _write(Cache, slot, head, key, value, KV_HEADS, DIM)
     if WRITES and Scratch is not None:

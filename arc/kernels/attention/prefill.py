@@ -13,7 +13,7 @@ from arc.kernels.dispatch import LOG2_E, kernel_for
 
 
 class Contexts(NamedTuple):
-    """Each row of `spans` is one chunk: (first query, queries, first slot, slots before the chunk's own)."""
+    """The chunks of a step. A span is (first query, queries, first slot, slots before the chunk's own)."""
 
     spans: Tensor
     longest: int  # the most queries in one chunk
@@ -21,10 +21,10 @@ class Contexts(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
+    block_m: int  # queries
+    block_n: int  # keys
+    num_warps: int
+    num_stages: int
 
 
 def _tiling(dim: int, dtype: torch.dtype) -> Tiling:
@@ -34,7 +34,7 @@ def _tiling(dim: int, dtype: torch.dtype) -> Tiling:
 
 
 def prefill_attention_reference(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:
-    """A span of -1 is padding, and the result for a query that no span holds may be anything."""
+    """Attends each chunk to its context. A span of -1 is padding; a query in no span may get any result."""
     out = torch.full_like(queries, torch.nan)
     for first, count, base, history in contexts.spans[contexts.spans[:, 1] > 0].tolist():
         index = torch.arange(history + count, device=queries.device)
@@ -49,50 +49,50 @@ def prefill_attention_reference(queries: Tensor, scratch: Tensor, contexts: Cont
 def _prefill_attention(
     Queries: tl.tensor, Scratch: tl.tensor, Spans: tl.tensor, Out: tl.tensor, scale: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     head, Span = tl.program_id(0), Spans + 4 * tl.program_id(2)
     # The last tiles see the most keys, so they start first.
-    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
+    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
     count, history = tl.load(Span + 1).to(tl.int32), tl.load(Span + 3).to(tl.int32)
     if start >= count:
         return
-    query, key, channel = start + tl.arange(0, QUERIES), tl.arange(0, KEYS), channels(DIM)
-    at = ((tl.load(Span).to(tl.int64) + query[:, None]) * HEADS + head) * DIM + channel
-    queries = without_repeats(tl.load(Queries + at, query[:, None] < count, 0.0), DIM)
+    query, key, channel = start + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), channels(DIM)
+    offsets = ((tl.load(Span).to(tl.int64) + query[:, None]) * HEADS + head) * DIM + channel
+    queries = without_repeats(tl.load(Queries + offsets, query[:, None] < count, 0.0), DIM)
     SLOT: tl.constexpr = KV_HEADS * 2 * DIM
     Context = Scratch + tl.load(Span + 2).to(tl.int64) * SLOT + head // (HEADS // KV_HEADS) * 2 * DIM
-    tile = key[:, None] * SLOT + channel
-    out, top, mass = no_tiles(QUERIES, DIM)
+    kv_offsets = key[:, None] * SLOT + channel
+    acc, row_max, row_sum = no_tiles(BLOCK_M, DIM)
     scale *= LOG2_E
 
     if WINDOW is None:  # all queries see the tiles below the diagonal, which need no mask
-        edge = (history + start) // KEYS * KEYS
-        for first in range(0, edge, KEYS):
-            Keys = Context + tl.cast(first, tl.int64) * SLOT + tile
-            out, top, mass = attend_tile(
-                queries, tl.load(Keys), tl.load(Keys + DIM), None, scale, out, top, mass
-            )
+        mask_start = (history + start) // BLOCK_N * BLOCK_N
+        for first in range(0, mask_start, BLOCK_N):
+            Keys = Context + tl.cast(first, tl.int64) * SLOT + kv_offsets
+            keys, values = tl.load(Keys), tl.load(Keys + DIM)
+            acc, row_max, row_sum = attend_tile(queries, keys, values, None, scale, acc, row_max, row_sum)
     else:
-        edge = tl.maximum(history + start - WINDOW + 1, 0)
-    end = history + tl.minimum(start + QUERIES, count)
-    for first in range(edge, end, KEYS):
-        Keys, live = Context + tl.cast(first, tl.int64) * SLOT + tile, (first + key < end)[:, None]
+        mask_start = tl.maximum(history + start - WINDOW + 1, 0)
+    end = history + tl.minimum(start + BLOCK_M, count)
+    for first in range(mask_start, end, BLOCK_N):
+        Keys = Context + tl.cast(first, tl.int64) * SLOT + kv_offsets
+        mask = (first + key < end)[:, None]
         age = history + query[:, None] - (first + key)[None, :]
         visible = age >= 0
         if WINDOW is not None:
             visible &= age < WINDOW
-        keys, values = tl.load(Keys, live, 0.0), tl.load(Keys + DIM, live, 0.0)
-        out, top, mass = attend_tile(queries, keys, values, visible, scale, out, top, mass)
-    tl.store(Out + at, out / tl.maximum(mass, 1e-30)[:, None], query[:, None] < count)
+        keys, values = tl.load(Keys, mask, 0.0), tl.load(Keys + DIM, mask, 0.0)
+        acc, row_max, row_sum = attend_tile(queries, keys, values, visible, scale, acc, row_max, row_sum)
+    tl.store(Out + offsets, acc / tl.maximum(row_sum, 1e-30)[:, None], query[:, None] < count)
 
 
 @kernel_for(prefill_attention_reference)
 def prefill_attention(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:
     _, heads, dim = queries.shape
     out, tiling = torch.empty_like(queries), _tiling(dim, queries.dtype)
-    _prefill_attention[heads, triton.cdiv(contexts.longest, tiling.queries), len(contexts.spans)](
+    _prefill_attention[heads, triton.cdiv(contexts.longest, tiling.block_m), len(contexts.spans)](
         queries, scratch, contexts.spans, out, scale, heads, scratch.shape[1], dim, contexts.window,
-        tiling.queries, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        tiling.block_m, tiling.block_n, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip
     return out

@@ -37,9 +37,9 @@ def channels(DIM: tl.constexpr) -> tl.tensor:
 @triton.jit
 def without_repeats(x: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """Zeroes the padding, before a sum over channels."""
-    return (
-        x if padded(DIM) == DIM else tl.where(tl.arange(0, padded(DIM))[None, :] < DIM, x, tl.zeros_like(x))
-    )
+    if padded(DIM) != DIM:
+        x = tl.where(tl.arange(0, padded(DIM))[None, :] < DIM, x, tl.zeros_like(x))
+    return x
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def store(Target: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def load(Source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Masked slots read as 0: they may hold stale NaNs, which a zero weight would not hide."""
+    """Loads and widens slots. Masked ones read as 0, since a zero probability would not hide a stale NaN."""
     x = tl.load(Source, mask, 0, cache_modifier=".cg")
     if x.dtype == tl.uint8:
         if cuda_capability_geq(8, 9):
@@ -84,9 +84,9 @@ def load_pair(
 
 
 def copy_slots_reference(source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
-    """A negative target is padding."""
-    live = target_slots >= 0
-    target[target_slots[live]] = widen(source[source_slots[live]], target.dtype)
+    """Copies slots, widening e4m3. A negative target is padding."""
+    mask = target_slots >= 0
+    target[target_slots[mask]] = widen(source[source_slots[mask]], target.dtype)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["SourceSlots", "TargetSlots"])
@@ -96,11 +96,12 @@ def _copy_slots(
 ) -> None:  # fmt: skip
     index, head = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
     slots = tl.load(TargetSlots + index, index < count, -1)
-    live, target = slots >= 0, keys_at(Target, slots, head, HEADS, DIM)
-    source = keys_at(Source, tl.load(SourceSlots + index, live), head, HEADS, DIM)
-    keys, values = load_pair(source, live[:, None], Target.dtype.element_ty, DIM)
-    tl.store(target, keys, live[:, None])
-    tl.store(target + DIM, values, live[:, None])
+    mask = slots >= 0
+    TargetKeys = keys_at(Target, slots, head, HEADS, DIM)
+    SourceKeys = keys_at(Source, tl.load(SourceSlots + index, mask), head, HEADS, DIM)
+    keys, values = load_pair(SourceKeys, mask[:, None], Target.dtype.element_ty, DIM)
+    tl.store(TargetKeys, keys, mask[:, None])
+    tl.store(TargetKeys + DIM, values, mask[:, None])
 
 
 @kernel_for(copy_slots_reference)

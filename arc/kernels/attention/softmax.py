@@ -1,4 +1,4 @@
-"""Attention over exact keys and values: the definition, and one tile of it inside a kernel."""
+"""Attention over exact keys and values: its definition, and one tile of an online softmax."""
 
 import torch
 import triton
@@ -9,9 +9,9 @@ from arc.kernels.attention.slots import padded
 from arc.kernels.dispatch import NO_SCORE
 
 
-def attention_reference(queries: Tensor, rows: Tensor, visible: Tensor, scale: float) -> Tensor:
-    """Queries [n, heads, dim] over rows [m, kv_heads, 2, dim], where `visible` [n, m] allows."""
-    keys, values = rows.float().permute(2, 1, 0, 3)[:, None]
+def attention_reference(queries: Tensor, kv: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """Attends queries [n, heads, dim] to `kv` [m, kv_heads, 2, dim], where `visible` [n, m] allows."""
+    keys, values = kv.float().permute(2, 1, 0, 3)[:, None]
     out = torch.nn.functional.scaled_dot_product_attention(
         queries.float().transpose(0, 1)[None], keys, values, visible, scale=scale, enable_gqa=True
     )
@@ -19,26 +19,23 @@ def attention_reference(queries: Tensor, rows: Tensor, visible: Tensor, scale: f
 
 
 @triton.jit
-def no_tiles(ROWS: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A running softmax (out, top, mass) that has seen nothing."""
-    return (
-        tl.zeros([ROWS, padded(DIM)], tl.float32),
-        tl.full([ROWS], NO_SCORE, tl.float32),
-        tl.zeros([ROWS], tl.float32),
-    )
+def no_tiles(BLOCK_M: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Starts an online softmax: (acc, row_max, row_sum) before any tile."""
+    acc = tl.zeros([BLOCK_M, padded(DIM)], tl.float32)
+    return acc, tl.full([BLOCK_M], NO_SCORE, tl.float32), tl.zeros([BLOCK_M], tl.float32)
 
 
 @triton.jit
 def attend_tile(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, scale: float, out: tl.tensor,
-    top: tl.tensor, mass: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, scale: float, acc: tl.tensor,
+    row_max: tl.tensor, row_sum: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Adds a tile to a running softmax in base 2, whose result is `out / mass`. `visible` may be None."""
+    """Adds a tile to an online softmax in base 2, whose result is `acc / row_sum`. `visible` may be None."""
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    keep = tl.exp2(top - new_top)
-    weights = tl.exp2(scores * scale - new_top[:, None])
-    out = tl.dot(weights.to(values.dtype), values, out * keep[:, None], input_precision="ieee")
-    return out, new_top, mass * keep + tl.sum(weights, 1)
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    alpha = tl.exp2(row_max - new_max)
+    probs = tl.exp2(scores * scale - new_max[:, None])
+    acc = tl.dot(probs.to(values.dtype), values, acc * alpha[:, None], input_precision="ieee")
+    return acc, new_max, row_sum * alpha + tl.sum(probs, 1)

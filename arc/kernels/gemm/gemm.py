@@ -1,4 +1,4 @@
-"""The kernel behind packed linears, narrow ones and experts: a block of tokens times some rows of a `Matrix`.
+"""The GEMM behind quantised linears, narrow ones and experts: M tokens times a `Matrix` of N rows by K.
 
 The weights are the tensor cores' left operand, whose tiles are 16 or 64 rows tall, so that few tokens waste
 little. It is tested through `quant_linear`, `narrow_linear` and `run_experts`.
@@ -23,18 +23,18 @@ PROGRAMS = 264  # two for each multiprocessor of an H100
 
 
 class Tiling(NamedTuple):
-    tokens: int
-    rows: int  # of the weight, per program
-    stages: int
-    warps: int = 4
-    splits: int = 1  # programs that share a tile's inputs, so that a narrow output still fills the GPU
-    depth: int = 128  # inputs per turn of the loop; of a packed matrix, at least one group
-    registers: int | None = None  # per thread, at most
+    block_m: int  # tokens
+    block_n: int  # rows of the weight
+    num_stages: int
+    num_warps: int = 4
+    split_k: int = 1  # programs that share a tile's inputs, so that a narrow output still fills the GPU
+    block_k: int = 128  # inputs per iteration; of a quantised matrix, at least one group
+    max_registers: int | None = None  # per thread, at most
 
-    def filling(self, tokens: int, rows: int, inputs: int) -> "Tiling":
-        """With as many splits as fill the GPU, while each has enough turns to repay storing its sums."""
-        tiles = triton.cdiv(tokens, self.tokens) * triton.cdiv(rows, self.rows)
-        return self._replace(splits=max(1, min(PROGRAMS // tiles, inputs // max(512, 8 * self.tokens))))
+    def with_split_k(self, tokens: int, rows: int, inputs: int) -> "Tiling":
+        """Splits K as far as fills the GPU, while each split is long enough to repay storing its sums."""
+        tiles = triton.cdiv(tokens, self.block_m) * triton.cdiv(rows, self.block_n)
+        return self._replace(split_k=max(1, min(PROGRAMS // tiles, inputs // max(512, 8 * self.block_m))))
 
 
 class Routes(NamedTuple):
@@ -48,99 +48,102 @@ class Routes(NamedTuple):
 
 
 @triton.jit
-def _first_rows(tile: tl.tensor, COUNT: tl.constexpr, OUT: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """A tile's rows or strips, of which the matrix has OUT. Gated: half are gates, and half their ups."""
+def _tile_rows(tile: tl.tensor, COUNT: tl.constexpr, N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """A tile's rows or strips, of which the matrix has N. If gated, half are gates and half their ups."""
     i = tl.arange(0, COUNT)
     if GATED:
-        return (tile * (COUNT // 2) + i % (COUNT // 2)) % OUT + i // (COUNT // 2) * OUT
-    return (tile * COUNT + i) % OUT
+        return (tile * (COUNT // 2) + i % (COUNT // 2)) % N + i // (COUNT // 2) * N
+    return (tile * COUNT + i) % N
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["Experts"])
 def _gemm(
-    X: tl.tensor, Steps: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, Experts: tl.tensor,
-    Spans: tl.tensor, Order: tl.tensor, Partials: tl.tensor, Arrivals: tl.tensor, tokens: int,
-    OUT: tl.constexpr, IN: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr,
-    LIMIT: tl.constexpr, STACKED: tl.constexpr, FAN_OUT: tl.constexpr, DIAGONAL: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
+    X: tl.tensor, XScales: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor,
+    Experts: tl.tensor, Spans: tl.tensor, Order: tl.tensor, Partials: tl.tensor, Arrivals: tl.tensor,
+    tokens: int, N: tl.constexpr, K: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr,
+    GATED: tl.constexpr, LIMIT: tl.constexpr, STACKED: tl.constexpr, FAN_OUT: tl.constexpr,
+    DIAGONAL: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SPLIT_K: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    TILES: tl.constexpr = triton.cdiv(OUT * (1 + GATED), ROWS)
-    TURNS: tl.constexpr = triton.cdiv(IN, DEPTH)
+    TILES: tl.constexpr = triton.cdiv(N * (1 + GATED), BLOCK_N)
+    K_BLOCKS: tl.constexpr = triton.cdiv(K, BLOCK_K)
     UNIT: tl.constexpr = STRIP if BITS else 1
-    split, program = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
+    split, program = tl.program_id(0) % SPLIT_K, tl.program_id(0) // SPLIT_K
     if Experts is None:  # programs that run together share their weights
-        blocks = tl.cdiv(tokens, TOKENS)
+        blocks = tl.cdiv(tokens, BLOCK_M)
         block, tile = program % blocks, program // blocks
     else:
         block, tile = program // TILES, program % TILES
-    first, end = split * TURNS // SPLITS, (split + 1) * TURNS // SPLITS
-    rows, lane = _first_rows(tile, ROWS // UNIT, OUT // UNIT, GATED), tl.arange(0, TOKENS)
-    if Experts is None:  # the first turn's weights can stream while the kernel ahead ends
-        starts = rows[:, None].to(tl.int64) * IN + first * DEPTH
+    first, end = split * K_BLOCKS // SPLIT_K, (split + 1) * K_BLOCKS // SPLIT_K
+    rows = _tile_rows(tile, BLOCK_N // UNIT, N // UNIT, GATED)
+    lane = tl.arange(0, BLOCK_M)
+    if Experts is None:  # the first iteration's weights can stream while the kernel ahead ends
+        starts = rows[:, None].to(tl.int64) * K + first * BLOCK_K
         if BITS:
             prefetch(Weight + starts * BITS // 2 + tl.arange(0, 2 * BITS)[None, :] * 32)
         else:
-            prefetch(Weight + starts + tl.arange(0, 2)[None, :] * (DEPTH // 2))
+            prefetch(Weight + starts + tl.arange(0, 2)[None, :] * (BLOCK_K // 2))
     pdl_wait()
     if not GATED:  # as in `linear`
         pdl_launch_dependents()
     if Experts is None:
-        token = block * TOKENS + lane
-        live = token < tokens
+        token = block * BLOCK_M + lane
+        mask = token < tokens
     else:
         expert = tl.load(Experts + block).to(tl.int32)
         if expert == STACKED:
             return
-        rows += expert * (OUT * (1 + GATED) // UNIT)
+        rows += expert * (N * (1 + GATED) // UNIT)
         if Spans is None:
-            token, live = block + lane, lane == 0
+            token, mask = block + lane, lane == 0
         else:
             start, stop = tl.load(Spans + 2 * block), tl.load(Spans + 2 * block + 1)
             if start >= stop:
                 return
-            live = start + lane < stop
-            token = tl.load(Order + start + lane, live, 0)
+            mask = start + lane < stop
+            token = tl.load(Order + start + lane, mask, 0)
 
-    k = tl.arange(0, GROUP if BITS else DEPTH)[None, :]
-    Inputs = X + (token // FAN_OUT).to(tl.int64)[:, None] * (DIAGONAL * IN) + k
+    k = tl.arange(0, GROUP if BITS else BLOCK_K)[None, :]
+    Inputs = X + (token // FAN_OUT).to(tl.int64)[:, None] * (DIAGONAL * K) + k
     if DIAGONAL > 1:
-        Inputs += tile // (TILES // DIAGONAL) * IN
-    sums = tl.zeros([ROWS, TOKENS], tl.float32)
-    for turn in tl.range(first, end, num_stages=STAGES):  # named here, it covers the scales' loads too
+        Inputs += tile // (TILES // DIAGONAL) * K
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for k_block in tl.range(first, end, num_stages=NUM_STAGES):  # named here, it covers the scales' loads too
         if BITS:
-            for i in tl.static_range(DEPTH // GROUP):
-                group = turn * (DEPTH // GROUP) + i
-                x = tl.trans(tl.load(Inputs + group * GROUP, live[:, None], 0))
-                if Steps is None:
-                    values, scales = load_group(Weight, Scales, rows, group, IN // GROUP, LAYOUT, x.dtype)
-                    sums += tl.dot(values, x, input_precision="ieee") * scales[:, None]
+            for i in tl.static_range(BLOCK_K // GROUP):
+                group = k_block * (BLOCK_K // GROUP) + i
+                x = tl.trans(tl.load(Inputs + group * GROUP, mask[:, None], 0))
+                if XScales is None:
+                    values, scales = load_group(Weight, Scales, rows, group, K // GROUP, LAYOUT, x.dtype)
+                    acc += tl.dot(values, x, input_precision="ieee") * scales[:, None]
                 else:
-                    values, scales = load_rotated_group(Weight, Scales, rows, group, IN // GROUP, BITS)
-                    sums += tl.dot(values, x, out_dtype=tl.int32).to(tl.float32) * scales[:, None]
+                    values, scales = load_rotated_group(Weight, Scales, rows, group, K // GROUP, BITS)
+                    acc += tl.dot(values, x, out_dtype=tl.int32).to(tl.float32) * scales[:, None]
         else:
-            within = k >= 0 if IN % DEPTH == 0 else turn * DEPTH + k < IN
-            x = tl.trans(tl.load(Inputs + turn * DEPTH, live[:, None] & within, 0.0))
-            values = tl.load(Weight + rows[:, None].to(tl.int64) * IN + turn * DEPTH + k, within, 0.0)
-            sums = tl.dot(values, x, sums, input_precision="ieee")
+            k_mask = k >= 0 if K % BLOCK_K == 0 else k_block * BLOCK_K + k < K
+            x = tl.trans(tl.load(Inputs + k_block * BLOCK_K, mask[:, None] & k_mask, 0.0))
+            values = tl.load(Weight + rows[:, None].to(tl.int64) * K + k_block * BLOCK_K + k, k_mask, 0.0)
+            acc = tl.dot(values, x, acc, input_precision="ieee")
     pdl_launch_dependents()
 
-    if SPLITS > 1:  # the last to arrive adds the parts, always in the same order
-        Parts = Partials + (program * SPLITS * TOKENS + lane[None, :]) * ROWS + tl.arange(0, ROWS)[:, None]
-        tl.store(Parts + split * TOKENS * ROWS, sums, live[None, :])
+    if SPLIT_K > 1:  # the last to arrive adds the parts, always in the same order
+        Parts = Partials + (program * SPLIT_K * BLOCK_M + lane[None, :]) * BLOCK_N
+        Parts += tl.arange(0, BLOCK_N)[:, None]
+        tl.store(Parts + split * BLOCK_M * BLOCK_N, acc, mask[None, :])
         tl.debug_barrier()
-        if tl.atomic_add(Arrivals + program, 1) < SPLITS - 1:
+        if tl.atomic_add(Arrivals + program, 1) < SPLIT_K - 1:
             return
         tl.store(Arrivals + program, 0)
-        sums = tl.zeros_like(sums)
-        for part in tl.static_range(SPLITS):
-            sums += tl.load(Parts + part * TOKENS * ROWS, live[None, :], 0.0, cache_modifier=".cg")
-    if Steps is not None:
-        sums *= (tl.load(Steps + token // FAN_OUT, live, 0.0) * codebook(BITS).unit)[None, :]
+        acc = tl.zeros_like(acc)
+        for part in tl.static_range(SPLIT_K):
+            acc += tl.load(Parts + part * BLOCK_M * BLOCK_N, mask[None, :], 0.0, cache_modifier=".cg")
+    if XScales is not None:
+        acc *= (tl.load(XScales + token // FAN_OUT, mask, 0.0) * codebook(BITS).unit)[None, :]
     if GATED:
-        gate, up = tl.split(tl.permute(tl.reshape(sums, (2, ROWS // 2, TOKENS)), (1, 2, 0)))
-        sums = swiglu(gate, up, LIMIT)
-    column = tile * sums.shape[0] + tl.arange(0, sums.shape[0])[:, None]
-    tl.store(Out + token[None, :].to(tl.int64) * OUT + column, sums, live[None, :] & (column < OUT))
+        gate, up = tl.split(tl.permute(tl.reshape(acc, (2, BLOCK_N // 2, BLOCK_M)), (1, 2, 0)))
+        acc = swiglu(gate, up, LIMIT)
+    column = tile * acc.shape[0] + tl.arange(0, acc.shape[0])[:, None]
+    tl.store(Out + token[None, :].to(tl.int64) * N + column, acc, mask[None, :] & (column < N))
 
 
 @functools.cache
@@ -150,37 +153,34 @@ def _arrivals(device: torch.device) -> Tensor:
 
 
 def gemm(
-    x: Tensor,
-    matrix: Matrix,
-    tiling: Tiling,
-    gated: bool = False,
-    limit: float | None = None,
-    routes: Routes | None = None,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    """A gated matrix stacks a gate on an up projection, and gives silu(gate) * up.
+    x: Tensor, matrix: Matrix, tiling: Tiling, gated: bool = False, limit: float | None = None,
+    routes: Routes | None = None, dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    """Computes `x @ matrix.T`. A gated matrix stacks a gate on an up projection, and gives silu(gate) * up.
 
     If `x` is n times as wide as the matrix, each nth of the rows multiplies its own nth of `x`.
     """
     stacked, fan_out = (routes.stacked, routes.fan_out) if routes else (1, 1)
     tokens, inputs, rows = len(x), matrix.inputs, matrix.rows // stacked
-    tables, diagonal = routes[:3] if routes else (None, None, None), x.shape[1] // inputs
-    out, steps, scales = x.new_empty(tokens * fan_out, rows // (1 + gated), dtype=dtype), None, matrix.scales
+    tables = (routes.experts, routes.spans, routes.order) if routes else (None, None, None)
+    diagonal = x.shape[1] // inputs
+    out = x.new_empty(tokens * fan_out, rows // 2 if gated else rows, dtype=dtype)
+    x_scales, scales = None, matrix.scales
     if matrix.rotated and scales is not None:
-        (x, steps), scales = rotate_inputs(x), scales.view(torch.int32)
-    blocks = len(routes.experts) if routes else triton.cdiv(tokens, tiling.tokens)
-    tiles = blocks * triton.cdiv(rows, tiling.rows)
-    depth = max(GROUP.value if matrix.bits else 16, min(tiling.depth, inputs & -inputs))
-    shared: tuple[Tensor | None, ...] = (None, None)
-    if tiling.splits > 1:
+        x, x_scales = rotate_inputs(x)
+        scales = scales.view(torch.int32)
+    blocks = len(routes.experts) if routes else triton.cdiv(tokens, tiling.block_m)
+    tiles = blocks * triton.cdiv(rows, tiling.block_n)
+    block_k = max(GROUP.value if matrix.bits else 16, min(tiling.block_k, inputs & -inputs))
+    workspace: tuple[Tensor | None, ...] = (None, None)
+    if tiling.split_k > 1:
         assert tiles <= PROGRAMS
-        size = tiles * tiling.splits * tiling.tokens * tiling.rows
-        shared = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
-    _gemm[(tiles * tiling.splits,)](
-        x, steps, matrix.weight, scales, out, *tables, *shared, tokens, out.shape[1], inputs, matrix.layout,
-        matrix.bits, gated, limit, stacked, fan_out, diagonal,
-        tiling.tokens, tiling.rows, depth, tiling.splits, tiling.stages,
-        num_stages=tiling.stages, num_warps=tiling.warps, maxnreg=tiling.registers,
-        launch_pdl=dependent_launch(),
+        size = tiles * tiling.split_k * tiling.block_m * tiling.block_n
+        workspace = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
+    _gemm[(tiles * tiling.split_k,)](
+        x, x_scales, matrix.weight, scales, out, *tables, *workspace, tokens, out.shape[1], inputs,
+        matrix.layout, matrix.bits, gated, limit, stacked, fan_out, diagonal, tiling.block_m, tiling.block_n,
+        block_k, tiling.split_k, tiling.num_stages, num_stages=tiling.num_stages, num_warps=tiling.num_warps,
+        maxnreg=tiling.max_registers, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""Matrix products. A few tokens stream the weights through a Triton kernel; many go to cuBLAS."""
+"""Linears with plain weights. A few tokens stream the weights through a Triton kernel; many go to cuBLAS."""
 
 import functools
 
@@ -17,12 +17,14 @@ PREFETCH = tl.constexpr(128)  # columns of each row; more got in the way of the 
 
 @functools.cache
 def _tiling(rows: int) -> tuple[int, int, int]:
-    """A program's rows of the weight, the columns that it loads at once, and how many loads are in flight."""
+    """Chooses (block_n, block_k, num_stages) for a weight with this many rows."""
     if not cuda_capability_geq(9, 0) or cuda_capability_geq(12, 0):
         return 32, 128, 4  # deeper queues need more shared memory than many of these GPUs have
     if rows > 8192:  # several programs share a multiprocessor, and hide each other's waits
         return 64, 128, 3
-    return (64, 128, 7) if rows >= 4096 else (32 if rows >= 2048 else 16, 256, 5)
+    if rows >= 4096:
+        return 64, 128, 7
+    return (32 if rows >= 2048 else 16), 256, 5
 
 
 def linear_reference(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
@@ -40,44 +42,45 @@ def swiglu(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _skinny_linear(
-    X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, tokens: int, OUT: tl.constexpr, IN: tl.constexpr,
-    GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, tokens: int, N: tl.constexpr, K: tl.constexpr,
+    GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, k = tl.arange(0, TOKENS)[:, None], tl.arange(0, DEPTH)[None, :]
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token, k = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     if GATED:  # each gate row beside its up row, so that one program has both sums
-        row = row // 2 + row % 2 * OUT
-    Rows = Weight + row[:, None].to(tl.int64) * IN
-    prefetch(Rows + tl.arange(0, PREFETCH // 64)[None, :] * 64 % IN)
+        row = row // 2 + row % 2 * N
+    Rows = Weight + row[:, None].to(tl.int64) * K
+    prefetch(Rows + tl.arange(0, PREFETCH // 64)[None, :] * 64 % K)
     pdl_wait()
-    # A gated product is followed by another product, whose programs would crowd onto the few free
+    # A gated GEMM is followed by another GEMM, whose programs would crowd onto the few free
     # multiprocessors if they were released now.
     if not GATED:
         pdl_launch_dependents()
-    sums = tl.zeros([ROWS, TOKENS], tl.float32)
-    for start in range(0, IN, DEPTH):
-        x = tl.load(X + token * IN + start + k, token < tokens, 0.0)
-        sums = tl.dot(tl.load(Rows + start + k), tl.trans(x), sums)
-    out = tl.trans(sums)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for start in range(0, K, BLOCK_K):
+        x = tl.load(X + token * K + start + k, token < tokens, 0.0)
+        acc = tl.dot(tl.load(Rows + start + k), tl.trans(x), acc)
+    out = tl.trans(acc)
     if GATED:
         pdl_launch_dependents()
-        gate, up = tl.split(tl.reshape(out, (TOKENS, ROWS // 2, 2)))
+        gate, up = tl.split(tl.reshape(out, (BLOCK_M, BLOCK_N // 2, 2)))
         out = swiglu(gate, up, None)
     column = tl.program_id(0) * out.shape[1] + tl.arange(0, out.shape[1])[None, :]
-    tl.store(Out + token * OUT + column, out, token < tokens)
+    tl.store(Out + token * N + column, out, token < tokens)
 
 
 @kernel_for(linear_reference)
 def linear(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
-    (tokens, width), rows = x.shape, len(weight)
+    tokens, width = x.shape
+    rows = len(weight)
     if tokens > SKINNY_TOKENS or x.dtype == torch.float32 or rows % 64 or width % 64:
         y = F.linear(x, weight)
         return silu_gate(y) if gated else y
     out = x.new_empty(tokens, rows // 2 if gated else rows)
-    share, depth, stages = _tiling(rows)
-    _skinny_linear[(rows // share,)](
-        x, weight, out, tokens, out.shape[1], width, gated, max(16, triton.next_power_of_2(tokens)), share,
-        min(depth, width & -width), num_stages=stages, launch_pdl=dependent_launch(),
+    block_n, block_k, num_stages = _tiling(rows)
+    _skinny_linear[(rows // block_n,)](
+        x, weight, out, tokens, out.shape[1], width, gated, max(16, triton.next_power_of_2(tokens)), block_n,
+        min(block_k, width & -width), num_stages=num_stages, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out
 
@@ -90,22 +93,20 @@ def silu_gate_reference(x: Tensor, limit: float | None = None) -> Tensor:
 
 
 @triton.jit
-def _silu_gate_rows(
+def _silu_gate(
     X: tl.tensor, Out: tl.tensor, WIDTH: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live, Gate = channel < WIDTH, X + token * 2 * WIDTH + channel
+    mask, Gate = channel < WIDTH, X + token * 2 * WIDTH + channel
     pdl_wait()
     pdl_launch_dependents()
-    gate, up = tl.load(Gate, live).to(tl.float32), tl.load(Gate + WIDTH, live).to(tl.float32)
-    tl.store(Out + token * WIDTH + channel, swiglu(gate, up, LIMIT), live)
+    gate, up = tl.load(Gate, mask).to(tl.float32), tl.load(Gate + WIDTH, mask).to(tl.float32)
+    tl.store(Out + token * WIDTH + channel, swiglu(gate, up, LIMIT), mask)
 
 
 @kernel_for(silu_gate_reference)
 def silu_gate(x: Tensor, limit: float | None = None) -> Tensor:
     tokens, width, block = len(x), x.shape[1] // 2, 2048
     out = x.new_empty(tokens, width)
-    _silu_gate_rows[tokens, triton.cdiv(width, block)](
-        x, out, width, limit, block, launch_pdl=dependent_launch()
-    )
+    _silu_gate[tokens, triton.cdiv(width, block)](x, out, width, limit, block, launch_pdl=dependent_launch())
     return out

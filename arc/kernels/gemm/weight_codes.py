@@ -1,4 +1,4 @@
-"""Packed weights inside a kernel. `weight_formats` defines their layout, and the same things in torch."""
+"""Reading quantised weights inside a kernel. `weight_layout` defines the same things in torch."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ STRIP, GROUP = tl.constexpr(16), tl.constexpr(128)
 
 @triton.jit
 def _multiply_add(pairs: tl.tensor, factor: tl.tensor, addend: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
-    """On words that each hold two 16-bit floats."""
+    """A fused multiply-add on words that each hold two 16-bit floats."""
     return tl.inline_asm_elementwise(
         "fma.rn.bf16x2 $0, $1, $2, $3;" if BF16 else "fma.rn.f16x2 $0, $1, $2, $3;",
         "=r,r,r,r", [pairs, factor, addend], tl.uint32, True, 1,
@@ -36,36 +36,37 @@ def _both(half: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _e4m3_pairs(words: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
-    """Each half's upper byte. Its bits move into place, and a power of two mends the exponent's bias."""
-    sizes = words >> 4 & 0x07F007F0 if BF16 else words >> 1 & 0x3F803F80
-    return _multiply_add(words & 0x80008000 | sizes, _both(0x7B80 if BF16 else 0x5C00), _both(0x8000), BF16)
+    """Widens each half's upper byte: its bits move into place, and a power of two mends the exponent bias."""
+    magnitudes = words >> 4 & 0x07F007F0 if BF16 else words >> 1 & 0x3F803F80
+    pairs = words & 0x80008000 | magnitudes
+    return _multiply_add(pairs, _both(0x7B80 if BF16 else 0x5C00), _both(0x8000), BF16)
 
 
 @triton.jit
 def _nibble_pairs(words: tl.tensor, zeros: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
-    """Each half's lowest nibble, minus the zero. In the floats from 128 (or 1024) up, the last bit is 1."""
+    """Widens each half's lowest nibble, minus the zero. From 128 (or 1024) up, a float's last bit is 1."""
     BASE: tl.constexpr = 0x4300 if BF16 else 0x6400
-    raised, minus_zeros = _mask_and_set(words, _both(15), _both(BASE)), zeros * 0x10001 + _both(BASE | 0x8000)
+    raised = _mask_and_set(words, _both(15), _both(BASE))
+    minus_zeros = zeros * 0x10001 + _both(BASE | 0x8000)
     return _multiply_add(raised, _both(0x3F80 if BF16 else 0x3C00), minus_zeros, BF16)
 
 
 @triton.jit
-def _e2m1_pairs(words: tl.tensor, sides: tl.tensor, BF16: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each half's lowest nibble, and the largest of the four scales in each row's word of `sides`.
+def _e2m1_pairs(words: tl.tensor, scales: tl.tensor, BF16: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Widens each half's lowest nibble, and finds the largest of the four scales in each row's scale word.
 
     As for e4m3, a power of two mends the bias. It also takes each run of 32 down to that largest scale.
     """
     ROWS: tl.constexpr = words.shape[0]
-    e0, e1, e2, e3 = sides & 255, sides >> 8 & 255, sides >> 16 & 255, sides >> 24 & 255
-    top = tl.maximum(tl.maximum(e0, e1), tl.maximum(e2, e3))
+    e0, e1, e2, e3 = scales & 255, scales >> 8 & 255, scales >> 16 & 255, scales >> 24 & 255
+    max_exponent = tl.maximum(tl.maximum(e0, e1), tl.maximum(e2, e3))
     exponents = tl.reshape(tl.join(tl.join(e0, e2), tl.join(e1, e3)), (ROWS, 4))
-    factors = tl.maximum(exponents - top[:, None] + (253 if BF16 else 29), 0) * (
-        0x800080 if BF16 else 0x4000400
-    )
+    factors = tl.maximum(exponents - max_exponent[:, None] + (253 if BF16 else 29), 0)
+    factors *= 0x800080 if BF16 else 0x4000400  # into the exponent of each half
     factors = tl.reshape(tl.broadcast_to(factors[:, :, None], (ROWS, 4, 16)), (ROWS, 64)).to(tl.uint32)
-    sizes = words << 6 & 0x01C001C0 if BF16 else words << 9 & 0x0E000E00
-    pairs = _multiply_add(words << 12 & 0x80008000 | sizes, factors, _both(0x8000), BF16)
-    return pairs, (top << 23).to(tl.float32, bitcast=True)
+    magnitudes = words << 6 & 0x01C001C0 if BF16 else words << 9 & 0x0E000E00
+    pairs = _multiply_add(words << 12 & 0x80008000 | magnitudes, factors, _both(0x8000), BF16)
+    return pairs, (max_exponent << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -78,7 +79,7 @@ def load_group(
     Weight: tl.tensor, Scales: tl.tensor, strips: tl.tensor, group: tl.tensor,
     GROUPS: tl.constexpr, LAYOUT: tl.constexpr, dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """One group of some strips: exact values [rows, 128], and the scale [rows] that each row still needs."""
+    """Loads one group of some strips: exact values [rows, 128], and the scale that each row still needs."""
     STRIPS: tl.constexpr = strips.shape[0]
     BF16: tl.constexpr = dtype == tl.bfloat16
     BITS: tl.constexpr = 8 if LAYOUT == "fp8" else 4
@@ -93,14 +94,14 @@ def load_group(
         pairs = tl.join(_e4m3_pairs(words << 8, BF16), _e4m3_pairs(words, BF16))
         pairs = tl.reshape(tl.permute(pairs, (0, 3, 1, 2)), (STRIPS * STRIP, 64))
     else:
-        sides = tl.load(Scales + (row // STRIP * GROUPS * STRIP + row % STRIP) + group * STRIP)
+        encoded = tl.load(Scales + (row // STRIP * GROUPS * STRIP + row % STRIP) + group * STRIP)
         pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
         pairs = tl.reshape(tl.permute(pairs, (0, 6, 1, 2, 3, 5, 4)), (STRIPS * STRIP, 64))
         if LAYOUT == "awq":
-            scales = (sides & -16).to(tl.float32, bitcast=True)
-            pairs = _nibble_pairs(pairs, (sides & 15).to(tl.uint32)[:, None], BF16)
+            scales = (encoded & -16).to(tl.float32, bitcast=True)
+            pairs = _nibble_pairs(pairs, (encoded & 15).to(tl.uint32)[:, None], BF16)
         else:
-            pairs, scales = _e2m1_pairs(pairs, sides, BF16)
+            pairs, scales = _e2m1_pairs(pairs, encoded, BF16)
     values = tl.reshape(tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)), (STRIPS * STRIP, GROUP))
     return values.to(tl.bfloat16 if BF16 else tl.float16, bitcast=True).to(dtype), scales
 
@@ -116,7 +117,7 @@ def load_rotated_group(
     Weight: tl.tensor, Scales: tl.tensor, strips: tl.tensor, group: tl.tensor,
     GROUPS: tl.constexpr, BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """As `load_group`, but int8 levels in the rotated basis. `Scales` points to pairs of them."""
+    """Loads a group as `load_group` does, but as rotated int8 levels. `Scales` points to pairs of scales."""
     STRIPS: tl.constexpr = strips.shape[0]
     Plane = Weight + strips[:, None].to(tl.int64) * GROUPS * 64 * BITS + tl.arange(0, 64)[None, :]
     Plane += group * 64 * BITS
@@ -139,7 +140,7 @@ def load_rotated_group(
 
 
 @triton.jit
-def _expand(
+def _dequantise(
     Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, GROUPS: tl.constexpr, LAYOUT: tl.constexpr
 ) -> None:
     group, strips = tl.program_id(0), tl.program_id(1) * 4 + tl.arange(0, 4)
@@ -150,8 +151,9 @@ def _expand(
 
 @kernel_for(dequantise_reference)
 def dequantise(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    if matrix.scales is None or matrix.rotated:  # no step expands a rotated matrix
+    if matrix.scales is None or matrix.rotated:  # no step dequantises a rotated matrix
         return dequantise_reference(matrix, dtype)
-    groups, out = matrix.weight.shape[1], matrix.weight.new_empty(matrix.rows, matrix.inputs, dtype=dtype)
-    _expand[groups, matrix.rows // 64](matrix.weight, matrix.scales, out, groups, matrix.layout)
+    groups = matrix.weight.shape[1]
+    out = matrix.weight.new_empty(matrix.rows, matrix.inputs, dtype=dtype)
+    _dequantise[groups, matrix.rows // 64](matrix.weight, matrix.scales, out, groups, matrix.layout)
     return out

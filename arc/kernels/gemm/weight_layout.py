@@ -1,6 +1,6 @@
-"""Weight matrices that stay packed in memory. `weight_codes` reads the same things inside a kernel.
+"""Weight matrices that stay quantised in memory. `weight_codes` reads the same things inside a kernel.
 
-A packed matrix is int32 words [rows / 16, inputs / 128, words]. Each entry of the first two axes is a strip
+A quantised matrix is int32 words [rows / 16, inputs / 128, words]. The first two axes pick a strip
 of 16 rows by one group of 128 inputs, in the order in which a warp hands values to the tensor cores. So a
 thread loads 8 or 16 bytes at a time, and a mask and a shift leave neighbouring inputs in one register.
 """
@@ -20,7 +20,7 @@ _SIGNS = 0x243F6A8885A308D313198A2E03707344
 
 
 class Matrix(NamedTuple):
-    """Plain [rows, inputs], or packed. The `scales` of each layout are:
+    """A weight matrix: plain [rows, inputs], or quantised. The `scales` of each layout are:
 
     - fp8: float32 [rows / 128, groups], for e4m3 codes.
     - awq: int32 [strips, groups, 16]. A weight is (code - zero) * scale, and the word is a float32 whose last
@@ -36,7 +36,7 @@ class Matrix(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """Of a code; 0 if the matrix is plain."""
+        """The bits of a code; 0 if the matrix is plain."""
         return BITS[self.layout] if self.layout else 0
 
     @property
@@ -52,18 +52,17 @@ class Matrix(NamedTuple):
         return self.weight.shape[1] * (BLOCK if self.layout else 1)
 
     def part(self, start: int, rows: int) -> "Matrix":
-        """Whole rows; of a packed matrix, whole blocks of 128."""
-        weight, scales = (
-            None if x is None else x[start * len(x) // self.rows : (start + rows) * len(x) // self.rows]
-            for x in (self.weight, self.scales)
-        )
-        assert weight is not None
-        return Matrix(weight, scales, self.layout)
+        """Slices out `rows` rows, which of a quantised matrix must be whole blocks of 128."""
+
+        def cut(x: Tensor) -> Tensor:
+            return x[start * len(x) // self.rows : (start + rows) * len(x) // self.rows]
+
+        return Matrix(cut(self.weight), None if self.scales is None else cut(self.scales), self.layout)
 
 
 @functools.cache
 def rotation(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Entries of 1 and -1, which every type holds exactly. Divided by the root of 128 it is orthonormal."""
+    """A group's rotation times the root of 128: all 1 and -1, which every type holds exactly."""
     signs = torch.tensor([1 - 2 * (_SIGNS >> i & 1) for i in range(BLOCK)], device=device)
     return (signs[:, None] * hadamard(BLOCK, device).sign()).to(dtype)
 
@@ -82,33 +81,35 @@ def _layout(bits: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """uint8 codes [rows, inputs] as words."""
-    strips, groups, (cuts, order) = len(codes) // 16, codes.shape[1] // BLOCK, _layout(bits)
+    """Lays out uint8 codes [rows, inputs] as a quantised matrix's words."""
+    strips, groups = len(codes) // 16, codes.shape[1] // BLOCK
+    cuts, order = _layout(bits)
     ordered = codes.reshape(strips, 2, 8, groups, *cuts).permute(order).reshape(strips, groups, -1)
     return (ordered if bits == 8 else to_planes(ordered, bits)).view(torch.int32)
 
 
 def unpack_codes(words: Tensor, bits: int) -> Tensor:
-    """The inverse, as [rows, groups, 128]."""
-    strips, groups, (cuts, order) = *words.shape[:2], _layout(bits)
+    """Undoes `pack_codes`, giving [rows, groups, 128]."""
+    strips, groups, _ = words.shape
+    cuts, order = _layout(bits)
     codes, shape = words.view(torch.uint8), (strips, 2, 8, groups, *cuts)
     codes = (codes if bits == 8 else from_planes(codes, bits)).view([shape[axis] for axis in order])
     return codes.permute([order.index(axis) for axis in range(len(order))]).reshape(-1, groups, BLOCK)
 
 
 def pack_scales(scales: Tensor) -> Tensor:
-    """[rows, groups] in strips: words as they are, and 16-bit scales with those of a thread in one word."""
+    """Lays out scales [rows, groups] in strips. A thread's two 16-bit scales share a word."""
     strips = scales.unflatten(0, (-1, 16)).transpose(1, 2)
     return (strips.unflatten(2, (2, 8)).mT if scales.itemsize == 2 else strips).contiguous()
 
 
 def powers_of_two(exponents: Tensor) -> Tensor:
-    """E8M0 bytes as float32, whose exponent field they are."""
+    """Widens E8M0 bytes to float32, whose exponent field they are."""
     return (exponents.view(torch.uint8).int() << 23).view(torch.float32)
 
 
 def dequantise_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    """The matrix as plain [rows, inputs]."""
+    """Dequantises the matrix to plain [rows, inputs]."""
     if matrix.scales is None:
         return matrix.weight.to(dtype)
     codes = unpack_codes(matrix.weight, matrix.bits)
@@ -116,14 +117,14 @@ def dequantise_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
         values = codes.view(torch.float8_e4m3fn).float() * matrix.scales.repeat_interleave(128, 0)[..., None]
         return values.flatten(1).to(dtype)
     strips = matrix.scales.mT.flatten(2) if matrix.rotated else matrix.scales
-    sides = strips.transpose(1, 2).flatten(0, 1).contiguous()[..., None]
+    scales = strips.transpose(1, 2).flatten(0, 1).contiguous()[..., None]
     if matrix.layout == "awq":
-        values = (codes - (sides & 15)) * (sides & -16).view(torch.float32)
+        values = (codes - (scales & 15)) * (scales & -16).view(torch.float32)
     elif matrix.layout == "mxfp4":
-        values = e2m1_values(codes).unflatten(2, (4, -1)) * powers_of_two(sides)[..., None]
+        values = e2m1_values(codes).unflatten(2, (4, -1)) * powers_of_two(scales)[..., None]
     else:
-        turned = levels_of(codes, matrix.bits) * sides
-        values = turned @ rotation(codes.device, torch.float32).T * BLOCK**-0.5
+        rotated = levels_of(codes, matrix.bits) * scales
+        values = rotated @ rotation(codes.device, torch.float32).T * BLOCK**-0.5
     return values.flatten(1).to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""TurboQuant's rotation and codes inside a kernel. `packed_format` defines the same things in torch.
+"""TurboQuant's rotation and codes inside a kernel. `page_format` defines the same things in torch.
 
 The reshapes and joins here only rename registers, so a tile goes from shared memory to the tensor
 cores without passing through it again.
@@ -25,27 +25,27 @@ def _log2(size: int) -> int:
 
 @triton.jit
 def rotate(x: tl.tensor) -> tl.tensor:
-    """The orthonormal Hadamard transform of each row of [rows, dim], as butterflies."""
-    rows: tl.constexpr = x.shape[0]
+    """Applies the orthonormal Hadamard transform to each vector of [n, dim], as butterflies."""
+    count: tl.constexpr = x.shape[0]
     dim: tl.constexpr = x.shape[1]
     second = tl.arange(0, 2)[None, :, None] == 1
     for stage in tl.static_range(_log2(dim)):
-        pairs = tl.reshape(x, (rows * dim >> stage + 1, 2, 1 << stage))
+        pairs = tl.reshape(x, (count * dim >> stage + 1, 2, 1 << stage))
         total = tl.sum(pairs, 1, keep_dims=True)
-        x = tl.reshape(tl.where(second, total - 2 * pairs, total), (rows, dim))
+        x = tl.reshape(tl.where(second, total - 2 * pairs, total), (count, dim))
     return x * dim**-0.5
 
 
 @triton.jit
-def hadamard_signs(row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Entries of the Hadamard matrix of any size up to 256: -1 where `row & column` has odd parity."""
-    bits = row & column
+def hadamard_signs(i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    """Entries of the Hadamard matrix of any size up to 256: -1 where `i & j` has odd parity."""
+    bits = i & j
     return 1 - 2 * (0x6996 >> (bits ^ bits >> 4) % 16 & 1)
 
 
 @triton.jit
 def _permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
-    """Four lookups in an 8-byte table. A selector's top bit asks for the entry's sign instead."""
+    """Makes four lookups in an 8-byte table. A selector's top bit asks for the entry's sign instead."""
     return tl.inline_asm_elementwise(
         "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.uint32, True, 1
     )
@@ -53,7 +53,7 @@ def _permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.
 
 @triton.jit
 def _look_up(nibbles: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """The four codes in the low half of each word, as four int8 levels."""
+    """Maps the four codes in the low half of each word to four int8 levels."""
     low = tl.full(nibbles.shape, _table_word(BITS, 0), tl.uint32)
     high = tl.full(nibbles.shape, _table_word(BITS, 1), tl.uint32)
     levels = _permute_bytes(low, high, nibbles)
@@ -88,13 +88,13 @@ def _quarter(nibbles: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def fourth_quarter(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """At 3 bits, from the top bit of each plane's nibbles."""
+    """Gathers the fourth quarter of 3-bit codes from the top bit of each plane's nibbles."""
     return a >> 3 & 0x11111111 | b >> 2 & 0x22222222 | c >> 1 & 0x44444444
 
 
 @triton.jit
 def bytes_of(words: tl.tensor) -> tl.tensor:
-    """[rows, columns] as int8 [rows, 4 * columns]."""
+    """Splits 32-bit words [m, n] into int8 [m, 4 * n]."""
     even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
     odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
     return tl.reshape(tl.join(even, odd), (words.shape[0], 4 * words.shape[1]))
@@ -106,36 +106,37 @@ def _plane_words(Planes: tl.tensor, plane: tl.constexpr, WORDS: tl.constexpr) ->
 
 
 @triton.jit
-def _load_plane(Planes: tl.tensor, plane: tl.constexpr, R: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    words = tl.load(_plane_words(Planes, plane, R * C // 32))
-    cut: tl.constexpr = fragment_shape(R, C)
-    words = tl.reshape(words, (cut[0], cut[2], cut[1], 8))
-    return tl.reshape(tl.permute(words, (0, 2, 1, 3)), (R // 8, C // 4))
+def _load_plane(Planes: tl.tensor, plane: tl.constexpr, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    words = tl.load(_plane_words(Planes, plane, M * N // 32))
+    shape: tl.constexpr = fragment_shape(M, N)
+    words = tl.reshape(words, (shape[0], shape[2], shape[1], 8))
+    return tl.reshape(tl.permute(words, (0, 2, 1, 3)), (M // 8, N // 4))
 
 
 @triton.jit
 def _store_plane(
-    Planes: tl.tensor, plane: tl.constexpr, words: tl.tensor, R: tl.constexpr, C: tl.constexpr
+    Planes: tl.tensor, plane: tl.constexpr, words: tl.tensor, M: tl.constexpr, N: tl.constexpr
 ) -> None:
-    cut: tl.constexpr = fragment_shape(R, C)
-    words = tl.reshape(words, (cut[0], cut[1], cut[2], 8))
-    words = tl.reshape(tl.permute(words, (0, 2, 1, 3)), (R * C // 32,))
-    tl.store(_plane_words(Planes, plane, R * C // 32), words)
+    shape: tl.constexpr = fragment_shape(M, N)
+    words = tl.reshape(words, (shape[0], shape[1], shape[2], 8))
+    words = tl.reshape(tl.permute(words, (0, 2, 1, 3)), (M * N // 32,))
+    tl.store(_plane_words(Planes, plane, M * N // 32), words)
 
 
 @triton.jit
-def load_levels(Planes: tl.tensor, R: tl.constexpr, C: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """A tile of int8 levels with R rows and C columns."""
-    a, b = _load_plane(Planes, 0, R, C), _load_plane(Planes, 1, R, C)
+def load_levels(Planes: tl.tensor, M: tl.constexpr, N: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Loads a tile of codes as int8 levels [M, N]."""
+    a, b = _load_plane(Planes, 0, M, N), _load_plane(Planes, 1, M, N)
     if BITS == 2:
         c, d = a >> 2, b >> 2
     elif BITS == 3:
-        c = _load_plane(Planes, 2, R, C)
+        c = _load_plane(Planes, 2, M, N)
         d = fourth_quarter(a, b, c)
     else:
-        c, d = _load_plane(Planes, 2, R, C), _load_plane(Planes, 3, R, C)
-    words = _stack(_stack(_quarter(a, BITS), _quarter(b, BITS)), _stack(_quarter(c, BITS), _quarter(d, BITS)))
-    return bytes_of(words)
+        c, d = _load_plane(Planes, 2, M, N), _load_plane(Planes, 3, M, N)
+    top = _stack(_quarter(a, BITS), _quarter(b, BITS))
+    bottom = _stack(_quarter(c, BITS), _quarter(d, BITS))
+    return bytes_of(_stack(top, bottom))
 
 
 @triton.jit
@@ -146,10 +147,10 @@ def _nibbles(quarter: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_codes(Planes: tl.tensor, codes: tl.tensor, BITS: tl.constexpr) -> None:
-    R: tl.constexpr = codes.shape[0]
-    C: tl.constexpr = codes.shape[1]
+    M: tl.constexpr = codes.shape[0]
+    N: tl.constexpr = codes.shape[1]
     shifts = 4 * tl.arange(0, 4).to(tl.uint32)
-    top, bottom = _halves(tl.sum(tl.reshape(codes, (R, C // 4, 4)) << shifts[None, None, :], 2))
+    top, bottom = _halves(tl.sum(tl.reshape(codes, (M, N // 4, 4)) << shifts[None, None, :], 2))
     a, b = _halves(top)
     c, d = _halves(bottom)
     a, b, c, d = _nibbles(a), _nibbles(b), _nibbles(c), _nibbles(d)
@@ -159,31 +160,31 @@ def store_codes(Planes: tl.tensor, codes: tl.tensor, BITS: tl.constexpr) -> None
         a, b, c = a | (d & 0x11111111) << 3, b | (d & 0x22222222) << 2, c | (d & 0x44444444) << 1
     planes = (a, b, c, d)
     for plane in tl.static_range(BITS):
-        _store_plane(Planes, plane, planes[plane], R, C)
+        _store_plane(Planes, plane, planes[plane], M, N)
 
 
 @triton.jit
 def quantise(x: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The codes of [rows, dim], and each row's unbiased scale."""
+    """Quantises vectors [n, dim] to their codes, and an unbiased scale for each."""
     book: tl.constexpr = codebook(BITS)
-    energy = tl.sum(x * x, 1)
-    rms = tl.sqrt(energy / x.shape[1])[:, None]
-    size = tl.abs(x)
+    norm_squared = tl.sum(x * x, 1)
+    rms = tl.sqrt(norm_squared / x.shape[1])[:, None]
+    magnitude = tl.abs(x)
     codes = tl.where(x < 0, 1 << BITS - 1, 0).to(tl.uint32)
     levels = tl.full(x.shape, book.magnitudes[0], tl.float32)
     for i in tl.static_range((1 << BITS - 1) - 1):
-        above = size > book.edges[i] * rms
+        above = magnitude > book.edges[i] * rms
         codes += above.to(tl.uint32)
         levels = tl.where(above, book.magnitudes[i + 1], levels)
-    scales = energy / tl.maximum(tl.sum(size * levels, 1) * book.unit, 1e-30)
+    scales = norm_squared / tl.maximum(tl.sum(magnitude * levels, 1) * book.unit, 1e-30)
     return codes, tl.minimum(scales, _FP16_MAX).to(tl.float16)
 
 
 @triton.jit
 def to_int8(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row of [rows, dim] in whole steps of 1/127 of its largest entry, and the step."""
-    step = tl.maximum(tl.max(tl.abs(x), 1), 1e-20) / 127
-    return tl.floor(x / step[:, None] + 0.5).to(tl.int8), step
+    """Quantises vectors [n, dim] to int8, and a scale for each: 1/127 of its largest magnitude."""
+    scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-20) / 127
+    return tl.floor(x / scale[:, None] + 0.5).to(tl.int8), scale
 
 
 @triton.jit
@@ -192,6 +193,6 @@ def section(Page: tl.tensor, offset: tl.constexpr, dtype: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def sinks(Page: tl.tensor, exact: tl.constexpr) -> tl.tensor:
-    """One head's [SINKS, 2, dim] in a head page, for a model whose type is `exact`."""
-    return section(Page, 0, tl.float16 if exact == tl.float32 else exact)
+def sinks(Page: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Points to one head's [SINKS, 2, dim] in a head page, for a model whose type is `dtype`."""
+    return section(Page, 0, tl.float16 if dtype == tl.float32 else dtype)

@@ -34,7 +34,7 @@ def codebook(bits: int) -> SimpleNamespace:
 
 
 def sink_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Sinks have 16 bits even in a float32 model, so that they fit the smallest page."""
+    """The sinks' type: 16 bits even in a float32 model, so that they fit the smallest page."""
     return torch.float16 if dtype == torch.float32 else dtype
 
 
@@ -46,7 +46,7 @@ def sinks_of(head_page: Tensor, layout: PageLayout, dtype: torch.dtype) -> Tenso
 
 @functools.cache
 def hadamard(dim: int, device: torch.device) -> Tensor:
-    """Orthonormal and symmetric, so it is its own inverse."""
+    """The Hadamard matrix, which is orthonormal and symmetric, and so its own inverse."""
     matrix = torch.ones(1, 1)
     while len(matrix) < dim:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -54,7 +54,7 @@ def hadamard(dim: int, device: torch.device) -> Tensor:
 
 
 def encode(exact: Tensor, skip: int, gains: Tensor, layout: PageLayout) -> Tensor:
-    """One page [tokens, heads, 2, dim] as bytes [heads, size]. The mean leaves out `skip` sinks."""
+    """Packs one page [tokens, heads, 2, dim] into bytes [heads, size]. The mean leaves out `skip` sinks."""
     rotated = (exact.float() * gains) @ hadamard(layout.dim, exact.device)
     keys, values = rotated.permute(2, 1, 0, 3)
     mean = keys[:, skip:].mean(1)
@@ -74,7 +74,7 @@ def encode(exact: Tensor, skip: int, gains: Tensor, layout: PageLayout) -> Tenso
 
 
 def decode(pages: Tensor, gains: Tensor, layout: PageLayout) -> Tensor:
-    """Bytes [pages, heads, size] as float32 [pages * tokens, heads, 2, dim], in the model's own basis."""
+    """Unpacks bytes [pages, heads, size] to float32 [pages * tokens, heads, 2, dim], in the model's basis."""
     cuts = (layout.values, layout.mean, layout.key_scales, layout.value_scales, layout.mean_scale)
     keys, values, mean, key_scales, value_scales, mean_scale = pages.tensor_split(cuts, -1)
     keys = _tile_levels(keys, layout.key_bits, layout.tokens, layout.dim)
@@ -87,52 +87,53 @@ def decode(pages: Tensor, gains: Tensor, layout: PageLayout) -> Tensor:
 
 
 def quantise_reference(x: Tensor, bits: int, refits: int = 0) -> tuple[Tensor, Tensor]:
-    """Codes, and the scale |x|²/⟨x, levels⟩ under which inner products are unbiased.
+    """Quantises vectors to codes, and the scale |x|²/⟨x, levels⟩ under which inner products are unbiased.
 
-    Each of the `refits` chooses the codes again, for the size that fitted the last ones best.
+    Each of the `refits` chooses the codes again, for the scale that fitted the last ones best.
     """
-    book, sizes = codebook(bits), x.abs()
-    energy = x.square().sum(-1, keepdim=True)
-    fitted = (energy / x.shape[-1]).sqrt()
+    book, magnitudes = codebook(bits), x.abs()
+    norm_squared = x.square().sum(-1, keepdim=True)
+    fitted = (norm_squared / x.shape[-1]).sqrt()
     for _ in range(1 + refits):
-        index = sum((sizes > edge * fitted for edge in book.edges), torch.zeros_like(x, dtype=torch.uint8))
+        index = torch.zeros_like(x, dtype=torch.uint8)
+        for edge in book.edges:
+            index += magnitudes > edge * fitted
         levels = x.new_tensor(book.magnitudes)[index.int()]
-        overlap = (sizes * levels).sum(-1, keepdim=True) * book.unit
+        overlap = (magnitudes * levels).sum(-1, keepdim=True) * book.unit
         fitted = overlap / (levels.square().sum(-1, keepdim=True) * book.unit**2)
-    return index + (x < 0).byte() * len(book.magnitudes), (energy / overlap.clamp_min(1e-30))[..., 0]
+    return index + (x < 0).byte() * len(book.magnitudes), (norm_squared / overlap.clamp_min(1e-30))[..., 0]
 
 
 @triton.constexpr_function
-def fragment_shape(rows: int, columns: int) -> tuple[int, int, int]:
-    """Cuts an eighth of a tile into (row blocks, rows in a block, blocks of 32 columns).
+def fragment_shape(m: int, n: int) -> tuple[int, int, int]:
+    """Cuts an eighth of a tile into (blocks down, a block's height, blocks of 32 across).
 
     It is stored block by block, which is how a warp holds a tensor core's left operand: its threads read
     neighbouring bytes, with no bank conflict.
     """
-    height = min(8, rows // 8)
-    return rows // 8 // height, height, columns // 32
+    height = min(8, m // 8)
+    return m // 8 // height, height, n // 32
 
 
 @functools.cache
-def _storage_order(rows: int, columns: int, device: torch.device) -> Tensor:
+def _storage_order(m: int, n: int, device: torch.device) -> Tensor:
     """Where in the flattened tile each stored code belongs, quarter by quarter."""
-    cells = torch.arange(rows * columns, device=device).view(4, 2, *fragment_shape(rows, columns), 8, 4)
+    cells = torch.arange(m * n, device=device).view(4, 2, *fragment_shape(m, n), 8, 4)
     # A 32-bit word holds four columns from each half of its quarter.
     return cells.permute(0, 2, 4, 3, 5, 1, 6).flatten()
 
 
 def regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:
-    """Rows that are little-endian streams of `bits` each, as the same streams in fields of `new_bits`."""
+    """Cuts little-endian bit strings [n, fields] of `bits` a field into fields of `new_bits`."""
     span = math.lcm(bits, new_bits)
-    old, new = (
-        torch.arange(0, span, step, dtype=torch.int32, device=fields.device) for step in (bits, new_bits)
-    )
+    old = torch.arange(0, span, bits, dtype=torch.int32, device=fields.device)
+    new = torch.arange(0, span, new_bits, dtype=torch.int32, device=fields.device)
     runs = (fields.unflatten(1, (-1, len(old))).int() << old).sum(2, keepdim=True, dtype=torch.int32)
     return (runs >> new & (1 << new_bits) - 1).to(torch.uint8).flatten(1)
 
 
 def to_planes(codes: Tensor, bits: int) -> Tensor:
-    """Codes [..., n] as `bits` planes of nibbles.
+    """Stores codes [..., n] as `bits` planes of nibbles.
 
     The codes fall into four quarters. Quarter q fills the low bits of plane q's nibbles, and the quarters
     that have no plane of their own share the bits that are left.
@@ -148,8 +149,9 @@ def to_planes(codes: Tensor, bits: int) -> Tensor:
     return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
 
 
-def from_planes(packed: Tensor, bits: int) -> Tensor:
-    planes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).chunk(bits, -1)
+def from_planes(stored: Tensor, bits: int) -> Tensor:
+    """Undoes `to_planes`."""
+    planes = torch.stack([stored & 15, stored >> 4], -1).flatten(-2).chunk(bits, -1)
     quarters = [plane & (1 << bits) - 1 for plane in planes]
     if bits == 3:
         quarters.append(planes[0] >> 3 | planes[1] >> 3 << 1 | planes[2] >> 3 << 2)
@@ -159,7 +161,7 @@ def from_planes(packed: Tensor, bits: int) -> Tensor:
 
 
 def levels_of(codes: Tensor, bits: int) -> Tensor:
-    """They have unit variance."""
+    """Maps codes to their Lloyd-Max levels, which have unit variance."""
     book = codebook(bits)
     levels = torch.tensor(book.levels, device=codes.device) * book.unit
     return levels.index_select(0, codes.flatten().int()).view(codes.shape)
@@ -169,7 +171,7 @@ def _pack_tile(codes: Tensor, bits: int) -> Tensor:
     return to_planes(codes.flatten(-2)[..., _storage_order(*codes.shape[-2:], codes.device)], bits)
 
 
-def _tile_levels(packed: Tensor, bits: int, rows: int, columns: int) -> Tensor:
+def _tile_levels(packed: Tensor, bits: int, m: int, n: int) -> Tensor:
     stored = from_planes(packed, bits)
-    codes = torch.empty_like(stored).index_copy_(-1, _storage_order(rows, columns, packed.device), stored)
-    return levels_of(codes, bits).unflatten(-1, (rows, columns))
+    codes = torch.empty_like(stored).index_copy_(-1, _storage_order(m, n, packed.device), stored)
+    return levels_of(codes, bits).unflatten(-1, (m, n))

@@ -1,4 +1,4 @@
-"""WeightLayout full pages from exact slots, and unpacking them into scratch for a prefill chunk.
+"""Packing full pages from exact slots, and unpacking them into scratch for a prefill chunk.
 
 `pages` is [pages, kv_heads, bytes]. `gains` [kv_heads, 2, dim] multiplies keys and values before the
 rotation: random signs, and for keys their balance against the queries. Column 0 of a row of the page
@@ -13,12 +13,11 @@ from torch import Tensor
 
 from arc.kernels.attention.slots import keys_at
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.kv_quant import codes
-from arc.kernels.kv_quant import page_format as packed_format
+from arc.kernels.kv_quant import codes, page_format
 from arc.kernels.kv_quant.page_format import decode, encode, sinks_of
 from arc.types.layouts import PageLayout
 
-SINKS = tl.constexpr(packed_format.SINKS)
+SINKS = tl.constexpr(page_format.SINKS)
 
 
 class PageJobs(NamedTuple):
@@ -33,13 +32,13 @@ class PageJobs(NamedTuple):
 def pack_pages_reference(
     pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
 ) -> None:
-    """`pages`, `exact` and `gains` lead with a layer axis, so that one launch can serve every layer."""
+    """Packs the jobs' pages. `pages`, `exact` and `gains` lead with a layer axis: one launch serves all."""
     for row, first, base in zip(jobs.rows.tolist(), jobs.firsts.tolist(), jobs.bases.tolist(), strict=True):
         if first < 0:
             continue
         slots = [base + position % jobs.period for position in range(first, first + layout.tokens)]
         for layer, tokens in enumerate(exact[:, slots]):
-            skip = 0 if first else packed_format.SINKS
+            skip = 0 if first else page_format.SINKS
             pages[layer, table[row, 1 + first // layout.tokens]] = encode(tokens, skip, gains[layer], layout)
             if skip:
                 sinks_of(pages[layer, int(table[row, 0])], layout, exact.dtype).copy_(tokens[:skip])
@@ -68,8 +67,8 @@ def _pack_page(
 @triton.jit(do_not_specialize=["count", "period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
 def _pack_pages(
     Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor, Rows: tl.tensor,
-    Firsts: tl.tensor, Bases: tl.tensor, count: int, period: int, layer_pages: tl.int64,
-    layer_exact: tl.int64, table_width: tl.int64, HEADS: tl.constexpr, LAYOUT: tl.constexpr,
+    Firsts: tl.tensor, Bases: tl.tensor, count: int, period: int, pages_stride: tl.int64,
+    exact_stride: tl.int64, table_width: tl.int64, HEADS: tl.constexpr, LAYOUT: tl.constexpr,
     JOBS: tl.constexpr,
 ) -> None:  # fmt: skip
     start, head, layer = tl.program_id(0) * JOBS, tl.program_id(1), tl.program_id(2)
@@ -77,8 +76,8 @@ def _pack_pages(
     # While decoding, a row fills a page on one step in many: most programs stop here.
     if tl.max(tl.load(Firsts + mine, mine < count, -1)) < 0:
         return
-    Pages += layer * layer_pages + head * LAYOUT.size
-    Exact += layer * layer_exact
+    Pages += layer * pages_stride + head * LAYOUT.size
+    Exact += layer * exact_stride
     Gains += (layer * HEADS + head) * 2 * LAYOUT.dim
     for job in range(start, tl.minimum(start + JOBS, count)):
         first = tl.load(Firsts + job)
@@ -89,9 +88,8 @@ def _pack_pages(
             Keys = keys_at(Exact, slots, head, HEADS, LAYOUT.dim)
             _pack_page(Pages + page * HEADS * LAYOUT.size, Keys, Gains, first, LAYOUT)
             if first == 0:
-                Sinks = codes.sinks(
-                    Pages + tl.load(Row).to(tl.int64) * HEADS * LAYOUT.size, Exact.dtype.element_ty
-                )
+                HeadPage = Pages + tl.load(Row).to(tl.int64) * HEADS * LAYOUT.size
+                Sinks = codes.sinks(HeadPage, Exact.dtype.element_ty)
                 sink = tl.arange(0, SINKS)
                 Source = keys_at(Exact, base + sink, head, HEADS, LAYOUT.dim)
                 Target = keys_at(Sinks, sink, 0, 1, LAYOUT.dim)
@@ -104,67 +102,64 @@ def pack_pages(
     pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
 ) -> None:
     layers, _, heads, _ = pages.shape
-    count, share = len(jobs.rows), 8 if layers > 1 else 1
-    _pack_pages[triton.cdiv(count, share), heads, layers](
+    count = len(jobs.rows)
+    per_program = 8 if layers > 1 else 1
+    _pack_pages[triton.cdiv(count, per_program), heads, layers](
         pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, count, jobs.period, pages.stride(0),
-        exact.stride(0), table.stride(0), heads, layout, share, num_warps=8,
+        exact.stride(0), table.stride(0), heads, layout, per_program, num_warps=8,
     )  # fmt: skip
 
 
 def unpack_pages_reference(
     pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
 ) -> None:
-    rows, firsts, bases = (column[jobs.firsts >= 0] for column in jobs[:3])
+    wanted = jobs.firsts >= 0
+    rows, firsts, bases = jobs.rows[wanted], jobs.firsts[wanted], jobs.bases[wanted]
     if not len(rows):
         return
     tokens = decode(pages[table[rows, 1 + firsts // layout.tokens]], gains, layout)
     slots = bases[:, None] + (firsts[:, None] + firsts.new_tensor(range(layout.tokens))) % jobs.period
     exact[slots.flatten()] = tokens.to(exact.dtype)
     for row, base in zip(rows[firsts == 0].tolist(), bases[firsts == 0].tolist(), strict=True):
-        exact[base : base + packed_format.SINKS] = sinks_of(pages[int(table[row, 0])], layout, exact.dtype)
+        exact[base : base + page_format.SINKS] = sinks_of(pages[int(table[row, 0])], layout, exact.dtype)
 
 
 @triton.jit(do_not_specialize=["period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
 def _unpack_pages(
     Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor, Rows: tl.tensor,
     Firsts: tl.tensor, Bases: tl.tensor, period: int, table_width: tl.int64, HEADS: tl.constexpr,
-    LAYOUT: tl.constexpr, CHANNELS: tl.constexpr,
+    LAYOUT: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     job, head = tl.program_id(0), tl.program_id(1)
     first, Row = tl.load(Firsts + job), Table + tl.load(Rows + job) * table_width
     if first < 0:
         return
     Page = Pages + (tl.load(Row + 1 + first // LAYOUT.tokens).to(tl.int64) * HEADS + head) * LAYOUT.size
-    token, inner = tl.arange(0, LAYOUT.tokens)[:, None], tl.arange(0, LAYOUT.dim)[:, None]
-    channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    # A product rather than `rotate`: Triton 3.6 miscompiles sums across warps in the layout of `load_levels`.
-    signs = codes.hadamard_signs(inner, channel).to(tl.float16)
+    token, k = tl.arange(0, LAYOUT.tokens)[:, None], tl.arange(0, LAYOUT.dim)[:, None]
+    channel = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    # A matmul rather than `rotate`: Triton 3.6 miscompiles sums across warps in the layout of `load_levels`.
+    signs = codes.hadamard_signs(k, channel).to(tl.float16)
     keys = tl.dot(codes.load_levels(Page, LAYOUT.tokens, LAYOUT.dim, LAYOUT.key_bits).to(tl.float16), signs)
     values = codes.load_levels(Page + LAYOUT.values, LAYOUT.dim, LAYOUT.tokens, LAYOUT.value_bits)
     values = tl.dot(tl.trans(values.to(tl.float16)), signs)
-    mean = tl.load(codes.section(Page, LAYOUT.mean, tl.int8) + tl.trans(inner)).to(tl.float16)
+    mean = tl.load(codes.section(Page, LAYOUT.mean, tl.int8) + tl.trans(k)).to(tl.float16)
     mean = tl.dot(tl.broadcast_to(mean, (LAYOUT.tokens, LAYOUT.dim)), signs)
-    keys *= (
-        tl.load(codes.section(Page, LAYOUT.key_scales, tl.float16) + token).to(tl.float32)
-        * codes.codebook(LAYOUT.key_bits).unit
-    )
+    key_scales = tl.load(codes.section(Page, LAYOUT.key_scales, tl.float16) + token).to(tl.float32)
+    keys *= key_scales * codes.codebook(LAYOUT.key_bits).unit
     keys += mean * tl.load(codes.section(Page, LAYOUT.mean_scale, tl.float32))
-    values *= (
-        tl.load(codes.section(Page, LAYOUT.value_scales, tl.float16) + token).to(tl.float32)
-        * codes.codebook(LAYOUT.value_bits).unit
-    )
+    value_scales = tl.load(codes.section(Page, LAYOUT.value_scales, tl.float16) + token).to(tl.float32)
+    values *= value_scales * codes.codebook(LAYOUT.value_bits).unit
 
-    Sinks = codes.sinks(
-        Pages + (tl.load(Row).to(tl.int64) * HEADS + head) * LAYOUT.size, Exact.dtype.element_ty
-    )
-    slot, is_sink = tl.load(Bases + job) + (first + token) % period, first + token < SINKS
+    HeadPage = Pages + (tl.load(Row).to(tl.int64) * HEADS + head) * LAYOUT.size
+    Sinks = codes.sinks(HeadPage, Exact.dtype.element_ty)
+    slot = tl.load(Bases + job) + (first + token) % period
+    is_sink = first + token < SINKS
     rotated = (keys, values)
     for kind in tl.static_range(2):
         x = rotated[kind] * LAYOUT.dim**-0.5 / tl.load(Gains + (2 * head + kind) * LAYOUT.dim + channel)
         sinks = tl.load(Sinks + (2 * token + kind) * LAYOUT.dim + channel, is_sink).to(tl.float32)
-        tl.store(
-            Exact + ((slot * HEADS + head) * 2 + kind) * LAYOUT.dim + channel, tl.where(is_sink, sinks, x)
-        )
+        Target = Exact + ((slot * HEADS + head) * 2 + kind) * LAYOUT.dim + channel
+        tl.store(Target, tl.where(is_sink, sinks, x))
 
 
 @kernel_for(unpack_pages_reference)

@@ -1,6 +1,6 @@
 """TurboQuant for single vectors that are already rotated.
 
-A packed vector is a little-endian stream of codes, `bits` each, and then a float32 scale. The scale is
+A packed vector is a little-endian string of codes, `bits` each, and then a float32 scale. The scale is
 |x|²/⟨x, levels⟩, under which inner products are unbiased.
 """
 
@@ -14,13 +14,13 @@ from arc.kernels.kv_quant.page_format import codebook, levels_of, quantise_refer
 
 
 def pack_vectors_reference(vectors: Tensor, bits: int) -> Tensor:
-    """[n, dim] as bytes [n, dim * bits / 8 + 4]."""
+    """Packs [n, dim] into bytes [n, dim * bits / 8 + 4]."""
     codes, scales = quantise_reference(vectors.float(), bits)
     return torch.cat([regroup(codes, bits, 8), scales[:, None].view(torch.uint8)], 1)
 
 
 def gather_packed(pages: Tensor, slots: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
-    """The vectors in these slots of `pages` [slots, bytes]. A negative slot counts from the end."""
+    """Unpacks the vectors in these slots of `pages` [slots, bytes]. A negative slot counts from the end."""
     used, inverse = slots.unique(return_inverse=True)
     packed = pages[used]
     vectors = levels_of(regroup(packed[:, :-4], 8, bits), bits) * packed.view(torch.float32)[:, -1:]
@@ -47,20 +47,21 @@ def _edge(bits: int, index: int) -> float:
 
 @triton.jit
 def _pack_vectors(Vectors: tl.tensor, Out: tl.tensor, DIM: tl.constexpr, BITS: tl.constexpr) -> None:
-    word, place = tl.arange(0, DIM // 8)[:, None], tl.arange(0, 8)[None, :]
-    row = tl.program_id(0).to(tl.int64)
-    x = tl.load(Vectors + row * DIM + word * 8 + place).to(tl.float32)
-    energy = tl.sum(tl.sum(x * x, 1), 0)
-    rms = tl.sqrt(energy / DIM)
+    word, lane = tl.arange(0, DIM // 8)[:, None], tl.arange(0, 8)[None, :]
+    vector = tl.program_id(0).to(tl.int64)
+    x = tl.load(Vectors + vector * DIM + word * 8 + lane).to(tl.float32)
+    norm_squared = tl.sum(tl.sum(x * x, 1), 0)
+    rms = tl.sqrt(norm_squared / DIM)
     index = tl.zeros(x.shape, tl.int32)
     for i in tl.static_range((1 << BITS - 1) - 1):
         index += (tl.abs(x) > rms * _edge(BITS, i)).to(tl.int32)
     overlap = tl.sum(tl.sum(tl.abs(x) * _magnitude(index, BITS), 1), 0)
     codes = index + tl.where(x < 0, 1 << BITS - 1, 0)
-    words = tl.sum(codes << place * BITS, 1)[:, None]
-    Out += row * (DIM * BITS // 8 + 4)
-    tl.store(Out + word * BITS + place, (words >> place % 4 * 8 & 255).to(tl.uint8), place < BITS)
-    tl.store((Out + DIM * BITS // 8).to(tl.pointer_type(tl.float32)), energy / tl.maximum(overlap, 1e-30))
+    words = tl.sum(codes << lane * BITS, 1)[:, None]
+    Out += vector * (DIM * BITS // 8 + 4)
+    tl.store(Out + word * BITS + lane, (words >> lane % 4 * 8 & 255).to(tl.uint8), lane < BITS)
+    Scale = (Out + DIM * BITS // 8).to(tl.pointer_type(tl.float32))
+    tl.store(Scale, norm_squared / tl.maximum(overlap, 1e-30))
 
 
 @kernel_for(pack_vectors_reference)
@@ -72,13 +73,13 @@ def pack_vectors(vectors: Tensor, bits: int) -> Tensor:
 
 
 @triton.jit
-def unpack_vectors(Packed: tl.tensor, live: tl.tensor, DIM: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """Float32 [n, DIM], from pointers [n, 1] to their bytes."""
+def unpack_vectors(Packed: tl.tensor, mask: tl.tensor, DIM: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Unpacks float32 [n, DIM] from pointers [n, 1] to the vectors' bytes."""
     channel = tl.arange(0, DIM)[None, :]
-    pair = tl.load(Packed + channel * BITS // 8, live, 0).to(tl.int32)
+    pair = tl.load(Packed + channel * BITS // 8, mask, 0).to(tl.int32)
     if 8 % BITS:  # a code may straddle two bytes
-        pair |= tl.load(Packed + channel * BITS // 8 + 1, live, 0).to(tl.int32) << 8
+        pair |= tl.load(Packed + channel * BITS // 8 + 1, mask, 0).to(tl.int32) << 8
     codes = pair >> channel * BITS % 8
     magnitudes = _magnitude(codes & (1 << BITS - 1) - 1, BITS)
-    scales = tl.load((Packed + DIM * BITS // 8).to(tl.pointer_type(tl.float32)), live, 0.0)
+    scales = tl.load((Packed + DIM * BITS // 8).to(tl.pointer_type(tl.float32)), mask, 0.0)
     return tl.where(codes >> BITS - 1 & 1 != 0, -magnitudes, magnitudes) * scales

@@ -20,7 +20,7 @@ class Mixture(NamedTuple):
     gate_up: Matrix
     down: Matrix
     limit: float | None  # see `silu_gate`
-    used: Tensor  # int8 [experts]: a run sets the entries of those that it reads
+    used: Tensor  # int8 [experts]: a run marks those that it reads
     ranks: int = 1  # so many times as many experts share the tokens
 
 
@@ -32,14 +32,14 @@ def choose_experts_reference(logits: Tensor, count: int, normalise: bool) -> tup
 
 
 @triton.jit
-def best_places(scores: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """Each expert's place among the `COUNT` best, or `COUNT`. Of equal scores the first is the better."""
+def best_places(scores: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr) -> tl.tensor:
+    """Each expert's place among the `TOP_K` best, or `TOP_K`. Of equal scores the first is the better."""
     expert = tl.arange(0, scores.shape[0])
     TAKEN: tl.constexpr = -(2**31)
     # Unlike floats, integers always have a maximum, so even NaNs choose experts.
     keys = tl.where(expert < EXPERTS, tl.maximum(in_order(scores), TAKEN + 1), TAKEN)
-    places = tl.full(expert.shape, COUNT, tl.int32)
-    for place in tl.static_range(COUNT):
+    places = tl.full(expert.shape, TOP_K, tl.int32)
+    for place in tl.static_range(TOP_K):
         best = expert == tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
         keys, places = tl.where(best, TAKEN, keys), tl.where(best, place, places)
     return places
@@ -48,17 +48,17 @@ def best_places(scores: tl.tensor, EXPERTS: tl.constexpr, COUNT: tl.constexpr) -
 @triton.jit
 def _choose_experts(
     Logits: tl.tensor, Chosen: tl.tensor, Weights: tl.tensor,
-    EXPERTS: tl.constexpr, COUNT: tl.constexpr, NORMALISE: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, expert = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
     pdl_wait()
     pdl_launch_dependents()
     logits = tl.load(Logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
-    places = best_places(logits, EXPERTS, COUNT)
+    places = best_places(logits, EXPERTS, TOP_K)
     weights = tl.exp(logits - tl.max(logits))
-    weights /= tl.sum(tl.where(places < COUNT, weights, 0.0) if NORMALISE else weights)
-    tl.store(Chosen + token * COUNT + places, expert, places < COUNT)
-    tl.store(Weights + token * COUNT + places, weights, places < COUNT)
+    weights /= tl.sum(tl.where(places < TOP_K, weights, 0.0) if NORMALISE else weights)
+    tl.store(Chosen + token * TOP_K + places, expert, places < TOP_K)
+    tl.store(Weights + token * TOP_K + places, weights, places < TOP_K)
 
 
 @kernel_for(choose_experts_reference)
@@ -75,9 +75,10 @@ def run_experts_reference(
 ) -> Tensor:
     """The weighted sum of each token's chosen experts, and `plus`. One past the last expert is none.
 
-    For rotated experts the kernels also round each product's inputs: see `rotate_inputs`.
+    For rotated experts the kernels also round each GEMM's inputs: see `rotate_inputs`.
     """
-    (gate_up, down, limit, used, _), hidden = mixture, x.shape[1]
+    gate_up, down, limit, used, _ = mixture
+    hidden = x.shape[1]
     out = torch.zeros_like(x, dtype=torch.float32) if plus is None else plus.to(torch.float32, copy=True)
     rows = gate_up.rows // len(used)
     for expert in chosen[chosen < len(used)].unique().tolist():
@@ -93,68 +94,69 @@ def run_experts_reference(
 @triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["Chosen"])
 def _sort_pairs(
     Chosen: tl.tensor, Experts: tl.tensor, Spans: tl.tensor, Order: tl.tensor, pairs: int,
-    TOKENS: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program per expert, and one for none. With n pairs ahead, expert e starts at block n // TOKENS + e.
+    """Sorts the pairs by expert and cuts them into blocks, with a program per expert and one for none.
 
-    That leaves some blocks empty, and needs no sum over the other experts' blocks.
+    With n pairs ahead, expert e starts at block n // BLOCK_M + e. That leaves some blocks empty, and needs no
+    sum over the other experts' blocks.
     """
-    expert, lane = tl.program_id(0), tl.arange(0, STEP)
+    expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     pdl_wait()
     pdl_launch_dependents()
-    ahead = tl.zeros([STEP], tl.int32)
-    for start in range(0, pairs, STEP):
+    ahead = tl.zeros([BLOCK], tl.int32)
+    for start in range(0, pairs, BLOCK):
         ahead += tl.load(Chosen + start + lane, start + lane < pairs, expert) < expert
     first = tl.sum(ahead)
     end = first
-    for start in range(0, pairs, STEP):
+    for start in range(0, pairs, BLOCK):
         mine = tl.load(Chosen + start + lane, start + lane < pairs, -1) == expert
         tl.store(Order + end + tl.cumsum(mine.to(tl.int32), 0) - 1, start + lane, mine)
         end += tl.sum(mine.to(tl.int32))
-    blocks = end // TOKENS - first // TOKENS + 1
-    for start in range(0, blocks, STEP):
-        block, live = first // TOKENS + expert + start + lane, start + lane < blocks
-        tl.store(Experts + block, expert, live)
-        tl.store(Spans + 2 * block, first + (start + lane) * TOKENS, live)
-        tl.store(Spans + 2 * block + 1, end, live)
+    blocks = end // BLOCK_M - first // BLOCK_M + 1
+    for start in range(0, blocks, BLOCK):
+        block, mask = first // BLOCK_M + expert + start + lane, start + lane < blocks
+        tl.store(Experts + block, expert, mask)
+        tl.store(Spans + 2 * block, first + (start + lane) * BLOCK_M, mask)
+        tl.store(Spans + 2 * block + 1, end, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["Chosen", "Weights", "Used"])
 def _weighted_sum(
     Pairs: tl.tensor, Chosen: tl.tensor, Weights: tl.tensor, Plus: tl.tensor, Out: tl.tensor, Used: tl.tensor,
-    EXPERTS: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pdl_wait()
     pdl_launch_dependents()
-    total = tl.zeros([BLOCK], tl.float32)
+    acc = tl.zeros([BLOCK], tl.float32)
     if Plus is not None:
-        total += tl.load(Plus + token * WIDTH + channel, channel < WIDTH).to(tl.float32)
-    for place in tl.static_range(COUNT):
-        pair = token * COUNT + place
+        acc += tl.load(Plus + token * WIDTH + channel, channel < WIDTH).to(tl.float32)
+    for place in tl.static_range(TOP_K):
+        pair = token * TOP_K + place
         output = tl.load(Pairs + pair * WIDTH + channel, channel < WIDTH).to(tl.float32)
-        total += tl.where(tl.load(Chosen + pair) < EXPERTS, output, 0.0) * tl.load(Weights + pair)
-    tl.store(Out + token * WIDTH + channel, total, channel < WIDTH)
+        acc += tl.where(tl.load(Chosen + pair) < EXPERTS, output, 0.0) * tl.load(Weights + pair)
+    tl.store(Out + token * WIDTH + channel, acc, channel < WIDTH)
     if tl.program_id(1) == 0:
-        places = tl.arange(0, triton.next_power_of_2(COUNT))
-        experts = tl.load(Chosen + token * COUNT + places, places < COUNT, EXPERTS)
+        places = tl.arange(0, triton.next_power_of_2(TOP_K))
+        experts = tl.load(Chosen + token * TOP_K + places, places < TOP_K, EXPERTS)
         tl.store(Used + experts, 1, experts < EXPERTS)
 
 
 def _tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
-        return Tiling(16, 32, 2, depth=32)
+        return Tiling(16, 32, 2, block_k=32)
     if 0 < matrix.bits <= 4:  # as measured on an H200: instructions are the limit, and tall tiles save some
         if tokens_per_expert > 12:
             return Tiling(32 if tokens_per_expert <= 28 else 64, 128, 3)
-        if matrix.rotated:  # a group of its codes is few bytes, so a turn takes two
-            return Tiling(8 if tokens_per_expert <= 2 else 16, 128, 3, depth=256)
+        if matrix.rotated:  # a group of its codes is few bytes, so an iteration takes two
+            return Tiling(8 if tokens_per_expert <= 2 else 16, 128, 3, block_k=256)
         if tokens_per_expert > 1 / 8:
-            return Tiling(16, 128, 3, registers=128)
+            return Tiling(16, 128, 3, max_registers=128)
     if tokens_per_expert > 64:
-        return Tiling(128, 64, 3) if matrix.bits else Tiling(128, 128, 3, warps=8, depth=64)
+        return Tiling(128, 64, 3) if matrix.bits else Tiling(128, 128, 3, num_warps=8, block_k=64)
     if tokens_per_expert > 12:
-        return Tiling(64, 128, 3, warps=8, depth=64)
+        return Tiling(64, 128, 3, num_warps=8, block_k=64)
     return Tiling(16, 64, 4)
 
 
@@ -162,22 +164,26 @@ def _tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Til
 def run_experts(
     x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Tensor | None = None
 ) -> Tensor:
-    (tokens, hidden), count, pairs = x.shape, chosen.shape[1], chosen.numel()
-    (gate_up, down, limit, used, ranks), chosen = mixture, chosen.contiguous().flatten()
+    tokens, hidden = x.shape
+    top_k, pairs = chosen.shape[1], chosen.numel()
+    gate_up, down, limit, used, ranks = mixture
+    chosen = chosen.contiguous().flatten()
     experts = len(used)
-    tiling, routes = _tiling(pairs / experts / ranks, down, x.dtype), Routes(chosen, None, None, experts)
+    tiling = _tiling(pairs / experts / ranks, down, x.dtype)
+    routes = Routes(chosen, None, None, experts)
     # Fewer pairs so seldom share an expert that sorting them costs more than it saves.
     if pairs > experts * ranks // 8:
-        blocks = pairs // tiling.tokens + experts + 1
+        blocks = pairs // tiling.block_m + experts + 1
         owners, spans, order = (chosen.new_empty(n, dtype=torch.int32) for n in (blocks, 2 * blocks, pairs))
         _sort_pairs[(experts + 1,)](
-            chosen, owners, spans, order, pairs, tiling.tokens, 1024, launch_pdl=dependent_launch()
+            chosen, owners, spans, order, pairs, tiling.block_m, 1024, launch_pdl=dependent_launch()
         )
         routes = Routes(owners, spans, order, experts)
-    inner = gemm(x, gate_up, tiling, True, limit, routes._replace(fan_out=count))
-    outer, out = gemm(inner, down, tiling, routes=routes), torch.empty_like(x)
+    activations = gemm(x, gate_up, tiling, True, limit, routes._replace(fan_out=top_k))
+    outputs = gemm(activations, down, tiling, routes=routes)
+    out = torch.empty_like(x)
     _weighted_sum[tokens, triton.cdiv(hidden, 1024)](
-        outer, chosen, weights.contiguous(), plus, out, used, experts, count, hidden, 1024,
+        outputs, chosen, weights.contiguous(), plus, out, used, experts, top_k, hidden, 1024,
         launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out

@@ -7,19 +7,19 @@ from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
 
-LONGEST_MATCH = 4
+MAX_NGRAM = 4
 
 
 def look_up_reference(tokens: Tensor, rows: Tensor, lengths: Tensor, count: int) -> Tensor:
-    """What followed the latest of the longest matches of each row's end, which is at `lengths[row]`."""
+    """Drafts what followed the latest of the longest matches of each row's end, at `lengths[row]`."""
     drafts = tokens.new_zeros(len(rows), count)
     for i, row in enumerate(rows.tolist()):
-        if (last := int(lengths[row])) > 0:
+        last = int(lengths[row])
+        if last > 0:
             earlier = torch.arange(last, device=tokens.device)
-            back = torch.arange(LONGEST_MATCH, device=tokens.device)[:, None]
-            equal = (
-                tokens[row, (earlier - back).clamp_min(0)] == tokens[row, (last - back).clamp_min(0)]
-            ) & (earlier >= back)
+            back = torch.arange(MAX_NGRAM, device=tokens.device)[:, None]
+            suffix = tokens[row, (last - back).clamp_min(0)]
+            equal = (tokens[row, (earlier - back).clamp_min(0)] == suffix) & (earlier >= back)
             match = int((equal.cumprod(0).sum(0) * last + earlier).argmax())
             # A continuation that runs into the end repeats itself.
             drafts[i] = tokens[row, [match + 1 + step % (last - match) for step in range(count)]]
@@ -29,7 +29,7 @@ def look_up_reference(tokens: Tensor, rows: Tensor, lengths: Tensor, count: int)
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["Rows"])
 def _look_up(
     Tokens: tl.tensor, Rows: tl.tensor, Lengths: tl.tensor, Drafts: tl.tensor, count: int, width: tl.int64,
-    LONGEST: tl.constexpr, BLOCK: tl.constexpr,
+    MAX_NGRAM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, lane = tl.load(Rows + tl.program_id(0)), tl.arange(0, BLOCK)
     Row, last = Tokens + row * width, tl.load(Lengths + row).to(tl.int32)
@@ -37,7 +37,7 @@ def _look_up(
     for start in range(0, last, BLOCK):
         earlier = start + lane
         equal, score = earlier < last, tl.where(earlier < last, earlier, 0)
-        for back in tl.static_range(LONGEST):
+        for back in tl.static_range(MAX_NGRAM):
             equal &= earlier >= back
             equal &= tl.load(Row + earlier - back, equal) == tl.load(Row + tl.maximum(last - back, 0))
             score += tl.where(equal, last, 0)
@@ -51,6 +51,6 @@ def _look_up(
 def look_up(tokens: Tensor, rows: Tensor, lengths: Tensor, count: int) -> Tensor:
     drafts = tokens.new_empty(len(rows), count)
     _look_up[(len(rows),)](
-        tokens, rows, lengths, drafts, count, tokens.stride(0), LONGEST_MATCH, 2048, num_warps=8
+        tokens, rows, lengths, drafts, count, tokens.stride(0), MAX_NGRAM, 2048, num_warps=8
     )
     return drafts
