@@ -1,5 +1,5 @@
-"""Kernel tests run on a GPU. `test_without_gpu` reruns them with KERNEL_TARGET set, which either runs the
-kernels in Triton's interpreter ("interpreter") or only compiles them ("sm_80", "sm_90").
+"""Kernel tests run on a GPU. `test_without_gpu` reruns them with KERNEL_TARGET set, which runs the kernels in
+Triton's interpreter ("interpreter"), only compiles them ("sm_80", "sm_90"), or leaves them out ("reference").
 """
 
 import os
@@ -8,21 +8,18 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.backends.compiler import GPUTarget
 
 from arc.kernels.attention.heads import finish_heads
 from arc.kernels.dispatch import Op
 from arc.kernels.gemm import weight_codes
-from arc.kernels.kv_quant import codes as packed_codes
+from arc.kernels.kv_quant import codes
+from tests.kernels.compare import run_and_compare
 
 TARGET = os.environ.get("KERNEL_TARGET")
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024}
-# Relative errors. Packed attention rounds its query and weights to int8; the others only round to 16 bits.
-# So do rotated experts their inputs, twice over.
-TOLERANCES = {"packed_attention": 0.03, "plan_splits": 0, "sample": 0, "look_up": 0, "choose_entries": 0}
-ROTATED_TOLERANCE = 0.025
-checked = set()
+KERNELS_RUN = TARGET in (None, "interpreter")
+called = set()
 
 
 class AbsentGpu:
@@ -68,7 +65,7 @@ def portable_multiply_add(pairs, factor, addend, BF16: tl.constexpr):
 if TARGET == "interpreter":
     from triton.runtime import interpreter
 
-    packed_codes._permute_bytes = portable_permute_bytes
+    codes._permute_bytes = portable_permute_bytes
     weight_codes._mask_and_set, weight_codes._multiply_add = portable_mask_and_set, portable_multiply_add
     patch_tensor = interpreter._patch_lang_tensor
 
@@ -78,7 +75,7 @@ if TARGET == "interpreter":
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_for_numpy_2_4
-elif TARGET:
+elif TARGET in SHARED_BYTES:
     triton.runtime.driver.set_active(AbsentGpu())
     compile_and_launch = triton.JITFunction.run
 
@@ -88,52 +85,38 @@ elif TARGET:
     triton.JITFunction.run = compile_only
 
 
+def pytest_itemcollected(item):
+    """Lets each rerun go to any worker. Other files' tests stay together, to share their fixtures."""
+    if item.path.name == "test_without_gpu.py" and item.config.pluginmanager.hasplugin("xdist"):
+        item.add_marker(pytest.mark.xdist_group(item.name.replace("]", "")))  # xdist misreads a "]"
+
+
 def on_gpu_only(*values):
     return pytest.param(*values, marks=pytest.mark.skipif(bool(TARGET), reason="too slow without a GPU"))
 
 
-def assert_close(got, expected, before, tolerance, name):
-    """Looks at what either side wrote, so that a large untouched cache hides nothing."""
-    if before is not None:
-        written = ~(same(got, before) & same(expected, before))
-        got, expected = got[written], expected[written]
-    if got.dtype == torch.uint8:  # codes: a value on the edge between two may fall either way
-        assert (got != expected).sum() <= 0.02 * got.numel(), name
-    else:
-        assert (got.double() - expected.double()).norm() <= tolerance * expected.double().norm(), name
-
-
-def same(a, b):
-    return (a == b) | ((a != a) & (b != b))
-
-
 @pytest.fixture(params=[TARGET] if TARGET else [pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    """While this is in use, every operation runs both ways on the same inputs, and the two must agree."""
-    launching = []
+    """While this is in use, every operation runs both ways on the same inputs, and the two must agree.
+
+    The test goes on with the kernel's results and writes; where no kernel runs, with the reference's.
+    """
+
+    def launch(op, *args, **kwargs):
+        return op.launch(*args, **kwargs)
 
     def both_ways(op, *args, **kwargs):
-        if launching:  # one launcher calling another
-            checked.add(op)
-            return op.launch(*args, **kwargs)
-        if TARGET == "interpreter" and op is finish_heads and len(args[0].qkv) > 8:
-            return op.reference(*args, **kwargs)  # a program per token is slow to interpret
-        before, copies = (tree_map_only(torch.Tensor, torch.clone, (args, kwargs)) for _ in range(2))
-        launching.append(op)
-        got = both_ways(op, *copies[0], **copies[1])
-        launching.clear()
-        expected = op.reference(*args, **kwargs)
-        if TARGET not in SHARED_BYTES:
-            name = op.launch.__name__
-            rotated = name == "run_experts" and args[3].down.rotated
-            tolerance = ROTATED_TOLERANCE if rotated else TOLERANCES.get(name, 0.01)
-            pairs = [(a, b, None) for a, b in zip(tree_leaves(got), tree_leaves(expected), strict=True)]
-            for a, b, old in pairs + list(
-                zip(*map(tree_leaves, (copies, (args, kwargs), before)), strict=True)
-            ):
-                if isinstance(a, torch.Tensor):
-                    assert_close(a, b, old, tolerance, name)
-        return expected
+        called.add(op)
+        # A program per token is slow to interpret.
+        too_slow = TARGET == "interpreter" and op is finish_heads and len(args[0].qkv) > 8
+        if too_slow or TARGET == "reference":
+            return op.reference(*args, **kwargs)
+        with monkeypatch.context() as inside:
+            inside.setattr(Op, "__call__", launch)  # for one launcher that calls another
+            if KERNELS_RUN:
+                return run_and_compare(op, *args, **kwargs)
+            op.launch(*args, **kwargs)
+        return op.reference(*args, **kwargs)
 
     monkeypatch.setattr(Op, "__call__", both_ways)
     torch.manual_seed(0)

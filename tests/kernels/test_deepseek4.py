@@ -19,7 +19,7 @@ from tests.kernels.conftest import TARGET, on_gpu_only
 
 SMALL = TINY | {"sliding_window": 40, "hidden_size": 160, "head_dim": 128}
 # The interpreter checks small shapes; the real ones are compiled without a GPU, and run on one.
-CONFIG = SMALL if TARGET == "interpreter" else FLASH | {"quantization_config": None}
+CONFIG = SMALL if TARGET in ("interpreter", "reference") else FLASH | {"quantization_config": None}
 
 
 def made(kind, *arguments, device, dtype):

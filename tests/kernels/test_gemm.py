@@ -1,4 +1,4 @@
-"""Packed linears and experts against their references, which the `device` fixture does on every call."""
+"""Quantised linears and experts against their references, which the `device` fixture does on every call."""
 
 import pytest
 import torch
@@ -10,28 +10,28 @@ from arc.kernels.gemm.rotate_inputs import rotate_inputs
 from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix, pack_codes, pack_scales
 from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
-from arc.types.packing import BITS
-from tests.kernels.conftest import TARGET, on_gpu_only
+from arc.types.layouts import BITS
+from tests.kernels.conftest import KERNELS_RUN, TARGET, on_gpu_only
 
 
-def random_matrix(rows, inputs, packing, dtype, device):
-    if not packing:
+def random_matrix(rows, inputs, layout, dtype, device):
+    if not layout:
         return Matrix((torch.randn(rows, inputs, device=device) / inputs**0.5).to(dtype))
-    codes = torch.randint(2 ** BITS[packing], (rows, inputs), dtype=torch.uint8, device=device)
+    codes = torch.randint(2 ** BITS[layout], (rows, inputs), dtype=torch.uint8, device=device)
     scales = (torch.rand(rows, inputs // 128, device=device) + 0.5) / inputs**0.5
-    if packing == "fp8":
-        return Matrix(pack_codes(codes.masked_fill(codes % 128 == 127, 0), 8), scales[::128] / 100, packing)
-    if packing == "awq":
+    if layout == "fp8":
+        return Matrix(pack_codes(codes.masked_fill(codes % 128 == 127, 0), 8), scales[::128] / 100, layout)
+    if layout == "awq":
         scales = (scales / 6).view(torch.int32) & -16 | torch.randint_like(scales, 16, dtype=torch.int32)
-    elif packing == "mxfp4":
+    elif layout == "mxfp4":
         exponents = torch.randint(118, 124, (rows, inputs // 32), dtype=torch.uint8, device=device)
         scales = exponents.view(torch.int32)
     else:
         scales = scales.bfloat16()
-    return Matrix(pack_codes(codes, BITS[packing]), pack_scales(scales), packing)
+    return Matrix(pack_codes(codes, BITS[layout]), pack_scales(scales), layout)
 
 
-@pytest.mark.parametrize("packing", ["fp8", "awq"])
+@pytest.mark.parametrize("layout", ["fp8", "awq"])
 @pytest.mark.parametrize(
     ("tokens", "rows", "inputs", "gated"),
     [
@@ -40,8 +40,8 @@ def random_matrix(rows, inputs, packing, dtype, device):
         *(on_gpu_only(n, 19456, 2560, True) for n in (1, 130, 600)),
     ],
 )
-def test_packed_linear(device, half, packing, tokens, rows, inputs, gated):
-    matrix = random_matrix(rows, inputs, packing, half, device)
+def test_quant_linear(device, half, layout, tokens, rows, inputs, gated):
+    matrix = random_matrix(rows, inputs, layout, half, device)
     for dtype in {half, half if TARGET else torch.float16}:
         x = torch.randn(tokens, inputs, device=device).to(dtype)
         for _ in range(2):  # the second launch finds the counters as the first left them
@@ -60,22 +60,21 @@ def test_diagonal_linear(device, half, tokens, rows, inputs, blocks):
 def test_a_limited_gate_and_rotated_inputs(device, half):
     x = torch.randn(3, 384, device=device).to(half)
     assert silu_gate(x, 0.5).abs().max() < 0.2 < silu_gate(x).abs().max()
-    levels, steps = rotate_inputs(x)
-    torch.testing.assert_close(levels.float().norm(dim=1) * steps, x.float().norm(dim=1), rtol=0.01, atol=0)
+    levels, scales = rotate_inputs(x)
+    torch.testing.assert_close(levels.float().norm(dim=1) * scales, x.float().norm(dim=1), rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize("packing", ["fp8", "awq", "mxfp4"])
-def test_expanding_changes_no_value(device, packing):
+@pytest.mark.parametrize("layout", ["fp8", "awq", "mxfp4"])
+def test_dequantising_changes_no_value(device, layout):
     """Exactly, since a norm would hide a mistake in e4m3's subnormals."""
-    matrix = random_matrix(128, 256, packing, None, device)
-    expected, got = dequantise(matrix, torch.float32), dequantise.launch(matrix, torch.float32)
-    assert TARGET in ("sm_80", "sm_90") or torch.equal(got, expected)
+    matrix = random_matrix(128, 256, layout, None, device)
+    assert torch.equal(dequantise(matrix, torch.float32), dequantise.reference(matrix, torch.float32))
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "count", "hidden", "width", "packing", "limit", "dtype"),
+    ("tokens", "experts", "count", "hidden", "width", "layout", "limit", "dtype"),
     [
-        *((1, 25, 3, 128, 128, packing, None, None) for packing in ("fp8", "mxfp4", "rotated2")),
+        *((1, 25, 3, 128, 128, layout, None, None) for layout in ("fp8", "mxfp4", "rotated2")),
         (3, 4, 3, 256, 128, "rotated3", 0.5, None),
         (19, 4, 2, 40, 24, None, 0.5, None),
         on_gpu_only(19, 4, 2, 40, 24, None, 0.5, torch.float32),
@@ -87,13 +86,13 @@ def test_expanding_changes_no_value(device, packing):
         ),
         on_gpu_only(40, 8, 2, 256, 128, "awq", 1.0, torch.float16),
         *(
-            on_gpu_only(n, 64, 6, 4096, 2048, packing, 10.0, None)
+            on_gpu_only(n, 64, 6, 4096, 2048, layout, 10.0, None)
             for n in (1, 8, 32, 200, 2000)
-            for packing in ("mxfp4", "rotated3", "rotated2")
+            for layout in ("mxfp4", "rotated3", "rotated2")
         ),
     ],
 )
-def test_experts(device, half, tokens, experts, count, hidden, width, packing, limit, dtype):
+def test_experts(device, half, tokens, experts, count, hidden, width, layout, limit, dtype):
     dtype = dtype or half
     x, logits = (torch.randn(tokens, n, device=device).to(dtype) for n in (hidden, experts))
     logits[:, 1] += 9  # a crowded expert, which needs several blocks
@@ -101,14 +100,14 @@ def test_experts(device, half, tokens, experts, count, hidden, width, packing, l
     logits[0, -1] = logits[0, 1]  # and the last, which stands for another rank's
     chosen, weights = choose_experts(logits, count, limit is None)
     used = torch.zeros(experts - 1, dtype=torch.int8, device=device)
-    gate_up = random_matrix(len(used) * 2 * width, hidden, packing, dtype, device)
-    down = random_matrix(len(used) * hidden, width, packing, dtype, device)
+    gate_up = random_matrix(len(used) * 2 * width, hidden, layout, dtype, device)
+    down = random_matrix(len(used) * hidden, width, layout, dtype, device)
     plus = None if limit is None else x / 100
     assert run_experts(x, chosen, weights, Mixture(gate_up, down, limit, used), plus).abs().max() > 0.1
     assert used.nonzero()[:, 0].tolist() == chosen.unique().tolist()[:-1]
 
 
-@pytest.mark.skipif(TARGET in ("sm_80", "sm_90"), reason="nothing runs")
+@pytest.mark.skipif(not KERNELS_RUN, reason="nothing runs")
 def test_nans_still_choose_experts_that_exist(device, half):
     logits = torch.full((2, 6), -1, dtype=torch.int16, device=device).view(half)
     chosen, _ = choose_experts.launch(logits, 3, True)
