@@ -25,27 +25,27 @@ class VectorLayout:
 
 @triton.jit
 def load_vectors(
-    Pages: tl.tensor, Row: tl.tensor, entries: tl.tensor, mask: tl.tensor, dtype: tl.constexpr,
+    Pages: tl.tensor, Row: tl.tensor, entries: tl.tensor, live: tl.tensor, dtype: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Loads entries of the sequence whose page table is `Row`, as [n, padded dim] with zeros for padding."""
-    pages = tl.load(Row + entries // LAYOUT.per_page, mask, 0).to(tl.int64)
+    pages = tl.load(Row + entries // LAYOUT.per_page, live, 0).to(tl.int64)
     slot = (pages * LAYOUT.per_page + entries % LAYOUT.per_page)[:, None]
-    mask = mask[:, None]
+    live = live[:, None]
     channel = tl.arange(0, slots.padded(LAYOUT.dim))[None, :]
     if LAYOUT.bits:
-        vectors = unpack_vectors(Pages + slot * LAYOUT.size, mask, LAYOUT.dim, LAYOUT.bits)
+        vectors = unpack_vectors(Pages + slot * LAYOUT.size, live, LAYOUT.dim, LAYOUT.bits)
     elif LAYOUT.fp8_channels:
         FP8_DIM: tl.constexpr = LAYOUT.fp8_channels
         Bytes = Pages + slot * LAYOUT.size
-        is_fp8 = mask & (channel < FP8_DIM)
+        is_fp8 = live & (channel < FP8_DIM)
         exponents = tl.load(Bytes + (2 * LAYOUT.dim - FP8_DIM) + channel // _FP8_GROUP, is_fp8, 0)
         scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         Rotary = (Bytes - FP8_DIM).to(tl.pointer_type(tl.uint16)) + channel
-        rotary = tl.load(Rotary, mask & (channel >= FP8_DIM) & (channel < LAYOUT.dim), 0)
+        rotary = tl.load(Rotary, live & (channel >= FP8_DIM) & (channel < LAYOUT.dim), 0)
         vectors = slots.load(Bytes + channel, is_fp8, tl.float32) * scales
         vectors += (rotary.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         Values = Pages.to(tl.pointer_type(dtype)) + slot * LAYOUT.dim + channel
-        vectors = tl.load(Values, mask & (channel < LAYOUT.dim), 0.0)
+        vectors = tl.load(Values, live & (channel < LAYOUT.dim), 0.0)
     return vectors.to(dtype)
