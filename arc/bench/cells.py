@@ -19,7 +19,7 @@ REGIMES = ("uniform", "spread")
 DEFAULT_PROMPT_TOKENS = 144
 SPREAD = (144, 24, 320, 64, 260, 40, 200, 96)  # scaled by prompt_tokens / DEFAULT_PROMPT_TOKENS
 # One token comes from the prefill, one ends the warm-up, and the last ends the timed window.
-FEWEST_DECODE_TOKENS = 4
+MIN_DECODE_TOKENS = 4
 FILL = 0  # in place of a prompt length: whatever fills the cache, which only a running engine knows
 CLOSED_LOOP_ROUNDS = 2  # each client is replaced this often within the timed window
 
@@ -58,32 +58,32 @@ class Grid(Struct, frozen=True, kw_only=True):
     modes: tuple[str, ...]
     regimes: tuple[str, ...]
     batches: tuple[int, ...]
-    prompts: tuple[int, ...]
-    news: tuple[int, ...]
+    prompt_tokens: tuple[int, ...]
+    max_tokens: tuple[int, ...]
 
     def cells(self) -> list[Cell]:
-        if min(self.news) < FEWEST_DECODE_TOKENS and set(self.modes) != {"job"}:
-            raise UsageError(
-                f"a cell needs at least {FEWEST_DECODE_TOKENS} new tokens, to have a step to time"
-            )
-        if FILL in self.prompts and set(self.regimes) != {"uniform"}:
+        if min(self.max_tokens) < MIN_DECODE_TOKENS and set(self.modes) != {"job"}:
+            raise UsageError(f"a cell needs at least {MIN_DECODE_TOKENS} new tokens, to have a step to time")
+        if FILL in self.prompt_tokens and set(self.regimes) != {"uniform"}:
             raise UsageError("prompt=fill needs the uniform regime")
-        product = itertools.product(self.modes, self.prompts, self.news, self.regimes, self.batches)
+        product = itertools.product(
+            self.modes, self.prompt_tokens, self.max_tokens, self.regimes, self.batches
+        )
         return [
             Cell(mode=cast(Mode, mode), regime=regime, batch=batch, prompt_tokens=prompt, max_tokens=new)
             for mode, prompt, new, regime, batch in product
         ]
 
-    def spelled(self, text: str) -> list[Cell]:
+    def parse(self, text: str) -> list[Cell]:
         """The cells of a `--cell` value. Its mode and lengths default to this grid's."""
-        counts = {"b": "batches", "prompt": "prompts", "new": "news"}
+        counts = {"b": "batches", "prompt": "prompt_tokens", "new": "max_tokens"}
         given: dict[str, tuple[str | int, ...]] = {}
         for word in text.lower().split():
             key, _, value = word.partition("=")
             names = tuple(word.split(","))
             values: tuple[str | int, ...]
             if word == "prompt=fill":
-                field, values = "prompts", (FILL,)
+                field, values = "prompt_tokens", (FILL,)
             elif key in counts:
                 field, values = counts[key], parse_counts(value, f"{key}=")
             elif set(names) <= set(REGIMES) or set(names) <= set(MODES):

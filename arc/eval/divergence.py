@@ -12,13 +12,13 @@ from msgspec import Struct
 from torch import Tensor
 
 from arc.eval.estimate import Estimate
-from arc.eval.forcing import Advance, force
+from arc.eval.forcing import Progress, teacher_force
 from arc.types.errors import ArcError
 
 if TYPE_CHECKING:
     from arc.engine.engine import Engine
 
-ROWS_AT_ONCE = 64
+CHUNK_TOKENS = 64
 
 
 class Divergence(Struct, frozen=True, kw_only=True):
@@ -29,7 +29,7 @@ class Divergence(Struct, frozen=True, kw_only=True):
     kl_per_window: list[float]
 
 
-def distributions(engine: "Engine", windows: Sequence[list[int]], advance: Advance) -> Tensor:
+def distributions(engine: "Engine", windows: Sequence[list[int]], progress: Progress) -> Tensor:
     """Logprobs over the vocabulary for the second half of each window, as [window, position, token].
 
     The windows have one length. The result is backed by a temporary file: it can be many gigabytes.
@@ -46,7 +46,7 @@ def distributions(engine: "Engine", windows: Sequence[list[int]], advance: Advan
 
     engine.runner.observer = observe
     try:
-        force(engine, windows, [length - first] * len(windows), advance)
+        teacher_force(engine, windows, [length - first] * len(windows), progress)
     finally:
         engine.runner.observer = None
     assert seen.all(), "the engine left some positions unscored"
@@ -58,7 +58,7 @@ def compare(reference: Tensor, candidate: Tensor, windows: Sequence[list[int]]) 
     scored = reference.shape[1]
     means = []
     for ours, theirs, window in zip(candidate, reference, windows, strict=True):
-        parts = (part.split(ROWS_AT_ONCE) for part in (theirs, ours, torch.tensor(window[-scored:])))
+        parts = (part.split(CHUNK_TOKENS) for part in (theirs, ours, torch.tensor(window[-scored:])))
         means.append(torch.cat([_per_token(*rows) for rows in zip(*parts, strict=True)]).double().mean(0))
     if not torch.stack(means).isfinite().all():
         raise ArcError("the model's logprobs are not finite; if --dtype is float16, try bfloat16")

@@ -62,8 +62,8 @@ def evaluate(configs: Sequence[EngineConfig], task: TextTask | Gsm8kTask) -> Ite
         engine = Engine(config, model=model)
         model = engine.model
         try:
-            with progress_bar(result.cache_type, task.requests) as advance:
-                task.measure(engine, result, advance)
+            with progress_bar(result.cache_type, task.requests) as progress:
+                task.measure(engine, result, progress)
             result.turboquant_steps = engine.status().counters.turboquant_steps
         finally:
             engine.close()

@@ -9,23 +9,23 @@ from arc.types.request import Logprob, Output, Request
 if TYPE_CHECKING:
     from arc.engine.engine import Engine
 
-Advance = Callable[[int], None]
+Progress = Callable[[int], None]
 
 
-def run(engine: "Engine", requests: Sequence[Request], advance: Advance) -> list[Output]:
-    """Calls `advance(1)` as each request finishes, and raises if one fails."""
+def generate(engine: "Engine", requests: Sequence[Request], progress: Progress) -> list[Output]:
+    """Calls `progress(1)` as each request finishes, and raises if one fails."""
 
     def note(output: Output) -> None:
         if output.error:
             raise ArcError(output.error)
         if output.finish_reason:
-            advance(1)
+            progress(1)
 
     return engine.generate(requests, note)
 
 
-def force(
-    engine: "Engine", prompts: Sequence[list[int]], scored: Sequence[int], advance: Advance
+def teacher_force(
+    engine: "Engine", prompts: Sequence[list[int]], scored: Sequence[int], progress: Progress
 ) -> list[list[Logprob]]:
     """The logprobs of each prompt's last `scored` tokens. A request's id is its prompt's index."""
     requests = [
@@ -39,5 +39,5 @@ def force(
         )
         for index, (prompt, count) in enumerate(zip(prompts, scored, strict=True))
     ]
-    outputs = run(engine, requests, advance)
+    outputs = generate(engine, requests, progress)
     return [output.prompt_logprobs[-count:] for output, count in zip(outputs, scored, strict=True)]

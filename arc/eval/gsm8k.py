@@ -12,7 +12,7 @@ from msgspec import Struct
 from arc.chat.codec import Codec
 from arc.chat.format import Conversation
 from arc.eval.estimate import Estimate
-from arc.eval.forcing import Advance, run
+from arc.eval.forcing import Progress, generate
 from arc.system.textfile import numbered_lines, read_text
 from arc.types.errors import UsageError
 from arc.types.request import Request
@@ -75,12 +75,12 @@ def solve(
     problems: list[Problem],
     max_tokens: int,
     reference: Accuracy | None,
-    advance: Advance,
+    progress: Progress,
 ) -> Accuracy:
     requests = [
         Request(id=str(i), prompt=problem.prompt, max_tokens=max_tokens) for i, problem in enumerate(problems)
     ]
-    outputs = run(engine, requests, advance)
+    outputs = generate(engine, requests, progress)
     correct = [
         int(final_number(codec.tokenizer.decode(output.tokens)) == problem.answer)
         for output, problem in zip(outputs, problems, strict=True)

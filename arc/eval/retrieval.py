@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from arc.eval.corpus import Corpus, random_ids
 from arc.eval.estimate import Estimate
-from arc.eval.forcing import Advance, force
+from arc.eval.forcing import Progress, teacher_force
 
 if TYPE_CHECKING:
     from arc.engine.engine import Engine
@@ -69,8 +69,10 @@ def pass_key_trials(corpus: Corpus, count: int, window: int, rng: random.Random)
     return trials
 
 
-def recall(engine: "Engine", trials: Sequence[Trial], advance: Advance) -> Recall:
-    results = force(engine, [trial.prompt for trial in trials], [trial.scored for trial in trials], advance)
+def recall(engine: "Engine", trials: Sequence[Trial], progress: Progress) -> Recall:
+    results = teacher_force(
+        engine, [trial.prompt for trial in trials], [trial.scored for trial in trials], progress
+    )
     losses = [-statistics.fmean(entry.logprob for entry in entries) for entries in results]
     exact = [all(entry.top[0][0] == entry.token for entry in entries) for entries in results]
     return Recall(loss=Estimate.of(losses), exact=Estimate.of(exact), loss_per_trial=losses)

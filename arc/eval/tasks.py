@@ -12,7 +12,7 @@ from arc.config.resolve import EngineConfig
 from arc.eval import gsm8k
 from arc.eval.corpus import DEFAULT_TEXT, DEFAULT_WINDOWS, Corpus
 from arc.eval.divergence import compare, distributions
-from arc.eval.forcing import Advance
+from arc.eval.forcing import Progress
 from arc.eval.record import Result
 from arc.eval.retrieval import Trial, pass_key_trials, recall, repeat_trials
 from arc.eval.saved import load_logprobs, save_logprobs
@@ -82,8 +82,8 @@ class TextTask:
                 against, self._windows, config.spec.vocab_size
             )
 
-    def measure(self, engine: "Engine", result: Result, advance: Advance) -> None:
-        logprobs = distributions(engine, self._windows, advance)
+    def measure(self, engine: "Engine", result: Result, progress: Progress) -> None:
+        logprobs = distributions(engine, self._windows, progress)
         if self._save_to:  # only the first engine's, whose cache is unquantised
             save_logprobs(self._save_to, logprobs, self._windows, engine.config)
             self._save_to = None
@@ -92,7 +92,7 @@ class TextTask:
         result.divergence = compare(self._reference, logprobs, self._windows)
         for name, trials in self._trials.items():
             if trials:
-                setattr(result, name, recall(engine, trials, advance))
+                setattr(result, name, recall(engine, trials, progress))
 
 
 class Gsm8kTask:
@@ -117,9 +117,9 @@ class Gsm8kTask:
             "max_tokens": max_tokens,
         }
 
-    def measure(self, engine: "Engine", result: Result, advance: Advance) -> None:
+    def measure(self, engine: "Engine", result: Result, progress: Progress) -> None:
         result.gsm8k = gsm8k.solve(
-            engine, self._codec, self._problems, self._max_tokens, self._reference, advance
+            engine, self._codec, self._problems, self._max_tokens, self._reference, progress
         )
         self._reference = self._reference or result.gsm8k
 

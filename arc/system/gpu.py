@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
-OLDEST_CAPABILITY = (8, 0)
+MIN_CAPABILITY = (8, 0)
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
@@ -69,7 +69,7 @@ def visible_gpu(environ: Mapping[str, str] = os.environ, index: int = 0) -> Gpu:
         names = map(str, range(len(cards))) if visible is None else visible.split(",")
         # As CUDA does, stop at the first entry that names nothing.
         devices = list(
-            filter(None, takewhile(bool, (_named(library, cards, name.strip()) for name in names)))
+            filter(None, takewhile(bool, (_find_device(library, cards, name.strip()) for name in names)))
         )
         if not devices:
             raise NoGpu(f"CUDA_VISIBLE_DEVICES={visible!r} leaves no GPU")
@@ -88,7 +88,7 @@ def visible_gpu(environ: Mapping[str, str] = os.environ, index: int = 0) -> Gpu:
         )
 
 
-def _named(library: Any, cards: list[Any], name: str) -> tuple[Any, Any] | None:
+def _find_device(library: Any, cards: list[Any], name: str) -> tuple[Any, Any] | None:
     """The device that an entry of CUDA_VISIBLE_DEVICES names, and the card that it is or is a part of."""
     if name.startswith("MIG-"):
         device = library.nvmlDeviceGetHandleByUUID(name)
@@ -103,7 +103,7 @@ def _named(library: Any, cards: list[Any], name: str) -> tuple[Any, Any] | None:
 def usable_gpu(environ: Mapping[str, str] = os.environ, index: int = 0) -> Gpu:
     """The visible GPU, if the kernels and the installed torch can drive it. Raises `NoGpu`."""
     gpu = visible_gpu(environ, index)
-    if gpu.capability < OLDEST_CAPABILITY:
+    if gpu.capability < MIN_CAPABILITY:
         raise NoGpu(f"there is a GPU ({gpu.name}), but the kernels need compute capability 8.0 or newer")
     build = torch_build()
     if build is None or build.cuda is None:

@@ -58,7 +58,7 @@ def fetch(model_id: str, name: str, commit: str | None = None) -> Path | None:
         cached = try_to_load_from_cache(model_id, name, revision=commit)
         if commit and cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        offline = cached is None and not _answers(model_id, name, commit)
+        offline = cached is None and not _is_reachable(model_id, name, commit)
         return Path(hf_hub_download(model_id, name, revision=commit, local_files_only=offline))
     except errors.RemoteEntryNotFoundError:
         return None
@@ -94,7 +94,7 @@ def fetch(model_id: str, name: str, commit: str | None = None) -> Path | None:
         raise ArcError(f"could not download {name} of {model_id}: {' '.join(str(error).split())}") from error
 
 
-def _answers(model_id: str, name: str, commit: str | None) -> bool:
+def _is_reachable(model_id: str, name: str, commit: str | None) -> bool:
     """Whether the hub can be reached. Left to itself, its client retries aloud for half a minute a file."""
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 

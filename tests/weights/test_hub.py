@@ -117,7 +117,7 @@ def test_a_disk_that_fills_up_is_named(monkeypatch):
     def download(*arguments, **keywords):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(hub, "_answers", lambda *arguments: True)
+    monkeypatch.setattr(hub, "_is_reachable", lambda *arguments: True)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(ArcError, match=r"is full.*HF_HOME"):
         hub.fetch("org/model", "model.safetensors")

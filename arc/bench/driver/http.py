@@ -15,7 +15,7 @@ from arc.types.status import Status
 
 T = TypeVar("T")
 
-TURN_SECONDS = 0.002  # between two looks at the flights; tokens are stamped as they arrive, not then
+POLL_SECONDS = 0.002  # between two looks at the flights; tokens are stamped as they arrive, not then
 READ_BYTES = 1 << 15
 
 
@@ -85,8 +85,8 @@ class HttpTarget:
             self.streams.add(stream)
             stream.add_done_callback(self.streams.discard)
 
-    def advance(self) -> list[Flight]:
-        self._wait(asyncio.sleep(TURN_SECONDS))
+    def poll(self) -> list[Flight]:
+        self._wait(asyncio.sleep(POLL_SECONDS))
         finished, self.finished = self.finished, []
         return finished
 

@@ -14,18 +14,18 @@ HTTP_STATUS_SECONDS = 0.25
 FIRST_DECODED = 1  # the index of a request's first token that does not come from its prefill
 
 
-class Load:
-    """After `run`, the window is (`start`, `end`], and `opening` and `closing` are its counters."""
+class LoadGenerator:
+    """Sends the requests of one task. After `run`, the timed window is (`start`, `end`]."""
 
     def __init__(self, target: Target, task: Task, heartbeat: Callable[[], None]) -> None:
         self.target, self.task, self.heartbeat = target, task, heartbeat
         self.flights = [Flight(request) for request in task.requests(target.vocab_size, uuid.uuid4().hex)]
         self.sent = self.finished = self.peak_pages = 0
         self.start = self.end = self.client_cpu_share = 0.0
-        self.opening = self.closing = Counters()
+        self.start_counters = self.end_counters = Counters()
         self.step_ends: list[float] = []  # in process only
         self.step_seconds: list[float] = []
-        self._advanced = self._beaten = self._polled = self._progressed = clock()
+        self._last_poll = self._last_heartbeat = self._last_status = self._last_progress = clock()
         self._steps_seen = 0
 
     def drain(self) -> Status:
@@ -39,27 +39,27 @@ class Load:
                     f"after {self.task.patience:g} s the engine still has {status.running} requests running, "
                     f"{status.waiting} waiting and {status.cache.pages_used} pages in use",
                 )
-            self.target.advance()
-            self._beat()
+            self.target.poll()
+            self._send_heartbeat()
         return status
 
     def run(self) -> None:
-        self.opening = self.closing = self.target.status().counters
+        self.start_counters = self.end_counters = self.target.status().counters
         began, cpu_began = clock(), time.process_time()
-        self._advanced = self._progressed = began
+        self._last_poll = self._last_progress = began
         {"decode": self._decode, "closed": self._closed_loop}.get(self.task.cell.mode, self._replay)()
         self.client_cpu_share = (time.process_time() - cpu_began) / (clock() - began)
 
     def _decode(self) -> None:
         self._send(len(self.flights))
         while not self.finished and not self._warm():
-            self._advance()
+            self._poll()
         timed = not self.finished
         if timed:
-            self.opening = self._status().counters
+            self.start_counters = self._status().counters
         while not self.finished:
-            self._advance()
-        self.closing = self._status().counters
+            self._poll()
+        self.end_counters = self._status().counters
 
         first_finish = min(flight.times[-1] for flight in self.flights if flight.finished and flight.times)
         decoding = [time for flight in self.flights for time in flight.times[1:2] if time <= first_finish]
@@ -77,7 +77,7 @@ class Load:
         if not timed or self.end <= self.start:
             raise Void("short-window", "a request finished before a step could be timed; raise --max-tokens")
         while self.task.to_the_end and self.finished < self.sent:
-            self._advance()
+            self._poll()
 
     def _closed_loop(self) -> None:
         """The window opens and closes at the same point of a round, so it holds whole rounds."""
@@ -86,15 +86,15 @@ class Load:
 
         def replace_finished() -> None:
             self._send(min(batch + self.finished, len(self.flights)))
-            self._advance()
+            self._poll()
 
         replace_finished()
         while not self._warm():
             replace_finished()
-        self.opening = self._status().counters
+        self.start_counters = self._status().counters
         while not _all_decoding(timed):
             replace_finished()
-        self.closing = self._status().counters
+        self.end_counters = self._status().counters
         self.start, self.end = (max(f.times[FIRST_DECODED] for f in part) for part in (timed[:batch], timed))
         if self.end <= self.start:
             raise Void("offered-load", "one of the first requests waited while all the others were served")
@@ -109,8 +109,8 @@ class Load:
             for index in range(first, self.sent):
                 # Waiting for a step to end is part of a request's latency.
                 self.flights[index].sent = self.start + due[index]
-            self._advance()
-        self.closing = self._status().counters
+            self._poll()
+        self.end_counters = self._status().counters
         self.end = max(flight.times[-1] for flight in self.flights)
 
     def _warm(self) -> bool:
@@ -132,37 +132,37 @@ class Load:
             self.sent = up_to
             self.target.submit(flights)
 
-    def _advance(self) -> None:
+    def _poll(self) -> None:
         busy = self.finished < self.sent
-        finished = self.target.advance()
+        finished = self.target.poll()
         now = clock()
         if busy and self.target.in_process:
             self.step_ends.append(now)
-            self.step_seconds.append(now - self._advanced)
-        self._advanced = now
+            self.step_seconds.append(now - self._last_poll)
+        self._last_poll = now
         self.finished += len(finished)
         for flight in finished:
             if flight.error or len(flight.tokens) != flight.request.max_tokens:
                 short = f"it ended after {len(flight.tokens)} of {flight.request.max_tokens} tokens"
                 raise Void("request", f"a request failed: {flight.error or short}")
-        if self.target.in_process or now - self._polled > HTTP_STATUS_SECONDS:
+        if self.target.in_process or now - self._last_status > HTTP_STATUS_SECONDS:
             steps = self._status().counters.steps
             if finished or not busy or steps != self._steps_seen:
-                self._steps_seen, self._progressed = steps, now
-            elif now - self._progressed > self.task.patience:
+                self._steps_seen, self._last_progress = steps, now
+            elif now - self._last_progress > self.task.patience:
                 raise Void("stall", f"requests are open, and no step has run for {self.task.patience:g} s")
-        self._beat()
+        self._send_heartbeat()
 
     def _status(self) -> Status:
         status = self.target.status()
-        self._polled = clock()
+        self._last_status = clock()
         self.peak_pages = max(self.peak_pages, status.cache.pages_used)
         return status
 
-    def _beat(self) -> None:
-        if clock() - self._beaten > HEARTBEAT_SECONDS:
+    def _send_heartbeat(self) -> None:
+        if clock() - self._last_heartbeat > HEARTBEAT_SECONDS:
             self.heartbeat()
-            self._beaten = clock()
+            self._last_heartbeat = clock()
 
 
 def _all_decoding(flights: list[Flight]) -> bool:

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from arc.bench.cells import Task
 from arc.bench.driver import guards
-from arc.bench.driver.load import Load
+from arc.bench.driver.load import LoadGenerator
 from arc.bench.driver.target import Target
 from arc.bench.record import Percentiles, Result
 from arc.config.options import DTYPE_BYTES
@@ -17,13 +17,13 @@ from arc.engine.telemetry import difference, summarise
 from arc.types.status import Counters, Status
 
 
-def blank(task: Task) -> Result:
+def empty_result(task: Task) -> Result:
     return Result(arm=task.arm, **structs.asdict(task.cell))
 
 
 def measure(target: Target, task: Task, heartbeat: Callable[[], None] = lambda: None) -> Result:
-    load = Load(target, task, heartbeat)
-    result = blank(task)
+    load = LoadGenerator(target, task, heartbeat)
+    result = empty_result(task)
     try:
         before = load.drain()
         try:
@@ -32,7 +32,7 @@ def measure(target: Target, task: Task, heartbeat: Callable[[], None] = lambda: 
             target.cancel_all()
             result = _with_evidence(result, load, before)
         after = load.drain()
-        window = difference(load.closing, load.opening)
+        window = difference(load.end_counters, load.start_counters)
         guards.check_accounts(
             difference(after.counters, before.counters),
             prompt_tokens_sent=sum(len(flight.request.prompt) for flight in load.flights[: load.sent]),
@@ -45,10 +45,10 @@ def measure(target: Target, task: Task, heartbeat: Callable[[], None] = lambda: 
     return _with_figures(result, load, after, window)
 
 
-def _with_evidence(result: Result, load: Load, status: Status) -> Result:
+def _with_evidence(result: Result, load: LoadGenerator, status: Status) -> Result:
     # A cell that ended early has no closing reading, and so no window.
-    closed = load.closing.steps >= load.opening.steps
-    window = difference(load.closing, load.opening) if closed else Counters()
+    closed = load.end_counters.steps >= load.start_counters.steps
+    window = difference(load.end_counters, load.start_counters) if closed else Counters()
     return structs.replace(
         result,
         **structs.asdict(summarise(window)),
@@ -58,7 +58,7 @@ def _with_evidence(result: Result, load: Load, status: Status) -> Result:
     )
 
 
-def _with_figures(result: Result, load: Load, status: Status, window: Counters) -> Result:
+def _with_figures(result: Result, load: LoadGenerator, status: Status, window: Counters) -> Result:
     flights = [flight for flight in load.flights if flight.tokens]
     seconds = load.end - load.start
     times = [np.array(flight.times) for flight in flights]
@@ -97,7 +97,7 @@ def _with_figures(result: Result, load: Load, status: Status, window: Counters) 
     )
 
 
-def _median_step_ms(result: Result, load: Load, gaps: np.ndarray, tokens: int) -> float | None:
+def _median_step_ms(result: Result, load: LoadGenerator, gaps: np.ndarray, tokens: int) -> float | None:
     if load.target.in_process:
         # A step is stamped just after its tokens, so its middle tells which side of an edge it is on.
         seconds = np.array(load.step_seconds)

@@ -14,7 +14,7 @@ RESOLUTION = 0.1  # a smaller effect may be drift, or the doing of the cell befo
 STUDENT_T = {1: 12.71, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 15: 2.131}
 
 
-def is_small(ratio: float) -> bool:
+def is_unresolved(ratio: float) -> bool:
     """The same for a ratio and its inverse, so that it does not matter which arm is the control."""
     return max(ratio, 1 / ratio) < 1 + RESOLUTION
 
@@ -64,6 +64,6 @@ def against_control(results: list[Result], arms: dict[str, ArmRecord], control: 
             return structs.replace(
                 result, ratio=ratio, interval=interval(result.repeats_tok_s, base.repeats_tok_s)
             )
-        return structs.replace(result, ratio=ratio, unresolved=is_small(ratio))
+        return structs.replace(result, ratio=ratio, unresolved=is_unresolved(ratio))
 
     return [compared(result) for result in results]

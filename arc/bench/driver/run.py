@@ -12,7 +12,7 @@ from arc.bench import flip, hardware
 from arc.bench.arms import Arm
 from arc.bench.cells import Cell
 from arc.bench.driver.guards import Void
-from arc.bench.driver.measure import blank
+from arc.bench.driver.measure import empty_result
 from arc.bench.driver.ratios import against_control, merge_repeats
 from arc.bench.driver.sessions import Session, open_session
 from arc.bench.driver.watch import GpuWatch, watch_gpu
@@ -111,7 +111,7 @@ class Run:
     def _measure(self, arm: Arm, cell: Cell, repeat: int) -> Result:
         task = self.plan.task(arm, cell, repeat)
         if arm.name in self.broken:
-            return self.broken[arm.name].applied_to(blank(task))
+            return self.broken[arm.name].applied_to(empty_result(task))
         try:
             session = self.sessions.get(arm.name) or self._start(arm)
             task = self.plan.task(arm, cell := cell.sized_for(self.arms[arm.name].cache), repeat)
@@ -122,7 +122,7 @@ class Run:
             if arm.name not in self.proven:
                 self.broken[arm.name] = void
             self._close(arm.name)
-            result = void.applied_to(blank(task))
+            result = void.applied_to(empty_result(task))
         if result.passed:
             self.proven.add(arm.name)
             rates = {"tok_s": result.tok_s, "ms_per_step": result.ms_per_step}

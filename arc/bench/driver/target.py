@@ -37,13 +37,13 @@ class Flight:
 
 class Target(Protocol):
     vocab_size: int
-    in_process: bool  # if so, each `advance` of a busy engine is exactly one step
+    in_process: bool  # if so, each `poll` of a busy engine is exactly one step
 
     def status(self) -> Status: ...
 
     def submit(self, flights: list[Flight]) -> None: ...
 
-    def advance(self) -> list[Flight]:
+    def poll(self) -> list[Flight]:
         """Lets a moment's tokens arrive, and returns the flights that have finished since the last call."""
 
     def cancel_all(self) -> None: ...
@@ -68,7 +68,7 @@ class EngineTarget:
                 raise Void("request", f"the engine refused a request: {error}") from None
             self.open[flight.request.id] = flight
 
-    def advance(self) -> list[Flight]:
+    def poll(self) -> list[Flight]:
         if self.engine.idle:
             time.sleep(0.0005)
             return []

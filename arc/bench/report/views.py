@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from arc.bench.driver.ratios import is_small
+from arc.bench.driver.ratios import is_unresolved
 from arc.bench.record import Percentiles, Record, Result
 
 TRACE_TTFT_LIMIT_MS, TRACE_ITL_LIMIT_MS = 2000, 100
@@ -215,7 +215,7 @@ def compare(before: Record, after: Record) -> Table:
         ratio = "-"
         if ours and theirs and ours.tok_s and theirs.tok_s:
             value = theirs.tok_s / ours.tok_s
-            ratio = f"{value:.2f}x{' unresolved' if is_small(value) else ''}"
+            ratio = f"{value:.2f}x{' unresolved' if is_unresolved(value) else ''}"
         figures = [show(side) if side else "-" for side in (ours, theirs) for _, show in RATES]
         rows.append([either.label, either.arm, *figures, ratio])
     notes = [

@@ -168,12 +168,12 @@ def _plan(options: EngineOptions, values: dict[str, Any], sources: dict[str, Any
         modes=(values["mode"],),
         regimes=regimes,
         batches=cells.parse_counts(values["batch"], "--batch"),
-        prompts=cells.parse_counts(values["prompt_tokens"], "--prompt-tokens"),
-        news=cells.parse_counts(values["max_tokens"], "--max-tokens"),
+        prompt_tokens=cells.parse_counts(values["prompt_tokens"], "--prompt-tokens"),
+        max_tokens=cells.parse_counts(values["max_tokens"], "--max-tokens"),
     )
 
-    def spelled(texts: Iterable[str]) -> list[cells.Cell]:
-        return [cell for text in texts for cell in grid.spelled(text)]
+    def parse_cells(texts: Iterable[str]) -> list[cells.Cell]:
+        return [cell for text in texts for cell in grid.parse(text)]
 
     if name := values["flip"]:
         if clash := typed & FLIP_DECIDES:
@@ -186,13 +186,13 @@ def _plan(options: EngineOptions, values: dict[str, Any], sources: dict[str, Any
     arms = [parse_arm(text, base) for text in values["arm"]] or [base]
 
     trace = read_trace(values["trace"], values["trace_rows"]) if values["trace"] else []
-    shared = spelled(values["cell"]) + (cells.trace_cells(trace, values["speed"]) if trace else [])
+    shared = parse_cells(values["cell"]) + (cells.trace_cells(trace, values["speed"]) if trace else [])
     if given & {"batch", "regime"} or not (shared or isolate):
         shared = grid.cells() + shared
     return plan.Plan(
         arms=arms,
-        ladder={arm.name: list(dict.fromkeys(spelled(arm.cells) or shared)) for arm in arms},
-        isolate=spelled(isolate),
+        ladder={arm.name: list(dict.fromkeys(parse_cells(arm.cells) or shared)) for arm in arms},
+        isolate=parse_cells(isolate),
         isolate_unresolved=UNRESOLVED in values["isolate"],
         trace=trace,
         flip=name,
