@@ -1,6 +1,6 @@
 """Users' files: read however their editor saved them, and rewritten without risk to what they hold."""
 
-import codecs
+import json
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -18,15 +18,12 @@ def read_text(path: Path, keep_bad_bytes: bool = False) -> str:
 
 
 def decode_text(data: bytes, name: str, keep_bad_bytes: bool = False) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, as PowerShell writes. Every line ends in a newline alone.
+    """Decodes UTF-8 or UTF-16, with or without a byte-order mark, and ends each line in a newline alone.
 
     With `keep_bad_bytes`, bytes that are not UTF-8 become lone surrogates, to be refused line by line.
     """
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode(
-            "utf-16" if utf16 else "utf-8-sig", "surrogateescape" if keep_bad_bytes else "strict"
-        )
+        text = data.decode(json.detect_encoding(data), "surrogateescape" if keep_bad_bytes else "strict")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
@@ -34,13 +31,14 @@ def decode_text(data: bytes, name: str, keep_bad_bytes: bool = False) -> str:
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """The lines that are not blank. `str.splitlines` would also split at U+2028 inside a JSON string."""
+    """Numbers the lines that are not blank. `splitlines` would also split at U+2028 in a JSON string."""
     # Files that were joined with `cat` have byte-order marks in the middle.
     lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
     return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
 def replace_file(path: Path, content: bytes) -> None:
+    """Writes a file atomically, or a pipe or a device directly."""
     if not is_special(path):
         with replacing(path) as draft:
             draft.write_bytes(content)
@@ -53,7 +51,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Where to write a file or a folder that then takes the place of `path`.
+    """Yields a draft path for a file or a folder, which then takes the place of `path`.
 
     All or nothing, so that an interruption or a full disk leaves what was there.
     """
@@ -65,7 +63,10 @@ def replacing(path: Path) -> Iterator[Path]:
         raise ArcError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         with suppress(OSError):
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+            if draft.is_dir():
+                shutil.rmtree(draft)
+            else:
+                draft.unlink()
 
 
 def draft_prefix(path: Path) -> str:
@@ -73,5 +74,5 @@ def draft_prefix(path: Path) -> str:
 
 
 def is_special(path: Path) -> bool:
-    """A pipe or a device such as /dev/null, which can be written to but must never be replaced."""
+    """Whether this is a pipe or a device such as /dev/null, which may be written to but never replaced."""
     return path.exists() and not (path.is_file() or path.is_dir())

@@ -33,13 +33,9 @@ class Checkpoint:
 
     @classmethod
     def open_local(cls, model_id: str) -> "Checkpoint | None":
-        """Never uses the network: None for a hub model whose config is not cached."""
-        folder = _as_folder(model_id)
-        if folder is None:
-            folder = hub.cached_snapshot(model_id)
-            if folder is None or not (folder / "config.json").is_file():
-                return None
-        return cls._read(model_id, folder, None)
+        """Like `open`, without the network: None for a hub model whose config is not cached."""
+        folder = _as_folder(model_id) or hub.cached_snapshot(model_id)
+        return cls._read(model_id, folder, None) if folder else None
 
     @classmethod
     def _read(cls, model_id: str, folder: Path, commit: str | None) -> "Checkpoint":
@@ -52,11 +48,14 @@ class Checkpoint:
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
-        """Both configs count: chat models often name their end-of-turn token in only one."""
+        """The end tokens of both configs: chat models often name their end-of-turn token in only one."""
         ids: list[int] = []
         for config in (self.generation_config, self.config, self.config.get("text_config") or {}):
             value = config.get("eos_token_id")
-            ids += [value] if isinstance(value, int) else value or []
+            if isinstance(value, int):
+                ids.append(value)
+            elif value:
+                ids += value
         return tuple(dict.fromkeys(ids))
 
     def file(self, name: str) -> Path | None:
@@ -76,7 +75,7 @@ class Checkpoint:
         names = _shard_names(index) if index else [SINGLE_FILE]
         with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             # Ctrl-C reaches only the main thread, so a lone file is fetched there.
-            paths = list((pool.map if len(names) > 1 else map)(self._fetch, names))
+            paths = list(pool.map(self._fetch, names)) if len(names) > 1 else [self._fetch(names[0])]
         if None not in paths:
             return [path for path in paths if path]
         if index:
@@ -103,7 +102,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _as_folder(model_id: str) -> Path | None:
-    """None if `model_id` may be a hub name."""
+    """The folder that `model_id` names, or None if it may be a hub name."""
     if not model_id.strip():
         raise ArcError("the model's name is empty")
     path = Path(model_id).expanduser()

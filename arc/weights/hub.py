@@ -15,12 +15,6 @@ class HubUnreachable(ArcError):
     """A file is not in the cache, and the hub could not be asked for it."""
 
 
-def _repository(model_id: str) -> Path:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    return Path(HF_HUB_CACHE, "--".join(["models", *model_id.split("/")]))
-
-
 def cache_space() -> tuple[Path, int]:
     """The cache's folder, which may not exist yet, and the bytes that are free there."""
     from huggingface_hub.constants import HF_HUB_CACHE
@@ -30,25 +24,34 @@ def cache_space() -> tuple[Path, int]:
 
 
 def cached_bytes(model_id: str) -> int:
-    """Unfinished downloads count, and a link counts as its target does, but only once."""
-    sizes = {}
-    for path in _repository(model_id).rglob("*"):
+    """How much of the model is in the cache, unfinished downloads included."""
+    from huggingface_hub import constants, file_download
+
+    name = file_download.repo_folder_name(repo_id=model_id, repo_type="model")
+    sizes = {}  # by target, so that a link adds nothing
+    for path in Path(constants.HF_HUB_CACHE, name).rglob("*"):
         with suppress(OSError):  # a broken link, or a download that has just been renamed
             sizes[path.resolve()] = path.stat().st_size
     return sum(sizes.values())
 
 
 def cached_snapshot(model_id: str) -> Path | None:
-    """The cache's folder for the model's main branch, found without the hub's slow-loading client."""
-    repository = _repository(model_id)
+    """The cache's folder for the model's main branch, if its config.json is there.
+
+    The hub's own `try_to_load_from_cache` imports its HTTP client, which `arc flags` is too quick for.
+    """
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "--".join(["models", *model_id.split("/")]))
     try:
-        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        snapshot = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:
         return None
+    return snapshot if (snapshot / "config.json").is_file() else None
 
 
 def fetch(model_id: str, name: str, commit: str | None = None) -> Path | None:
-    """One file, downloaded unless it is cached; None if the model has no such file."""
+    """Downloads one file unless it is cached, and returns its path; None if the model has no such file."""
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache, utils
 
     if not sys.stderr.isatty():
@@ -98,8 +101,10 @@ def _is_reachable(model_id: str, name: str, commit: str | None) -> bool:
     """Whether the hub can be reached. Left to itself, its client retries aloud for half a minute a file."""
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
+    if constants.HF_HUB_OFFLINE:
+        return False
     url = hf_hub_url(model_id, name, revision=commit)
-    for pause in () if constants.HF_HUB_OFFLINE else (0, 1):
+    for pause in (0, 1):
         time.sleep(pause)
         with suppress(Exception):  # those of whichever HTTP library the client is built on
             with suppress(errors.HfHubHTTPError):  # a refusal is an answer

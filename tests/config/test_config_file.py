@@ -30,6 +30,7 @@ def given(result):
         SAMPLE,
         "\ufeff\r\n" + SAMPLE.replace("\n", "\r\n"),
         SAMPLE.encode("utf-16"),
+        SAMPLE.encode("utf-16-le"),
         SAMPLE.replace("-", "_"),
         SAMPLE.replace("true", '"True"').replace("false", '"off"').replace("= 4", '= "4"'),
         SAMPLE.replace("ARC_OVERLAP = false", "overlap = 0"),
