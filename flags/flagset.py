@@ -22,7 +22,7 @@ class FlagSet:
     def read(
         cls, flags: Iterable[Flag[Any]], environ: Mapping[str, str], file: Mapping[str, str] | None = None
     ) -> "FlagSet":
-        """The environment beats the file. A bad value is an error even where it is overridden."""
+        """Reads each flag from the environment, or else the file. A bad value in either is an error."""
         known = {flag.name: flag for flag in flags}
         file = file or {}
         for name in file:
@@ -49,14 +49,16 @@ class FlagSet:
 
 
 def _read(flag: Flag[Any], environ: Mapping[str, str], file: Mapping[str, str]) -> FlagState:
-    declared = (flag.name, flag.type, flag.default)
+    unset = FlagState(flag.name, flag.type, flag.default, None, flag.default, "default", "the default")
     from_file = flag.parse(file.get(flag.name, ""))
     if (value := flag.parse(environ.get(flag.name, ""))) is not None:
         beaten = "" if from_file in (None, value) else ", which beats the config file"
-        return FlagState(*declared, value, value, "environment", f"set in the environment{beaten}")
+        reason = f"set in the environment{beaten}"
+        return replace(unset, requested=value, effective=value, source="environment", reason=reason)
     if from_file is not None:
-        return FlagState(*declared, from_file, from_file, "file", "set in the config file")
-    return FlagState(*declared, None, flag.default, "default", "the default")
+        reason = "set in the config file"
+        return replace(unset, requested=from_file, effective=from_file, source="file", reason=reason)
+    return unset
 
 
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

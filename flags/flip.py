@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Flip:
-    """`arc bench --flip NAME` runs it: the flag off against the flag on, in one isolated cell.
+    """An experiment of the flag off against the flag on, in one isolated cell: `arc bench --flip NAME`.
 
     It passes if the flag is faster over the whole of the measured interval, with identical tokens.
     A tie is a valid result, and leaves the default off.
@@ -16,10 +16,7 @@ class Flip:
 
     def arms(self, flag_name: str) -> tuple[str, str]:
         """The control and the treatment, as `arc bench --arm` takes them."""
-        return (
-            f"off: {flag_name}=0 {self.both_arms}".strip(),
-            f"on: {flag_name}=1 {self.both_arms}".strip(),
-        )
+        return f"off: {flag_name}=0 {self.both_arms}".strip(), f"on: {flag_name}=1 {self.both_arms}".strip()
 
     def describe(self, flag_name: str, default: bool) -> str:
         control, treatment = self.arms(flag_name)

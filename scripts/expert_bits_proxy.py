@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from arc.bench.hardware import cpu_name
 from arc.eval.corpus import Corpus
 from arc.eval.divergence import compare
 from arc.kernels.gemm.rotate_inputs import rotate_inputs_reference
@@ -29,6 +28,7 @@ from arc.kernels.gemm.weight_layout import (
 )
 from arc.quant.method import MXFP4_RUN
 from arc.quant.rotated import requantise
+from arc.system.cpu import cpu_name
 from arc.system.revision import revision
 from arc.types.packing import BLOCK, ROTATED, bytes_each
 

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -15,7 +15,9 @@ from arc.types.errors import RequestError, UsageError
 from arc.types.request import Limits, Request, Sampling
 from flags import suggestion
 
+S = TypeVar("S", bound=Struct)
 Transport = Literal["in-process", "http", "http-clients"]
+FILTERS = ("top_k", "top_p", "min_p")
 
 
 class Client(Struct, frozen=True, kw_only=True):
@@ -43,15 +45,16 @@ class Arm(Struct, frozen=True, kw_only=True):
 
     @property
     def sampling(self) -> Sampling:
-        fields = structs.asdict(self.client)
-        filters = {name: fields[name] for name in ("top_k", "top_p", "min_p") if fields[name] is not None}
-        temperature = float(bool(filters)) if self.client.temperature is None else self.client.temperature
+        filters = {name: value for name in FILTERS if (value := getattr(self.client, name)) is not None}
+        temperature = self.client.temperature
+        if temperature is None:
+            temperature = 1.0 if filters else 0.0
         # Greedy decoding ignores the filters, and must not pass for another path by naming one.
         return Sampling(temperature=temperature, **filters) if temperature else Sampling()
 
     @property
     def environ(self) -> dict[str, str]:
-        """The arm's flags beat the environment, which beats the config file."""
+        """The environment of its engine. The arm's flags beat ours, which beats the config file."""
         from_file = {name: text for name, text in self.options.file_flags.items() if not os.getenv(name)}
         return {**os.environ, **from_file, **self.flags}
 
@@ -59,6 +62,7 @@ class Arm(Struct, frozen=True, kw_only=True):
         return (self.options, self.client, self.flags) == (other.options, other.client, other.flags)
 
     def check(self) -> None:
+        """Refuses settings that contradict each other."""
         try:
             probe = Request(id="", prompt=[0], max_tokens=1, sampling=self.sampling)
             Limits(vocab_size=1, max_seq_len=2, eos_token_ids=()).check(probe)
@@ -91,21 +95,20 @@ def parse_arm(text: str, base: Arm) -> Arm:
         flags, values, cells = _read_words(shlex.split(declared))
         if values.keys() & set(CACHE_SIZES):
             values = dict.fromkeys(CACHE_SIZES) | values
-        options, client = (
-            msgspec.convert(structs.asdict(shared) | _values_of(shared, values), type(shared), strict=False)
-            for shared in (base.options, base.client)
-        )
+        options, client = _updated(base.options, values), _updated(base.client, values)
     except ValueError as error:  # msgspec's errors are among them
         raise UsageError(f"arm {name}: {error}") from None
-    assert isinstance(options, EngineOptions) and isinstance(client, Client)
     return Arm(name=name, declared=declared, options=options, client=client, flags=flags, cells=cells)
 
 
-def _values_of(struct: Struct, values: dict[str, Any]) -> dict[str, Any]:
-    return {field: value for field, value in values.items() if field in struct.__struct_fields__}
+def _updated(struct: S, values: dict[str, Any]) -> S:
+    """A copy with those of `values` that are its fields, converted from text."""
+    fields = {field: values.get(field, value) for field, value in structs.asdict(struct).items()}
+    return msgspec.convert(fields, type(struct), strict=False)
 
 
 def _read_words(words: list[str]) -> tuple[dict[str, str], dict[str, Any], tuple[str, ...]]:
+    """Sorts an arm's words into flags, option values by field, and cells."""
     known_flags = {flag.name: flag for flag in all_flags()}
     fields = {
         option_name(field.name): field

@@ -3,7 +3,7 @@
 import itertools
 import re
 import zlib
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct, structs
@@ -36,7 +36,7 @@ class Cell(Struct, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        """For all but traces, this is also how `--cell` spells it."""
+        """The cell's name in tables. For all but traces, it is also how `--cell` spells it."""
         if self.mode == "trace":
             return f"trace of {self.batch} at {self.speed:g}x"
         mode = "" if self.mode == "decode" else f"{self.mode} "
@@ -44,6 +44,7 @@ class Cell(Struct, frozen=True, kw_only=True):
         return f"{mode}{self.regime} B={self.batch} prompt={prompt} new={self.max_tokens}"
 
     def sized_for(self, cache: CacheStatus) -> "Cell":
+        """Turns `prompt=fill` into the length that fills this cache."""
         if self.prompt_tokens != FILL:
             return self
         # Of each sequence's share, one page is left for its sinks, and at least one for it to grow into.
@@ -53,50 +54,46 @@ class Cell(Struct, frozen=True, kw_only=True):
 
 
 class Grid(Struct, frozen=True, kw_only=True):
-    """Lists of values, whose cross product is a list of cells."""
+    """Values for each field of `Cell`, whose cross product is a list of cells. The last varies fastest."""
 
-    modes: tuple[str, ...]
-    regimes: tuple[str, ...]
-    batches: tuple[int, ...]
+    mode: tuple[str, ...]
     prompt_tokens: tuple[int, ...]
     max_tokens: tuple[int, ...]
+    regime: tuple[str, ...]
+    batch: tuple[int, ...]
 
     def cells(self) -> list[Cell]:
-        if min(self.max_tokens) < MIN_DECODE_TOKENS and set(self.modes) != {"job"}:
+        if min(self.max_tokens) < MIN_DECODE_TOKENS and set(self.mode) != {"job"}:
             raise UsageError(f"a cell needs at least {MIN_DECODE_TOKENS} new tokens, to have a step to time")
-        if FILL in self.prompt_tokens and set(self.regimes) != {"uniform"}:
+        if FILL in self.prompt_tokens and set(self.regime) != {"uniform"}:
             raise UsageError("prompt=fill needs the uniform regime")
-        product = itertools.product(
-            self.modes, self.prompt_tokens, self.max_tokens, self.regimes, self.batches
-        )
-        return [
-            Cell(mode=cast(Mode, mode), regime=regime, batch=batch, prompt_tokens=prompt, max_tokens=new)
-            for mode, prompt, new, regime, batch in product
-        ]
+        axes = structs.asdict(self)
+        return [Cell(**dict(zip(axes, point, strict=True))) for point in itertools.product(*axes.values())]
 
     def parse(self, text: str) -> list[Cell]:
         """The cells of a `--cell` value. Its mode and lengths default to this grid's."""
-        counts = {"b": "batches", "prompt": "prompt_tokens", "new": "max_tokens"}
+        counts = {"b": "batch", "prompt": "prompt_tokens", "new": "max_tokens"}
         given: dict[str, tuple[str | int, ...]] = {}
         for word in text.lower().split():
             key, _, value = word.partition("=")
-            names = tuple(word.split(","))
-            values: tuple[str | int, ...]
+            values: tuple[str | int, ...] = tuple(word.split(","))
             if word == "prompt=fill":
                 field, values = "prompt_tokens", (FILL,)
             elif key in counts:
                 field, values = counts[key], parse_counts(value, f"{key}=")
-            elif set(names) <= set(REGIMES) or set(names) <= set(MODES):
-                field, values = "regimes" if names[0] in REGIMES else "modes", names
+            elif set(values) <= set(REGIMES):
+                field = "regime"
+            elif set(values) <= set(MODES):
+                field = "mode"
             else:
                 raise UsageError(
                     f"the cell {text!r} has {word!r}; a cell is spelled like "
                     f"'spread B=32 prompt=8192 new=64', and may name a mode ({', '.join(MODES)})"
                 )
             given[field] = given.get(field, ()) + values
-        if "batches" not in given:
+        if "batch" not in given:
             raise UsageError(f"the cell {text!r} names no batch size, such as B=32")
-        return structs.replace(self, **{"regimes": ("uniform",), **given}).cells()
+        return structs.replace(self, **{"regime": ("uniform",), **given}).cells()
 
 
 def parse_counts(text: str, option: str) -> tuple[int, ...]:

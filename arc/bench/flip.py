@@ -14,7 +14,7 @@ def flip_of(name: str) -> Flip:
 
 
 def outcome(flag: str, results: list[Result]) -> FlipOutcome:
-    """`results` are the cells of a finished flip run: the control's, then the treatment's."""
+    """Judges a finished flip run, whose `results` are the control's and then the treatment's."""
 
     def failed(reason: str) -> FlipOutcome:
         return FlipOutcome(flag=flag, passed=False, reason=reason)
@@ -24,7 +24,8 @@ def outcome(flag: str, results: list[Result]) -> FlipOutcome:
     control, treatment = results
     if control.tokens_digest is None or control.tokens_digest != treatment.tokens_digest:
         return failed("the two arms' tokens were not shown to be identical")
-    span = f"{interval[0]:.3f}x to {interval[1]:.3f}x"
-    if interval[0] <= 1:
-        return failed(f"{'slower' if interval[1] < 1 else 'a tie'}, at {span}")
+    low, high = interval
+    span = f"{low:.3f}x to {high:.3f}x"
+    if low <= 1:
+        return failed(f"{'slower' if high < 1 else 'a tie'}, at {span}")
     return FlipOutcome(flag=flag, passed=True, reason=f"faster, at {span}, with identical tokens")

@@ -1,10 +1,6 @@
-"""What a record says of the machine."""
+"""The memory bandwidth that bounds a GPU's decode step."""
 
-import os
-import platform
-import re
 from contextlib import suppress
-from pathlib import Path
 
 from arc.bench.record import Bandwidth
 from arc.system.gpu import Gpu, NoGpu, nvml
@@ -23,11 +19,3 @@ def bandwidth_limit(device_name: str, gpu: Gpu | None) -> Bandwidth | None:
         if peak := 2 * hertz * library.nvmlDeviceGetMemoryBusWidth(device) / 8:
             return Bandwidth(peak, "arithmetic: twice the memory clock, times the bus width")
     return None
-
-
-def cpu_name() -> str:
-    name = platform.machine()
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            name = match[1]
-    return f"{name}, {os.cpu_count()} cores"

@@ -11,26 +11,22 @@ from arc.config.resolve import EngineConfig, resolve
 from arc.system.gpu import Gpu
 from arc.types.errors import UsageError
 
-DEFAULT_WARMUP_SECONDS = 300.0
-DEFAULT_PATIENCE_SECONDS = 120.0
-DEFAULT_REPEATS = 4
-
 
 @dataclass(kw_only=True)
 class Plan:
     arms: list[Arm]  # the first is the control
-    ladder: dict[str, list[Cell]] = field(default_factory=dict)  # by arm
-    isolate: list[Cell] = field(default_factory=list)
-    isolate_unresolved: bool = False
-    repeats: int = DEFAULT_REPEATS
-    side_by_side: bool = False
-    trace: list[Arrival] = field(default_factory=list)
-    warmup: float = DEFAULT_WARMUP_SECONDS
-    patience: float = DEFAULT_PATIENCE_SECONDS
-    flip: str | None = None  # the flag whose experiment this is
-    gpu_check: bool = True
-    api_key: str | None = None
-    command: str = ""
+    ladder: dict[str, list[Cell]]  # by arm
+    isolate: list[Cell]
+    isolate_unresolved: bool
+    repeats: int
+    side_by_side: bool
+    trace: list[Arrival]
+    warmup: float
+    patience: float
+    flip: str | None  # the flag whose experiment this is
+    gpu_check: bool
+    api_key: str | None
+    command: str
     configs: dict[str, EngineConfig] = field(default_factory=dict)  # by arm; one with --url has none
 
     @property
@@ -73,9 +69,8 @@ class Plan:
         largest = max((cell.batch for cell in cells if cell.mode in ("decode", "closed")), default=0)
         if arm.options.max_seqs is None and largest > config.max_seqs:
             structlog.get_logger().info("--max-seqs is raised to the largest batch", arm=arm.name, to=largest)
-            return self._resolved(
-                structs.replace(arm, options=structs.replace(arm.options, max_seqs=largest))
-            )
+            options = structs.replace(arm.options, max_seqs=largest)
+            return self._resolved(structs.replace(arm, options=options))
         for cell in self.cells_of(arm):
             longest = max(each.prompt_tokens + each.max_tokens for each in arrivals(cell, self.trace))
             if longest > config.max_seq_len:

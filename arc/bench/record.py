@@ -130,7 +130,7 @@ def encode(record: Record) -> bytes:
 
 
 def save(record: Record, path: Path) -> None:
-    """A kill at any moment leaves either the previous record or this one."""
+    """Writes the record atomically: a kill at any moment leaves either the previous one or this."""
     replace_file(path, encode(record))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from arc.cli import COMMANDS, load_command
+from arc.cli.output import FILE
 from arc.config.options import EngineOptions
 from arc.plugins.discovery import all_flags
 from arc.system.textfile import read_text
@@ -42,7 +43,8 @@ class ConfigFile:
         if not isinstance(table, dict):
             raise self._error("flags", "flags must be a table: put [flags] on a line, and the flags under it")
         values: dict[str, str] = {}
-        for key, value in [*table.items(), *(item for item in self.content.items() if _is_flag(item[0]))]:
+        at_the_top = [(key, value) for key, value in self.content.items() if _is_flag(key)]
+        for key, value in [*table.items(), *at_the_top]:
             name = flag_name(key)
             if name not in known:
                 hint = suggestion(name, known, cutoff=0.75) or "; options go above the first table"
@@ -72,6 +74,7 @@ class ConfigFile:
         return self._convert(top, ctx.command, ctx) | specific.get(ctx.command.name or "", {})
 
     def _leave_to_others(self, key: str, ctx: click.Context) -> None:
+        """Says which other command has this option, or raises if none does."""
         known: set[str] = set()
         for name in COMMANDS:
             known |= _options(load_command(name)).keys()
@@ -106,8 +109,10 @@ class ConfigFile:
 
     def _error(self, key: str, message: str) -> UsageError:
         found = re.search(rf"""^[ \t]*\[?["']?{re.escape(key)}["']?[ \t]*[=\].]""", self.text, re.MULTILINE)
-        line = self.text.count("\n", 0, found.start()) + 1 if found else None
-        return UsageError(f"{self.path}{f', line {line}' if line else ''}: {message}")
+        if not found:
+            return UsageError(f"{self.path}: {message}")
+        line = self.text.count("\n", 0, found.start()) + 1
+        return UsageError(f"{self.path}, line {line}: {message}")
 
 
 def _is_flag(key: str) -> bool:
@@ -143,7 +148,7 @@ def _load(ctx: click.Context, param: click.Parameter, path: Path | None) -> None
 
 config_option = click.option(
     "--config",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=FILE,
     is_eager=True,
     expose_value=False,
     callback=_load,

@@ -1,14 +1,24 @@
 """The options that every command with an engine shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import click
 from click.core import ParameterSource
 
 from arc.cli.config_file import FILE_FLAGS, config_option
-from arc.config.options import CACHE_SIZES, CHOICES, DEFAULT_MODEL, EngineOptions
+from arc.config.options import CACHE_SIZES, CHOICES, DEFAULT_MODEL, EngineOptions, option_name
+
+
+def _option(field: str, help: str, metavar: str | None = None) -> Any:
+    """The option for a field of `EngineOptions`, which gives it its type and its default."""
+    kind = get_args(get_type_hints(EngineOptions)[field])[0]  # the T of `T | None`, or a literal
+    if field in CHOICES and kind is not int:
+        kind = click.Choice(CHOICES[field])
+    default = getattr(EngineOptions(), field)
+    return click.option(option_name(field), type=kind, default=default, metavar=metavar, help=help)
+
 
 model_option = click.option(
     "-m",
@@ -18,12 +28,7 @@ model_option = click.option(
     metavar="MODEL",
     help="A hub name or a folder.",
 )
-device_option = click.option(
-    "--device",
-    type=click.Choice(CHOICES["device"]),
-    default="auto",
-    help="auto, the default: a GPU if there is one.",
-)
+device_option = _option("device", "auto, the default: a GPU if there is one.")
 ENGINE_OPTIONS = (
     model_option,
     click.option(
@@ -31,110 +36,71 @@ ENGINE_OPTIONS = (
         help="Use random weights, made on the device. Needs only config.json.",
     ),
     device_option,
-    click.option(
-        "--dtype",
-        type=click.Choice(CHOICES["dtype"]),
-        default="auto",
-        help="auto, the default: the checkpoint's type on a GPU, float32 on the CPU.",
+    _option("dtype", "auto, the default: the checkpoint's type on a GPU, float32 on the CPU."),
+    _option("tp", "Split the model over N GPUs. Default 1; under torchrun, the ranks that it started.", "N"),
+    _option(
+        "expert_bits",
+        "Requantise the routed experts while loading, which loses accuracy. Default: as stored.",
+        "3|2",
     ),
-    click.option(
-        "--tp",
-        type=int,
-        metavar="N",
-        help="Split the model over N GPUs. Default 1; under torchrun, the ranks that it started.",
-    ),
-    click.option(
-        "--expert-bits",
-        type=int,
-        metavar="3|2",
-        help="Requantise the routed experts while loading, which loses accuracy. Default: as stored.",
-    ),
-    click.option(
-        "--pa-cache-type",
-        type=click.Choice(CHOICES["pa_cache_type"]),
-        metavar="TYPE",
-        help="Unset means turboquant on a GPU (if the model's heads allow it) and auto on the CPU. The paged "
+    _option(
+        "pa_cache_type",
+        "Unset means turboquant on a GPU (if the model's heads allow it) and auto on the CPU. The paged "
         "cache's format: turboquant (4-bit keys, 3-bit values), turboquant-4 (4, 4), turboquant-3 (3, 3), "
         "turboquant-aggressive (3, 2), f8e4m3, or auto, which is unquantised and not the same as unset. "
         "ARC_TURBOQUANT_KV has no say over it.",
+        "TYPE",
     ),
-    click.option(
-        "--paged-attn",
-        type=click.Choice(CHOICES["paged_attn"]),
-        default="auto",
-        help="auto, the default, is on. off is the eager cache: one reservation per sequence, "
+    _option(
+        "paged_attn",
+        "auto, the default, is on. off is the eager cache: one reservation per sequence, "
         "no prefix cache, and unquantised unless ARC_TURBOQUANT_KV=1.",
     ),
-    click.option(
-        "--pa-context-len", type=int, metavar="TOKENS", help="Size the cache in tokens, over all sequences."
+    _option("pa_context_len", "Size the cache in tokens, over all sequences.", "TOKENS"),
+    _option("pa_memory_mb", "Size the cache in megabytes. On the CPU the default is at most 2048.", "MB"),
+    _option(
+        "pa_memory_fraction",
+        "Size the cache so that this share of the GPU's memory is in use. On a GPU the default is 0.9.",
+        "SHARE",
     ),
-    click.option(
-        "--pa-memory-mb",
-        type=int,
-        metavar="MB",
-        help="Size the cache in megabytes. On the CPU the default is at most 2048.",
+    _option("pa_block_size", "Tokens in a page. Default 64; TurboQuant takes 32 or 64.", "TOKENS"),
+    _option(
+        "max_seqs",
+        "Most sequences in a step. Default 256 on a GPU (fewer if memory is short), 16 on the CPU.",
+        "N",
     ),
-    click.option(
-        "--pa-memory-fraction",
-        type=float,
-        metavar="SHARE",
-        help="Size the cache so that this share of the GPU's memory is in use. On a GPU the default is 0.9.",
+    _option("max_seq_len", "Most tokens in a sequence. Default: the model's own limit.", "TOKENS"),
+    _option(
+        "max_step_tokens", "The token budget of a step. Default 8192 on a GPU, 512 on the CPU.", "TOKENS"
     ),
-    click.option(
-        "--pa-block-size",
-        type=int,
-        metavar="TOKENS",
-        help="Tokens in a page. Default 64; TurboQuant takes 32 or 64.",
-    ),
-    click.option(
-        "--max-seqs",
-        type=int,
-        metavar="N",
-        help="Most sequences in a step. Default 256 on a GPU (fewer if memory is short), 16 on the CPU.",
-    ),
-    click.option(
-        "--max-seq-len",
-        type=int,
-        metavar="TOKENS",
-        help="Most tokens in a sequence. Default: the model's own limit.",
-    ),
-    click.option(
-        "--max-step-tokens",
-        type=int,
-        metavar="TOKENS",
-        help="The token budget of a step. Default 8192 on a GPU, 512 on the CPU.",
-    ),
-    click.option(
-        "--max-mixed-tokens",
-        type=int,
-        metavar="TOKENS",
-        help="Most prompt tokens in a step while other sequences are decoding, and so wait for it. "
+    _option(
+        "max_mixed_tokens",
+        "Most prompt tokens in a step while other sequences are decoding, and so wait for it. "
         "Default 2048, or --max-step-tokens if that is less.",
+        "TOKENS",
     ),
-    click.option(
-        "--prefix-cache-n",
-        type=int,
-        metavar="N",
-        help="0 turns the prefix cache off; otherwise free pages are its only bound.",
-    ),
-    click.option(
-        "--draft",
-        metavar="MODEL|ngram|mtp",
-        help="Speculate, with drafts from a smaller model, from prompt lookup, or from the model's own "
+    _option("prefix_cache_n", "0 turns the prefix cache off; otherwise free pages are its only bound.", "N"),
+    _option(
+        "draft",
+        "Speculate, with drafts from a smaller model, from prompt lookup, or from the model's own "
         "MTP block. Default: no speculation, or mtp if --mtp-depth is given.",
+        "MODEL|ngram|mtp",
     ),
-    click.option(
-        "--mtp-depth",
-        type=int,
-        metavar="N",
-        help="Drafts per step; 0 turns speculation off. Default: from 0 to 3, whichever is fastest for "
+    _option(
+        "mtp_depth",
+        "Drafts per step; 0 turns speculation off. Default: from 0 to 3, whichever is fastest for "
         "the batch and the acceptance seen.",
+        "N",
     ),
-    click.option(
-        "--seed", type=int, metavar="N", help="The seed of requests that bring none, and of dummy weights."
-    ),
+    _option("seed", "The seed of requests that bring none, and of dummy weights.", "N"),
     config_option,
 )
+
+
+def on_command_line(names: Iterable[str]) -> list[str]:
+    """Those of the running command's parameters that were typed, rather than set by a file or a default."""
+    ctx = click.get_current_context()
+    return [name for name in names if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE]
 
 
 def engine_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,14 +109,10 @@ def engine_options(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def with_options(*args: Any, **values: Any) -> Any:
         fields = {field: values.pop(field) for field in EngineOptions.__struct_fields__ if field in values}
-        ctx = click.get_current_context()
         # The three sizes are one setting, in which the command line beats the file too.
-        typed = [
-            size for size in CACHE_SIZES if ctx.get_parameter_source(size) is ParameterSource.COMMANDLINE
-        ]
-        if typed:
+        if typed := on_command_line(CACHE_SIZES):
             fields |= {size: None for size in CACHE_SIZES if size not in typed}
-        options = EngineOptions(**fields, file_flags=ctx.meta.get(FILE_FLAGS, {}))
+        options = EngineOptions(**fields, file_flags=click.get_current_context().meta.get(FILE_FLAGS, {}))
         return function(*args, options=options, **values)
 
     decorated: Callable[..., Any] = with_options

@@ -10,6 +10,8 @@ import msgspec
 from arc.system.textfile import replace_file
 from arc.types.errors import UsageError
 
+FILE = click.Path(dir_okay=False, path_type=Path)
+
 
 def _json(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
@@ -28,7 +30,7 @@ def is_stdout(path: Path | None) -> bool:
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
-    """For use before the work, which may take minutes."""
+    """Refuses an output that cannot be written or would overwrite another file, before the long work."""
     files = [path for path in outputs if path and not is_stdout(path)]
     named = [path.resolve() for path in (*files, *inputs) if path]
     for path in files:

@@ -1,1 +1,4 @@
-"""What a cache type costs in quality, measured on the real engine against the unquantised cache."""
+"""`arc eval`: what a cache type or a weight format costs in quality, measured on the real engine.
+
+`evaluate` runs a task (`text` or `gsm8k`) on an engine for each cache type, and `record` holds the figures.
+"""

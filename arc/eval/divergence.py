@@ -4,32 +4,20 @@ import math
 import os
 import tempfile
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from msgspec import Struct
 from torch import Tensor
 
-from arc.eval.estimate import Estimate
-from arc.eval.forcing import Progress, teacher_force
+from arc.engine.engine import Engine
+from arc.eval.forcing import Progress, Trial, teacher_force
+from arc.eval.record import Divergence, Estimate
 from arc.types.errors import ArcError
-
-if TYPE_CHECKING:
-    from arc.engine.engine import Engine
 
 CHUNK_TOKENS = 64
 
 
-class Divergence(Struct, frozen=True, kw_only=True):
-    kl: Estimate  # KL(reference || candidate), in nats per token
-    top1: Estimate  # the share of positions at which both favour the same token
-    perplexity: float
-    perplexity_change: Estimate  # as a fraction of the reference's
-    kl_per_window: list[float]
-
-
-def distributions(engine: "Engine", windows: Sequence[list[int]], progress: Progress) -> Tensor:
+def distributions(engine: Engine, windows: Sequence[list[int]], progress: Progress) -> Tensor:
     """Logprobs over the vocabulary for the second half of each window, as [window, position, token].
 
     The windows have one length. The result is backed by a temporary file: it can be many gigabytes.
@@ -46,7 +34,7 @@ def distributions(engine: "Engine", windows: Sequence[list[int]], progress: Prog
 
     engine.runner.observer = observe
     try:
-        teacher_force(engine, windows, [length - first] * len(windows), progress)
+        teacher_force(engine, [Trial(window, length - first) for window in windows], progress)
     finally:
         engine.runner.observer = None
     assert seen.all(), "the engine left some positions unscored"
@@ -54,29 +42,29 @@ def distributions(engine: "Engine", windows: Sequence[list[int]], progress: Prog
 
 
 def compare(reference: Tensor, candidate: Tensor, windows: Sequence[list[int]]) -> Divergence:
-    """Takes two results of `distributions`. Each window is one sample for the standard errors."""
+    """Compares two results of `distributions`. Each window is one sample for the standard errors."""
     scored = reference.shape[1]
     means = []
     for ours, theirs, window in zip(candidate, reference, windows, strict=True):
-        parts = (part.split(CHUNK_TOKENS) for part in (theirs, ours, torch.tensor(window[-scored:])))
-        means.append(torch.cat([_per_token(*rows) for rows in zip(*parts, strict=True)]).double().mean(0))
+        targets = torch.tensor(window[-scored:])
+        chunks = zip(*(tensor.split(CHUNK_TOKENS) for tensor in (theirs, ours, targets)), strict=True)
+        means.append(torch.cat([_per_token(*chunk) for chunk in chunks]).double().mean(0))
     if not torch.stack(means).isfinite().all():
         raise ArcError("the model's logprobs are not finite; if --dtype is float16, try bfloat16")
     kl, top1, loss, extra_loss = torch.stack(means).T.tolist()
     change = Estimate.of(extra_loss)
+    change_error = None if change.error is None else change.error * math.exp(change.mean)
     return Divergence(
         kl=Estimate.of(kl),
         top1=Estimate.of(top1),
         perplexity=math.exp(Estimate.of(loss).mean),
-        perplexity_change=Estimate(
-            math.expm1(change.mean), change.error and change.error * math.exp(change.mean)
-        ),
+        perplexity_change=Estimate(math.expm1(change.mean), change_error),
         kl_per_window=kl,
     )
 
 
 def _per_token(reference: Tensor, candidate: Tensor, targets: Tensor) -> Tensor:
-    """Columns: KL, agreement, the candidate's loss, and its excess over the reference's."""
+    """A row for each token: KL, agreement, the candidate's loss, and its excess over the reference's."""
     probability = reference.exp()
     kl = torch.where(probability == 0, 0, probability * (reference - candidate)).sum(-1)
     loss, reference_loss = (-rows.gather(1, targets[:, None])[:, 0] for rows in (candidate, reference))

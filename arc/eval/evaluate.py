@@ -10,36 +10,38 @@ from arc.config.machine import resolve_setup
 from arc.config.options import CACHE_SIZES, EngineOptions
 from arc.config.resolve import EngineConfig, resolve_model
 from arc.engine.engine import Engine
+from arc.eval.gsm8k import Gsm8kTask
 from arc.eval.record import Result
-from arc.eval.tasks import Gsm8kTask, TextTask
+from arc.eval.tasks import TextTask
 from arc.system.progress import progress_bar
 from arc.types.errors import UsageError
 from arc.types.stream import CACHE_TYPES
+
+Task = TextTask | Gsm8kTask  # prepared once; the first engine that it measures is its reference
 
 REFERENCE = "auto"
 # Enough to keep a GPU busy with scoring, and small enough to fit beside a model that nearly fills it.
 SCORING_CACHE_TOKENS = 16384
 
+log = structlog.get_logger()
 
-def plan(
-    base: EngineConfig, task: TextTask | Gsm8kTask, cache_types: Sequence[str] | None
-) -> list[EngineConfig]:
-    """The reference, then each type. With none named, every type that can hold this model."""
+
+def plan(base: EngineConfig, task: Task, cache_types: Sequence[str] | None) -> list[EngineConfig]:
+    """Resolves the reference, then each cache type; with none named, every type that can hold this model."""
     options = _sized(base, task)
     configs = []
     for name in dict.fromkeys([REFERENCE, *(cache_types or CACHE_TYPES)]):
         try:
-            configs.append(
-                resolve_model(resolve_setup(replace(options, pa_cache_type=name)), base.checkpoint)
-            )
+            setup = resolve_setup(replace(options, pa_cache_type=name))
+            configs.append(resolve_model(setup, base.checkpoint))
         except UsageError as error:
             if cache_types or name == REFERENCE:
                 raise
-            structlog.get_logger().warning(f"leaving out {name}", reason=str(error))
+            log.warning(f"leaving out {name}", reason=str(error))
     return configs
 
 
-def _sized(base: EngineConfig, task: TextTask | Gsm8kTask) -> EngineOptions:
+def _sized(base: EngineConfig, task: Task) -> EngineOptions:
     """The user's options, with a cache no larger than the task needs unless they gave its size."""
     options = replace(base.options, max_seq_len=task.longest, max_seqs=min(base.max_seqs, task.requests))
     if task.generates or any(getattr(options, size) is not None for size in CACHE_SIZES):
@@ -51,14 +53,13 @@ def _sized(base: EngineConfig, task: TextTask | Gsm8kTask) -> EngineOptions:
     )
 
 
-def evaluate(configs: Sequence[EngineConfig], task: TextTask | Gsm8kTask) -> Iterator[Result]:
+def evaluate(configs: Sequence[EngineConfig], task: Task) -> Iterator[Result]:
+    """Measures the task on an engine for each configuration in turn."""
     announce(configs[0])
     model = None
     for config in configs:
         result = Result(cache_type=config.cache_type.name)
-        structlog.get_logger().info(
-            "evaluating", cache_type=result.cache_type, reference=config is configs[0]
-        )
+        log.info("evaluating", cache_type=result.cache_type, reference=config is configs[0])
         engine = Engine(config, model=model)
         model = engine.model
         try:

@@ -1,43 +1,45 @@
 """Teacher forcing: the engine reads given tokens, and its scored queries read the cache as decoding does."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
+from arc.engine.engine import Engine
 from arc.types.errors import ArcError
 from arc.types.request import Logprob, Output, Request
-
-if TYPE_CHECKING:
-    from arc.engine.engine import Engine
 
 Progress = Callable[[int], None]
 
 
-def generate(engine: "Engine", requests: Sequence[Request], progress: Progress) -> list[Output]:
-    """Calls `progress(1)` as each request finishes, and raises if one fails."""
+@dataclass(frozen=True)
+class Trial:
+    prompt: list[int]
+    scored: int  # how many of its last tokens
 
-    def note(output: Output) -> None:
+
+def generate(engine: Engine, requests: Sequence[Request], progress: Progress) -> list[Output]:
+    """Runs the requests to their end, with `progress(1)` for each. Raises if one fails."""
+
+    def on_output(output: Output) -> None:
         if output.error:
             raise ArcError(output.error)
         if output.finish_reason:
             progress(1)
 
-    return engine.generate(requests, note)
+    return engine.generate(requests, on_output)
 
 
-def teacher_force(
-    engine: "Engine", prompts: Sequence[list[int]], scored: Sequence[int], progress: Progress
-) -> list[list[Logprob]]:
-    """The logprobs of each prompt's last `scored` tokens. A request's id is its prompt's index."""
+def teacher_force(engine: Engine, trials: Sequence[Trial], progress: Progress) -> list[list[Logprob]]:
+    """The logprobs of each trial's scored tokens. A request's id is its trial's index."""
     requests = [
         Request(
             id=str(index),
-            prompt=prompt,
+            prompt=trial.prompt,
             max_tokens=1,
             logprobs=1,
-            score_from=len(prompt) - count,
+            score_from=len(trial.prompt) - trial.scored,
             score_as_decoding=True,
         )
-        for index, (prompt, count) in enumerate(zip(prompts, scored, strict=True))
+        for index, trial in enumerate(trials)
     ]
     outputs = generate(engine, requests, progress)
-    return [output.prompt_logprobs[-count:] for output, count in zip(outputs, scored, strict=True)]
+    return [output.prompt_logprobs[-trial.scored :] for output, trial in zip(outputs, trials, strict=True)]

@@ -5,20 +5,17 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from msgspec import Struct
 
 from arc.chat.codec import Codec
 from arc.chat.format import Conversation
-from arc.eval.estimate import Estimate
+from arc.config.resolve import EngineConfig
+from arc.engine.engine import Engine
+from arc.eval.corpus import load_codec
 from arc.eval.forcing import Progress, generate
+from arc.eval.record import Accuracy, Estimate, Method, Result
 from arc.system.textfile import numbered_lines, read_text
 from arc.types.errors import UsageError
 from arc.types.request import Request
-
-if TYPE_CHECKING:
-    from arc.engine.engine import Engine
 
 INSTRUCTION = "Work it out step by step, then give the final number on a line of its own after ####."
 NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?\d+(?:,\d{3})*(?:\.\d+)?")
@@ -28,13 +25,6 @@ NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?\d+(?:,\d{3})*(?:\.\d+)?")
 class Problem:
     prompt: list[int]
     answer: Decimal
-
-
-class Accuracy(Struct, frozen=True, kw_only=True):
-    accuracy: Estimate
-    change: Estimate  # against the reference, problem by problem
-    cut_short: int  # answers that reached the token limit
-    correct: str  # a 1 or a 0 for each problem
 
 
 def final_number(text: str) -> Decimal | None:
@@ -61,34 +51,45 @@ def read_problems(path: Path, codec: Codec, limit: int | None) -> list[Problem]:
             # Without reasoning, which would not fit in the token limit.
             options=dict(codec.format.efforts.get("none", {})),
         )
-        problems.append(
-            Problem(codec.tokenizer.encode(codec.render(conversation), add_special_tokens=False), answer)
-        )
+        prompt = codec.tokenizer.encode(codec.render(conversation), add_special_tokens=False)
+        problems.append(Problem(prompt, answer))
     if not problems:
         raise UsageError(f"{path} holds no problems")
     return problems
 
 
-def solve(
-    engine: "Engine",
-    codec: Codec,
-    problems: list[Problem],
-    max_tokens: int,
-    reference: Accuracy | None,
-    progress: Progress,
-) -> Accuracy:
-    requests = [
-        Request(id=str(i), prompt=problem.prompt, max_tokens=max_tokens) for i, problem in enumerate(problems)
-    ]
-    outputs = generate(engine, requests, progress)
-    correct = [
-        int(final_number(codec.tokenizer.decode(output.tokens)) == problem.answer)
-        for output, problem in zip(outputs, problems, strict=True)
-    ]
-    before = map(int, reference.correct) if reference else correct
-    return Accuracy(
-        accuracy=Estimate.of(correct),
-        change=Estimate.of(now - then for now, then in zip(correct, before, strict=True)),
-        cut_short=sum(output.finish_reason == "length" for output in outputs),
-        correct="".join(map(str, correct)),
-    )
+class Gsm8kTask:
+    generates = True
+
+    def __init__(self, config: EngineConfig, *, data: Path, limit: int | None, max_tokens: int) -> None:
+        self._codec = load_codec(config, "--task gsm8k")
+        self._problems = read_problems(data, self._codec, limit)
+        self._max_tokens = max_tokens
+        self._reference: list[int] = []
+
+        self.requests = len(self._problems)
+        self.longest = max(len(problem.prompt) for problem in self._problems) + max_tokens
+        if self.longest > config.max_seq_len:
+            raise UsageError(
+                f"the longest problem and --max-tokens come to {self.longest} tokens, "
+                f"past the context limit of {config.max_seq_len}"
+            )
+        self.method: Method = {"data": data.name, "problems": self.requests, "max_tokens": max_tokens}
+
+    def measure(self, engine: Engine, result: Result, progress: Progress) -> None:
+        requests = [
+            Request(id=str(index), prompt=problem.prompt, max_tokens=self._max_tokens)
+            for index, problem in enumerate(self._problems)
+        ]
+        outputs = generate(engine, requests, progress)
+        correct = [
+            int(final_number(self._codec.tokenizer.decode(output.tokens)) == problem.answer)
+            for output, problem in zip(outputs, self._problems, strict=True)
+        ]
+        self._reference = self._reference or correct
+        result.gsm8k = Accuracy(
+            accuracy=Estimate.of(correct),
+            change=Estimate.of(now - then for now, then in zip(correct, self._reference, strict=True)),
+            cut_short=sum(output.finish_reason == "length" for output in outputs),
+            correct="".join(map(str, correct)),
+        )

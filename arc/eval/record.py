@@ -1,16 +1,57 @@
 """What `arc eval --json` writes, and the table that it prints."""
 
+import math
+import statistics
+from collections.abc import Iterable
+
 from msgspec import Struct
 
-from arc.bench.hardware import cpu_name
 from arc.config.resolve import EngineConfig
-from arc.eval.divergence import Divergence
-from arc.eval.gsm8k import Accuracy
-from arc.eval.retrieval import Recall
+from arc.system.cpu import cpu_name
 from arc.system.revision import revision
 from flags import FlagState
 
 FORMAT = "arc-eval/1"
+Method = dict[str, int | str]  # what a task read, and how much of it
+
+
+class Estimate(Struct, frozen=True):
+    """A mean with its standard error."""
+
+    mean: float
+    error: float | None  # None for a single sample
+
+    @classmethod
+    def of(cls, samples: Iterable[float]) -> "Estimate":
+        """Averages independent samples: whole windows or trials, never the tokens within one."""
+        values = [float(sample) for sample in samples]
+        error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+        return cls(statistics.fmean(values), error)
+
+    def show(self, digits: int, scale: float = 1, sign: str = "") -> str:
+        error = "" if self.error is None else f" +- {self.error * scale:.{digits}f}"
+        return f"{self.mean * scale:{sign}.{digits}f}{error}"
+
+
+class Divergence(Struct, frozen=True, kw_only=True):
+    kl: Estimate  # KL(reference || candidate), in nats per token
+    top1: Estimate  # the share of positions at which both favour the same token
+    perplexity: float
+    perplexity_change: Estimate  # as a fraction of the reference's
+    kl_per_window: list[float]
+
+
+class Recall(Struct, frozen=True, kw_only=True):
+    loss: Estimate  # nats per scored token
+    exact: Estimate  # the share of trials in which greedy decoding gives every scored token
+    loss_per_trial: list[float]
+
+
+class Accuracy(Struct, frozen=True, kw_only=True):
+    accuracy: Estimate
+    change: Estimate  # against the reference, problem by problem
+    cut_short: int  # answers that reached the token limit
+    correct: str  # a 1 or a 0 for each problem
 
 
 class Result(Struct, kw_only=True):
@@ -38,7 +79,7 @@ class Record(Struct, kw_only=True):
     command: str
     flags: list[FlagState]
     task: str
-    method: dict[str, int | str]
+    method: Method
     results: list[Result]  # the unquantised reference first
     complete: bool = False  # the record is rewritten after each cache type
 
@@ -50,7 +91,7 @@ class Record(Struct, kw_only=True):
         return f"{self.model}{weights}, in {self.dtype} on {self.hardware}, at revision {self.revision}."
 
     @classmethod
-    def begin(cls, config: EngineConfig, command: str, task: str, method: dict[str, int | str]) -> "Record":
+    def begin(cls, config: EngineConfig, command: str, task: str, method: Method) -> "Record":
         return cls(
             model=config.options.model_id,
             model_commit=config.checkpoint.commit,
@@ -69,11 +110,12 @@ class Record(Struct, kw_only=True):
 
 
 def table(results: list[Result]) -> list[list[str]]:
-    rows = [_cells(result) for result in results]
+    """A header, and a row for each cache type."""
+    rows = [_row(result) for result in results]
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
-def _cells(result: Result) -> dict[str, str]:
+def _row(result: Result) -> dict[str, str]:
     cells = {"CACHE TYPE": result.cache_type}
     if divergence := result.divergence:
         cells["KL"] = divergence.kl.show(4)

@@ -3,32 +3,14 @@
 import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
+from arc.engine.engine import Engine
 from arc.eval.corpus import Corpus, random_ids
-from arc.eval.estimate import Estimate
-from arc.eval.forcing import Progress, teacher_force
-
-if TYPE_CHECKING:
-    from arc.engine.engine import Engine
+from arc.eval.forcing import Progress, Trial, teacher_force
+from arc.eval.record import Estimate, Recall
 
 LEAD_TOKENS = 16  # keeps the passage clear of the exact sink tokens
 PASSAGE_TOKENS = 200
-
-
-@dataclass(frozen=True)
-class Trial:
-    prompt: list[int]
-    scored: int  # how many of its last tokens
-
-
-class Recall(Struct, frozen=True, kw_only=True):
-    loss: Estimate  # nats per scored token
-    exact: Estimate  # the share of trials in which greedy decoding gives every scored token
-    loss_per_trial: list[float]
 
 
 def repeat_trials(
@@ -69,10 +51,9 @@ def pass_key_trials(corpus: Corpus, count: int, window: int, rng: random.Random)
     return trials
 
 
-def recall(engine: "Engine", trials: Sequence[Trial], progress: Progress) -> Recall:
-    results = teacher_force(
-        engine, [trial.prompt for trial in trials], [trial.scored for trial in trials], progress
-    )
+def recall(engine: Engine, trials: Sequence[Trial], progress: Progress) -> Recall:
+    """Scores how well the engine predicts the end of each trial."""
+    results = teacher_force(engine, trials, progress)
     losses = [-statistics.fmean(entry.logprob for entry in entries) for entries in results]
     exact = [all(entry.top[0][0] == entry.token for entry in entries) for entries in results]
     return Recall(loss=Estimate.of(losses), exact=Estimate.of(exact), loss_per_trial=losses)

@@ -17,8 +17,9 @@ FORMAT = "arc-logprobs/1"
 
 
 def save_logprobs(path: Path, logprobs: Tensor, windows: Sequence[list[int]], config: EngineConfig) -> None:
-    notes = ["dummy weights"] * config.options.dummy_weights + [config.dtype]
-    notes += [f"{config.expert_bits}-bit experts"] * bool(config.expert_bits)
+    notes = ["dummy weights", config.dtype] if config.options.dummy_weights else [config.dtype]
+    if config.expert_bits:
+        notes.append(f"{config.expert_bits}-bit experts")
     source = f"{config.options.model_id} ({', '.join(notes)}), at revision {revision()}"
     with replacing(path) as draft:
         tensors = {"windows": torch.tensor(windows, dtype=torch.int32), "logprobs": logprobs}
@@ -26,10 +27,11 @@ def save_logprobs(path: Path, logprobs: Tensor, windows: Sequence[list[int]], co
 
 
 def load_logprobs(path: Path, windows: Sequence[list[int]], vocab_size: int) -> tuple[Tensor, str]:
-    """The logprobs, which stay on the disk, and what gave them."""
+    """Opens saved logprobs, which stay on the disk. Also returns the model and revision that gave them."""
     try:
         with safe_open(path, framework="pt") as file:
-            if (found := (metadata := file.metadata() or {}).get("format")) != FORMAT:
+            metadata = file.metadata() or {}
+            if (found := metadata.get("format")) != FORMAT:
                 raise ArcError(f"{path} has the format {found!r}; this Arc reads logprobs of {FORMAT!r}")
             saved, logprobs = file.get_tensor("windows"), file.get_tensor("logprobs")
     except (OSError, SafetensorError) as error:

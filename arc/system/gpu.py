@@ -5,7 +5,6 @@ import runpy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ class TorchBuild(Struct, frozen=True):
 
 
 class NoGpu(Exception):
-    """The message says why."""
+    """No GPU can be used. The message says why."""
 
 
 def torch_build() -> TorchBuild | None:
@@ -67,10 +66,11 @@ def visible_gpu(environ: Mapping[str, str] = os.environ, index: int = 0) -> Gpu:
         if not cards:
             raise NoGpu("the NVIDIA driver sees no GPU")
         names = map(str, range(len(cards))) if visible is None else visible.split(",")
-        # As CUDA does, stop at the first entry that names nothing.
-        devices = list(
-            filter(None, takewhile(bool, (_find_device(library, cards, name.strip()) for name in names)))
-        )
+        devices = []
+        for name in names:
+            if not (found := _find_device(library, cards, name.strip())):
+                break  # as CUDA does
+            devices.append(found)
         if not devices:
             raise NoGpu(f"CUDA_VISIBLE_DEVICES={visible!r} leaves no GPU")
         device, card = devices[index % len(devices)]  # the resolver refuses more ranks than GPUs

@@ -9,7 +9,7 @@ from structlog.typing import Processor
 
 
 def configure_logging(json: bool = False, level: int = logging.INFO) -> None:
-    """One JSON object a line, or text, which has colour only on a terminal."""
+    """Sets logs to one JSON object a line, or to text, which has colour only on a terminal."""
     renderers: list[Processor]
     if json:
         renderers = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer(default=str)]

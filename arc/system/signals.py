@@ -12,13 +12,13 @@ _PR_SET_PDEATHSIG = 1
 
 
 def leave_signals_to_the_server() -> None:
-    """A signal to the whole process group is for the server, which drains and then ends the others."""
+    """Ignores SIGINT and SIGTERM. The server gets them too, drains, and then ends this process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def end_with_parent(parent: int | None = None) -> None:
-    """However the parent ends, the GPU is freed, even from inside a kernel that never returns."""
+    """Has this process killed when its parent ends, which frees the GPU even from a hung kernel."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if parent not in (None, os.getppid()):  # it ended before that call
@@ -27,7 +27,7 @@ def end_with_parent(parent: int | None = None) -> None:
 
 @contextmanager
 def noting_interrupts(then_raise: bool = False) -> Iterator[threading.Event]:
-    """Ctrl-C sets the event: as an exception in the middle of a step, it would leave the engine unusable."""
+    """Yields an event that Ctrl-C sets: an exception in the middle of a step would break the engine."""
     event = threading.Event()
     if threading.current_thread() is not threading.main_thread():  # which alone is interrupted
         yield event
@@ -43,7 +43,7 @@ def noting_interrupts(then_raise: bool = False) -> Iterator[threading.Event]:
 
 @contextmanager
 def stopping_as_interrupts() -> Iterator[None]:
-    """A time limit or a lost terminal ends the work as Ctrl-C does, unless nohup says otherwise."""
+    """Makes SIGTERM and SIGHUP raise KeyboardInterrupt, unless they are ignored, as under nohup."""
     stops = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
     for each in stops:
         signal.signal(each, signal.default_int_handler)

@@ -49,12 +49,13 @@ class Void(Exception):
         self.reason = f"{guard}: {detail}"
 
     def applied_to(self, result: Result) -> Result:
+        """The VOID form of a result, without its figures."""
         kept = {field: getattr(result, field) for field in ("arm", *Cell.__struct_fields__, *EVIDENCE)}
         return Result(**kept, verdict=self.verdict, reason=self.reason)
 
 
 def check_accounts(whole: Counters, prompt_tokens_sent: int, tokens_received: int) -> None:
-    """`whole` spans the cell from idle to idle, so nothing can be in flight at either end."""
+    """Checks the engine's counts against the client's. `whole` spans the cell, from idle to idle."""
     if whole.generated_tokens < tokens_received or not whole.steps:
         raise Void(
             "counters",
@@ -88,7 +89,7 @@ def check_load(cell: Cell, window: Counters) -> None:
 
 
 def _mechanisms(status: Status) -> dict[str, tuple[str, bool]]:
-    """For each, the counter that shows it and whether it should have run."""
+    """Maps each mechanism to the counter that shows it, and whether it should have run."""
     counters = {flag.name: flag.counter for flag in all_flags()}
     packed = status.cache.type in CACHE_TYPES and CACHE_TYPES[status.cache.type].packed
     return {"turboquant": ("turboquant_steps", packed)} | {
@@ -118,14 +119,12 @@ def check_engagement(status: Status, window: Counters) -> None:
 
 
 def check_against_control(arm: ArmRecord, result: Result, control: ArmRecord, base: Result | None) -> None:
-    """`base` is the control's result for the same cell, if it has one that passed."""
+    """Checks that two arms can be compared. `base` is the control's result for the cell, if it passed."""
     if arm.revision != control.revision:
         raise Void("revision", f"this arm ran {arm.revision}, and {control.name} ran {control.revision}")
-    if (
-        base
-        and not arm.same_as_control
-        and (arm.settings, result.engaged) == (control.settings, base.engaged)
-    ):
+    if base is None or arm.same_as_control:
+        return
+    if arm.settings == control.settings and result.engaged == base.engaged:
         raise Void(
             "same-path",
             f"declared different from {control.name}, but its settings and counters show the same path",

@@ -1,8 +1,7 @@
 """Driving a server through its public API."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -12,8 +11,6 @@ from arc.bench.driver.guards import Void
 from arc.bench.driver.target import Flight, clock
 from arc.frontend.frontend import SAMPLING_DEFAULTS
 from arc.types.status import Status
-
-T = TypeVar("T")
 
 POLL_SECONDS = 0.002  # between two looks at the flights; tokens are stamped as they arrive, not then
 READ_BYTES = 1 << 15
@@ -31,7 +28,7 @@ class _Chunk(Struct, gc=False):
 
 
 class HttpTarget:
-    """Every method runs the event loop, so streams are read for as long as a measurement goes on."""
+    """A server as a `Target`. Every method runs the event loop, so streams are read all the time."""
 
     in_process = False
 
@@ -41,13 +38,11 @@ class HttpTarget:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.vocab_size, self.separate_clients, self.patience = vocab_size, separate_clients, patience
         self.loop = asyncio.new_event_loop()
+        self._wait = self.loop.run_until_complete
         self.streams: set[asyncio.Task[None]] = set()
         self.finished: list[Flight] = []
         self.decoder = msgspec.json.Decoder(_Chunk)
         self.session = self._wait(self._connect({"Authorization": f"Bearer {api_key}"} if api_key else {}))
-
-    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return self.loop.run_until_complete(coroutine)
 
     async def _connect(self, headers: dict[str, str]) -> aiohttp.ClientSession:
         # A connection is never reused: the server may close an idle one just as a request sets out.
@@ -64,9 +59,10 @@ class HttpTarget:
 
     def healthy(self) -> bool:
         try:
-            return self._wait(self._get("/health"))[0] == 200
+            code, _ = self._wait(self._get("/health"))
         except Void:
             return False
+        return code == 200
 
     def status(self) -> Status:
         code, body = self._wait(self._get("/v1/arc/status"))
@@ -145,7 +141,7 @@ class HttpTarget:
             for event in events:
                 if not event.startswith(b"data: {"):  # a keep-alive, or the end
                     continue
-                chunk = self.decoder.decode(event[6:])
+                chunk = self.decoder.decode(event.removeprefix(b"data: "))
                 if chunk.error:
                     raise ValueError(chunk.error)
                 for choice in chunk.choices:

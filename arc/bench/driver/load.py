@@ -2,16 +2,16 @@
 
 import time
 import uuid
+from bisect import bisect_right
 from collections.abc import Callable
 
 from arc.bench.cells import CLOSED_LOOP_ROUNDS, Task, arrivals
 from arc.bench.driver.guards import Void
-from arc.bench.driver.target import Flight, Target, clock
+from arc.bench.driver.target import FIRST_DECODED, Flight, Target, clock
 from arc.types.status import Counters, Status
 
 HEARTBEAT_SECONDS = 1.0
 HTTP_STATUS_SECONDS = 0.25
-FIRST_DECODED = 1  # the index of a request's first token that does not come from its prefill
 
 
 class LoadGenerator:
@@ -29,7 +29,7 @@ class LoadGenerator:
         self._steps_seen = 0
 
     def drain(self) -> Status:
-        """Only the engine can say that it is idle: a client that has hung up knows nothing of it."""
+        """Cancels every request, and waits for the engine to say that it is idle: a client cannot tell."""
         self.target.cancel_all()
         deadline = clock() + self.task.patience
         while not (status := self.target.status()).idle or status.cache.pages_used:
@@ -47,10 +47,16 @@ class LoadGenerator:
         self.start_counters = self.end_counters = self.target.status().counters
         began, cpu_began = clock(), time.process_time()
         self._last_poll = self._last_progress = began
-        {"decode": self._decode, "closed": self._closed_loop}.get(self.task.cell.mode, self._replay)()
+        if self.task.cell.mode == "decode":
+            self._decode()
+        elif self.task.cell.mode == "closed":
+            self._closed_loop()
+        else:
+            self._replay()
         self.client_cpu_share = (time.process_time() - cpu_began) / (clock() - began)
 
     def _decode(self) -> None:
+        """Sends one batch, and times the steps in which all of it decodes."""
         self._send(len(self.flights))
         while not self.finished and not self._warm():
             self._poll()
@@ -62,7 +68,8 @@ class LoadGenerator:
         self.end_counters = self._status().counters
 
         first_finish = min(flight.times[-1] for flight in self.flights if flight.finished and flight.times)
-        decoding = [time for flight in self.flights for time in flight.times[1:2] if time <= first_finish]
+        starts = [flight.times[FIRST_DECODED] for flight in self.flights if flight.decoding]
+        decoding = [time for time in starts if time <= first_finish]
         if len(decoding) < len(self.flights):
             raise Void(
                 "offered-load",
@@ -80,7 +87,7 @@ class LoadGenerator:
             self._poll()
 
     def _closed_loop(self) -> None:
-        """The window opens and closes at the same point of a round, so it holds whole rounds."""
+        """Replaces each request as it finishes. The window holds whole rounds."""
         batch = self.task.cell.batch
         timed = self.flights[: batch * (CLOSED_LOOP_ROUNDS + 1)]
 
@@ -100,12 +107,12 @@ class LoadGenerator:
             raise Void("offered-load", "one of the first requests waited while all the others were served")
 
     def _replay(self) -> None:
-        """A trace, or a job, which is a trace whose requests all arrive at once."""
+        """Sends a trace, or a job, which is a trace whose requests all arrive at once."""
         due = [arrival.seconds for arrival in arrivals(self.task.cell, self.task.trace)]
         self.start = clock()
         while self.finished < len(self.flights):
             first, elapsed = self.sent, clock() - self.start
-            self._send(next((i for i in range(first, len(due)) if due[i] > elapsed), len(due)))
+            self._send(bisect_right(due, elapsed))
             for index in range(first, self.sent):
                 # Waiting for a step to end is part of a request's latency.
                 self.flights[index].sent = self.start + due[index]
@@ -116,7 +123,7 @@ class LoadGenerator:
     def _warm(self) -> bool:
         first = self.flights[: self.task.cell.batch]
         if clock() - first[0].sent > self.task.warmup:
-            count = sum(len(flight.tokens) > FIRST_DECODED for flight in first)
+            count = sum(flight.decoding for flight in first)
             raise Void(
                 "warm-up",
                 f"it reached the --warmup cap of {self.task.warmup:g} s, "
@@ -167,4 +174,4 @@ class LoadGenerator:
 
 def _all_decoding(flights: list[Flight]) -> bool:
     # From the end, since the last to be sent is nearly always the last to start.
-    return all(len(flight.tokens) > FIRST_DECODED for flight in reversed(flights))
+    return all(flight.decoding for flight in reversed(flights))

@@ -22,6 +22,7 @@ def empty_result(task: Task) -> Result:
 
 
 def measure(target: Target, task: Task, heartbeat: Callable[[], None] = lambda: None) -> Result:
+    """Runs one task on the target, and returns its figures, or the reason why it is VOID."""
     load = LoadGenerator(target, task, heartbeat)
     result = empty_result(task)
     try:

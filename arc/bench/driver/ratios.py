@@ -15,12 +15,12 @@ STUDENT_T = {1: 12.71, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.36
 
 
 def is_unresolved(ratio: float) -> bool:
-    """The same for a ratio and its inverse, so that it does not matter which arm is the control."""
+    """Whether an effect is too small to believe from one run, whichever arm is the control."""
     return max(ratio, 1 / ratio) < 1 + RESOLUTION
 
 
 def merge_repeats(repeats: list[Result]) -> Result:
-    """One VOID repeat voids the cell. Figures other than the rate and the step are the middle repeat's."""
+    """Averages the rate and the step; other figures are the median repeat's. One VOID repeat voids all."""
     if void := next((result for result in repeats if not result.passed), None):
         return void
     rates = [result.tok_s for result in repeats if result.tok_s]
@@ -36,7 +36,7 @@ def merge_repeats(repeats: list[Result]) -> Result:
 
 
 def interval(treatment: tuple[float, ...], control: tuple[float, ...]) -> tuple[float, float]:
-    """Of the ratio, at 95%. Repeats are paired, since the two of a pair ran next to each other."""
+    """The ratio's 95% confidence interval. Repeats are paired, since a pair ran one after the other."""
     logs = [math.log(ours / theirs) for ours, theirs in zip(treatment, control, strict=True)]
     t = STUDENT_T[max(degrees for degrees in STUDENT_T if degrees < len(logs))]
     middle, margin = statistics.mean(logs), t * statistics.stdev(logs) / math.sqrt(len(logs))
@@ -61,9 +61,8 @@ def against_control(results: list[Result], arms: dict[str, ArmRecord], control: 
             return result
         ratio = result.tok_s / base.tok_s
         if len(result.repeats_tok_s) == len(base.repeats_tok_s) > 1:
-            return structs.replace(
-                result, ratio=ratio, interval=interval(result.repeats_tok_s, base.repeats_tok_s)
-            )
+            bounds = interval(result.repeats_tok_s, base.repeats_tok_s)
+            return structs.replace(result, ratio=ratio, interval=bounds)
         return structs.replace(result, ratio=ratio, unresolved=is_unresolved(ratio))
 
     return [compared(result) for result in results]

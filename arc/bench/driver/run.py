@@ -1,24 +1,24 @@
 """Carrying out a plan: which engine runs when, and the record so far."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import datetime, timezone
 
 import structlog
 from msgspec import structs
 
 from arc.bench import flip, hardware
-from arc.bench.arms import Arm
+from arc.bench.arms import FILTERS, Arm
 from arc.bench.cells import Cell
 from arc.bench.driver.guards import Void
 from arc.bench.driver.measure import empty_result
 from arc.bench.driver.ratios import against_control, merge_repeats
 from arc.bench.driver.sessions import Session, open_session
-from arc.bench.driver.watch import GpuWatch, watch_gpu
+from arc.bench.driver.watch import GpuWatch
 from arc.bench.plan import Plan
 from arc.bench.record import ArmRecord, Bandwidth, Record, Result
 from arc.config.resolve import EngineConfig
+from arc.system.cpu import cpu_name
 from arc.system.progress import progress_bar
 from arc.system.revision import revision
 from arc.types.status import Status
@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 
 class Run:
-    """`record()` is valid at any moment, and `on_change` receives it whenever a cell has finished."""
+    """Carries out a plan. `record()` is valid at any moment, and `on_change` gets it after each cell."""
 
     def __init__(self, plan: Plan, on_change: Callable[[Record], None] = lambda record: None) -> None:
         self.plan, self.on_change = plan, on_change
@@ -36,35 +36,30 @@ class Run:
         self.sessions: dict[str, Session] = {}
         self.proven: set[str] = set()  # arms whose present engine has passed a cell
         self.broken: dict[str, Void] = {}  # arms that are not worth another start
-        self.watch = GpuWatch(None)
+        self.watch = GpuWatch(self._engines_on_gpu)
         self.bandwidth: Bandwidth | None = None
         self.complete = False
 
     def execute(self) -> None:
-        plan = self.plan
-        with self._watching() as self.watch:
-            try:
-                self._ladder()
-                for cell, arms in self._to_isolate().items():
-                    self._isolate(cell, arms)
-                self.complete = True
-            finally:
-                for name in list(self.sessions):
-                    self._close(name)
-        if plan.flip and (outcome := self.record().flip):
-            log.info("flip condition", flag=outcome.flag, passed=outcome.passed, reason=outcome.reason)
-
-    @contextmanager
-    def _watching(self) -> Iterator[GpuWatch]:
         if any(arm.client.url for arm in self.plan.arms):
-            yield GpuWatch(None, "the server at --url is not the benchmark's own")
+            self.watch.unchecked = "the server at --url is not the benchmark's own"
         elif self.plan.gpu is None:
-            yield GpuWatch(None, "other work on the CPU is not watched")
+            self.watch.unchecked = "other work on the CPU is not watched"
         elif not self.plan.gpu_check:
-            yield GpuWatch(None, "--no-gpu-check was given")
+            self.watch.unchecked = "--no-gpu-check was given"
         else:
-            with watch_gpu(self.plan.gpu) as watch:
-                yield watch
+            self.watch.start(self.plan.gpu)
+        try:
+            self._ladder()
+            for cell, arms in self._to_isolate().items():
+                self._isolate(cell, arms)
+            self.complete = True
+        finally:
+            for name in list(self.sessions):
+                self._close(name)
+            self.watch.close()
+        if outcome := self.record().flip:
+            log.info("flip condition", flag=outcome.flag, passed=outcome.passed, reason=outcome.reason)
 
     def _ladder(self) -> None:
         total = sum(map(len, self.plan.ladder.values()))
@@ -87,14 +82,14 @@ class Run:
         return cells
 
     def _isolate(self, cell: Cell, arms: list[Arm]) -> None:
-        """The order ABBA cancels a steady drift, and lets an engine stay up across each turn."""
+        """Repeats one cell in the order ABBA, which cancels a steady drift and saves engine starts."""
         repeats: dict[str, list[Result]] = {arm.name: [] for arm in arms}
         with progress_bar(f"isolating {cell.label}", self.plan.repeats * len(arms)) as advance:
             for repeat in range(1, self.plan.repeats + 1):
                 for arm in arms if repeat % 2 else reversed(arms):
                     if all(result.passed for result in repeats[arm.name]):
-                        for name in self.sessions.keys() - {arm.name}:
-                            if not self.plan.side_by_side:
+                        if not self.plan.side_by_side:
+                            for name in self.sessions.keys() - {arm.name}:
                                 self._close(name)
                         repeats[arm.name].append(self._measure(arm, cell, repeat))
                     advance(1)
@@ -105,7 +100,7 @@ class Run:
             self._close(arm.name)
 
     def _keep(self, result: Result) -> None:
-        """By the cell as it ran, in which `prompt=fill` has become a length."""
+        """Stores a result under the cell as it ran, in which `prompt=fill` has become a length."""
         self.results[result.arm, result.cell] = result
 
     def _measure(self, arm: Arm, cell: Cell, repeat: int) -> Result:
@@ -114,9 +109,10 @@ class Run:
             return self.broken[arm.name].applied_to(empty_result(task))
         try:
             session = self.sessions.get(arm.name) or self._start(arm)
-            task = self.plan.task(arm, cell := cell.sized_for(self.arms[arm.name].cache), repeat)
-            result = session.measure(task, heartbeat=lambda: self.watch.check(self._engines_on_gpu()))
-            self.watch.check(self._engines_on_gpu())
+            cell = cell.sized_for(self.arms[arm.name].cache)
+            task = self.plan.task(arm, cell, repeat)
+            result = session.measure(task, heartbeat=self.watch.check)
+            self.watch.check()
         except Void as void:
             # An engine that worked until this cell gets a successor. One that never did would fail again.
             if arm.name not in self.proven:
@@ -125,26 +121,37 @@ class Run:
             result = void.applied_to(empty_result(task))
         if result.passed:
             self.proven.add(arm.name)
-            rates = {"tok_s": result.tok_s, "ms_per_step": result.ms_per_step}
-            log.info(
-                "measured", arm=arm.name, cell=cell.label, **{k: round(v or 0, 2) for k, v in rates.items()}
-            )
+            tok_s, ms_per_step = round(result.tok_s or 0, 2), round(result.ms_per_step or 0, 2)
+            log.info("measured", arm=arm.name, cell=cell.label, tok_s=tok_s, ms_per_step=ms_per_step)
         else:
             log.warning("VOID", arm=arm.name, cell=cell.label, reason=result.reason)
         return result
 
     def _start(self, arm: Arm) -> Session:
-        self.watch.before_start(self._engines_on_gpu())
+        self.watch.before_start()
         log.info("starting", arm=arm.name, declared=arm.declared, transport=arm.transport)
         began = time.monotonic()
         session = self.sessions[arm.name] = open_session(arm, self.plan)
         status = session.start()
         seconds = None if arm.client.url else time.monotonic() - began
-        self.watch.after_start(self._engines_on_gpu())
-        config = self.plan.configs.get(arm.name)
-        if config:
+        self.watch.after_start()
+        if config := self.plan.configs.get(arm.name):
             _check_request_arrived(config, status)
-        first = self.arms.setdefault(arm.name, self._describe(arm, status, config, seconds))
+        described = ArmRecord(
+            name=arm.name,
+            declared=arm.declared,
+            same_as_control=arm is not self.plan.arms[0] and arm.declares_the_same_as(self.plan.arms[0]),
+            revision=status.revision,
+            model=status.model,
+            device=status.device,
+            dummy_weights=status.dummy_weights,
+            simulated_acceptance=status.simulated_acceptance,
+            startup_seconds=seconds,
+            cache=status.cache,
+            flags={state.name: state.effective for state in status.flags},
+            settings=_settings(arm, status, config),
+        )
+        first = self.arms.setdefault(arm.name, described)
         if status.revision != first.revision:
             raise Void("revision", f"this arm ran {first.revision}, and then {status.revision}")
         self.bandwidth = self.bandwidth or hardware.bandwidth_limit(status.device, self.plan.gpu)
@@ -158,48 +165,6 @@ class Run:
     def _engines_on_gpu(self) -> int:
         return sum(bool(config.gpu) for name, config in self.plan.configs.items() if name in self.sessions)
 
-    def _describe(
-        self, arm: Arm, status: Status, config: EngineConfig | None, seconds: float | None
-    ) -> ArmRecord:
-        # What the engine reports beats what was asked of it: `--dtype auto` may be no change at all.
-        shown = {"model_id": status.model, "pa_cache_type": status.cache.type}
-        reported = ("dummy_weights", "device", "dtype", "max_seqs", "tp", "expert_bits")
-        shown |= {name: getattr(status, name) for name in reported}
-        settings = {
-            **structs.asdict(arm.options),
-            **(
-                {
-                    name: getattr(config, name)
-                    for name in ("max_seq_len", "max_step_tokens", "max_mixed_tokens")
-                }
-                if config
-                else {}
-            ),
-            **shown,
-            "prefix_cache_n": config and config.prefix_cache,
-            "paged_attn": status.cache.paged,
-            "pa_block_size": status.cache.page_size,
-            "file_flags": None,
-            "transport": arm.transport,
-            "url": arm.client.url,
-            **{name: getattr(arm.sampling, name) for name in ("temperature", "top_k", "top_p", "min_p")},
-            **{state.name: state.effective for state in status.flags if state.type != "bool"},
-        }
-        return ArmRecord(
-            name=arm.name,
-            declared=arm.declared,
-            same_as_control=arm is not self.plan.arms[0] and arm.declares_the_same_as(self.plan.arms[0]),
-            revision=status.revision,
-            model=status.model,
-            device=status.device,
-            dummy_weights=status.dummy_weights,
-            simulated_acceptance=status.simulated_acceptance,
-            startup_seconds=seconds,
-            cache=status.cache,
-            flags={state.name: state.effective for state in status.flags},
-            settings={name: str(value) for name, value in settings.items() if value is not None},
-        )
-
     def record(self) -> Record:
         control = self.plan.arms[0]
         order = [arm.name for arm in self.plan.arms]
@@ -209,13 +174,14 @@ class Run:
         results = [self._with_share(each) for each in against_control(results, self.arms, control.name)]
         first = next(iter(self.arms.values()), None)
         gpus = [arm.device for arm in self.arms.values() if arm.device != "cpu"]
+        planned_gpu = self.plan.gpu.name if self.plan.gpu else None
         return Record(
             model=first.model if first else control.options.model_id,
-            gpu=gpus[0] if gpus else self.plan.gpu.name if self.plan.gpu else None,
+            gpu=gpus[0] if gpus else planned_gpu,
             revision=first.revision if first else revision(),
             command=self.plan.command,
             date=datetime.now(timezone.utc).date().isoformat(),
-            cpu=hardware.cpu_name(),
+            cpu=cpu_name(),
             dummy_weights=any(arm.dummy_weights for arm in self.arms.values()),
             complete=self.complete,
             foreign_processes=self.watch.finding,
@@ -227,6 +193,7 @@ class Run:
         )
 
     def _with_share(self, result: Result) -> Result:
+        """Adds the share of the GPU's memory bandwidth that a step used."""
         if not (self.bandwidth and result.bytes_per_step and result.ms_per_step):
             return result
         if self.arms[result.arm].device == "cpu":
@@ -235,8 +202,30 @@ class Run:
         return structs.replace(result, bandwidth_share=rate / self.bandwidth.bytes_per_second)
 
 
+def _settings(arm: Arm, status: Status, config: EngineConfig | None) -> dict[str, str]:
+    """An arm's effective settings. What its engine reports wins: `--dtype auto` may be no change at all."""
+    settings = structs.asdict(arm.options) | {"file_flags": None}
+    if config:
+        for name in ("max_seq_len", "max_step_tokens", "max_mixed_tokens"):
+            settings[name] = getattr(config, name)
+    for name in ("dummy_weights", "device", "dtype", "max_seqs", "tp", "expert_bits"):
+        settings[name] = getattr(status, name)
+    settings |= {
+        "model_id": status.model,
+        "pa_cache_type": status.cache.type,
+        "prefix_cache_n": config.prefix_cache if config else None,
+        "paged_attn": status.cache.paged,
+        "pa_block_size": status.cache.page_size,
+        "transport": arm.transport,
+        "url": arm.client.url,
+    }
+    settings |= {name: getattr(arm.sampling, name) for name in ("temperature", *FILTERS)}
+    settings |= {state.name: state.effective for state in status.flags if state.type != "bool"}
+    return {name: str(value) for name, value in settings.items() if value is not None}
+
+
 def _check_request_arrived(config: EngineConfig, status: Status) -> None:
-    """Counters are judged against what the engine says it runs, so that must be what the arm asked for."""
+    """Checks that the engine says it runs what the arm asked for, since counters are judged by its word."""
     asked = {state.name: state.requested for state in config.flags.states} | {"cache": config.cache_type.name}
     got = {state.name: state.requested for state in status.flags} | {"cache": status.cache.type}
     for name, value in asked.items():

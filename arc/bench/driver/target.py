@@ -12,6 +12,7 @@ from arc.types.status import Status
 if TYPE_CHECKING:
     from arc.engine.engine import Engine
 
+FIRST_DECODED = 1  # the index of a request's first token that does not come from its prefill
 clock = time.perf_counter
 
 
@@ -29,6 +30,10 @@ class Flight:
     times: list[float] = field(default_factory=list)  # when each token arrived
     finished: bool = False
     error: str | None = None
+
+    @property
+    def decoding(self) -> bool:
+        return len(self.tokens) > FIRST_DECODED
 
     def receive(self, tokens: list[int], now: float) -> None:
         self.tokens += tokens

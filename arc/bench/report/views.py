@@ -41,7 +41,8 @@ def _ratio(result: Result) -> str:
     if result.ratio is None:
         return "-"
     if result.interval:
-        return f"{result.ratio:.3f}x ({result.interval[0]:.3f} to {result.interval[1]:.3f})"
+        low, high = result.interval
+        return f"{result.ratio:.3f}x ({low:.3f} to {high:.3f})"
     return f"{result.ratio:.2f}x{' unresolved' if result.unresolved else ''}"
 
 
@@ -110,7 +111,9 @@ def by_result(record: Record, columns: list[Column]) -> Table:
     cells = list(dict.fromkeys(result.cell for result in record.cells))
     results = sorted(record.cells, key=lambda result: cells.index(result.cell))
     shown: list[Column] = [("cell", lambda result: result.label), ("arm", lambda result: result.arm)]
-    shown += [each for each in columns if each in RATES or any(each[1](result) != "-" for result in results)]
+    for title, show in columns:
+        if (title, show) in RATES or any(show(result) != "-" for result in results):
+            shown.append((title, show))
     rows = [[show(result) for _, show in shown] for result in results]
     return Table([[title for title, _ in shown], *rows], caption(record))
 
@@ -154,10 +157,10 @@ def arms(record: Record) -> Table:
         return f"{figures}, {_ratio(result)}" if result.ratio else figures
 
     results = {(result.arm, result.label): result for result in record.cells}
-    names, labels = (list(dict.fromkeys(key[part] for key in results)) for part in (0, 1))
-    header = ["arm", *labels]
+    names = dict.fromkeys(result.arm for result in record.cells)
+    labels = dict.fromkeys(result.label for result in record.cells)
     rows = [[name, *(entry(results.get((name, label))) for label in labels)] for name in names]
-    return Table([header, *rows], ["Each entry is tok/s / tok/step / ms/step.", *caption(record)])
+    return Table([["arm", *labels], *rows], ["Each entry is tok/s / tok/step / ms/step.", *caption(record)])
 
 
 def capacity(record: Record) -> Table:
@@ -165,17 +168,10 @@ def capacity(record: Record) -> Table:
     for arm in record.arms:
         results = [result for result in record.cells if result.arm == arm.name and result.passed]
         pages = max((result.peak_pages or 0 for result in results), default=0)
-        rows.append(
-            [
-                arm.name,
-                number(arm.startup_seconds, 1),
-                arm.cache.type,
-                number(arm.cache.bytes_per_token, 0),
-                number(arm.cache.tokens, 0),
-                number(max((result.peak_tokens or 0 for result in results), default=0) or None, 0),
-                f"{pages:,} of {arm.cache.pages_total:,}",
-            ]
-        )
+        tokens = max((result.peak_tokens for result in results if result.peak_tokens), default=None)
+        cache = [arm.cache.type, number(arm.cache.bytes_per_token, 0), number(arm.cache.tokens, 0)]
+        peaks = [number(tokens, 0), f"{pages:,} of {arm.cache.pages_total:,}"]
+        rows.append([arm.name, number(arm.startup_seconds, 1), *cache, *peaks])
     return Table(rows, caption(record))
 
 
@@ -198,7 +194,7 @@ def differences(before: Record, after: Record) -> list[str]:
 
 
 def pair_up(before: Record, after: Record) -> list[tuple[Result | None, Result | None]]:
-    """By arm and cell; or by cell alone, if each record has one arm."""
+    """Matches two records' results by arm and cell; or by cell alone, if each record has one arm."""
     lone = all(len({result.arm for result in record.cells}) == 1 for record in (before, after))
     ours, theirs = (
         {("" if lone else result.arm, result.cell): result for result in record.cells}
@@ -218,7 +214,5 @@ def compare(before: Record, after: Record) -> Table:
             ratio = f"{value:.2f}x{' unresolved' if is_unresolved(value) else ''}"
         figures = [show(side) if side else "-" for side in (ours, theirs) for _, show in RATES]
         rows.append([either.label, either.arm, *figures, ratio])
-    notes = [
-        f"{side}: {line}" for side, each in zip("AB", (before, after), strict=True) for line in caption(each)
-    ]
+    notes = [f"A: {line}" for line in caption(before)] + [f"B: {line}" for line in caption(after)]
     return Table(rows, notes)

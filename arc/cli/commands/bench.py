@@ -19,8 +19,8 @@ from arc.bench.report import views as report
 from arc.bench.report.plot import plot
 from arc.bench.trace import read_trace
 from arc.cli.commands.serve import SECONDS
-from arc.cli.options import engine_options
-from arc.cli.output import check_outputs, is_stdout, print_table, warn
+from arc.cli.options import engine_options, on_command_line
+from arc.cli.output import FILE, check_outputs, is_stdout, print_table, warn
 from arc.config.options import EngineOptions, option_name
 from arc.system.signals import stopping_as_interrupts
 from arc.types.errors import ArcError, UsageError
@@ -34,7 +34,6 @@ UNRESOLVED = "unresolved"
 NEEDS = {"trace_rows": {"trace"}, "speed": {"trace"}}
 NEEDS |= {"repeats": {"isolate", "flip"}, "side_by_side": {"isolate", "flip"}}
 FLIP_DECIDES = {"arm", "batch", "regime", "cell", "trace", "isolate"}
-FILE = click.Path(dir_okay=False, path_type=Path)
 
 option = partial(click.option, show_default=True)
 markdown_option = option("--markdown", type=FILE, help="Write the table as Markdown; - is stdout.")
@@ -85,7 +84,7 @@ class Bench(click.Group):
     metavar="[CELL]",
     help="Measure this cell alone, in alternating repeats; with no value, each unresolved cell. Repeatable.",
 )
-@option("--repeats", type=click.IntRange(min=2), default=plan.DEFAULT_REPEATS, help="Of an isolated cell.")
+@option("--repeats", type=click.IntRange(min=2), default=4, help="Of an isolated cell.")
 @option("--side-by-side", is_flag=True, help="Keep all arms' engines loaded while isolating, to save starts.")
 @option("--flip", metavar="FLAG", help="Run the experiment that decides this flag's default.")
 @option(
@@ -100,12 +99,8 @@ class Bench(click.Group):
 @option("--top-k", type=int)
 @option("--top-p", type=float)
 @option("--min-p", type=float)
-@option(
-    "--warmup", type=SECONDS, default=plan.DEFAULT_WARMUP_SECONDS, help="A cap; a cell that hits it is VOID."
-)
-@option(
-    "--patience", type=SECONDS, default=plan.DEFAULT_PATIENCE_SECONDS, help="For one step, or for a drain."
-)
+@option("--warmup", type=SECONDS, default=300.0, help="A cap; a cell that hits it is VOID.")
+@option("--patience", type=SECONDS, default=120.0, help="For one step, or for a drain.")
 @option(
     "--no-gpu-check", is_flag=True, help="Do not look for other processes on the GPU. The record says so."
 )
@@ -132,8 +127,7 @@ def command(
     configure_logging()
     os.environ.pop(API_KEY_VARIABLE, None)  # it is for --url, not for the engines that are started here
     check_outputs([json_file, markdown, svg], [values["trace"]])
-    planned = _plan(options, values, {name: ctx.get_parameter_source(name) for name in values})
-    planned.command = ctx.meta[COMMAND_LINE]
+    planned = _plan(options, values)
     planned.prepare()
 
     def save(so_far: record.Record) -> None:
@@ -146,7 +140,8 @@ def command(
             run.execute()
     except KeyboardInterrupt:
         warn("interrupted; the finished cells are kept")
-    save(result := run.record())
+    result = run.record()
+    save(result)
     if is_stdout(json_file):
         click.echo(record.encode(result), nl=False)
     _present(report.full(result), markdown, quiet=is_stdout(json_file) or is_stdout(svg))
@@ -154,10 +149,11 @@ def command(
     ctx.exit(_exit_status(result) if result.complete else 1)
 
 
-def _plan(options: EngineOptions, values: dict[str, Any], sources: dict[str, Any]) -> plan.Plan:
-    # A config file serves many runs, so what it sets need not suit this one.
-    given = {name for name, source in sources.items() if source is not ParameterSource.DEFAULT}
-    typed = {name for name in given if sources[name] is ParameterSource.COMMANDLINE}
+def _plan(options: EngineOptions, values: dict[str, Any]) -> plan.Plan:
+    """Turns the command's options into arms, and the cells of each."""
+    ctx = click.get_current_context()
+    given = {name for name in values if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT}
+    typed = set(on_command_line(values))  # a config file serves many runs, so it need not suit this one
     for name, needed in NEEDS.items():
         if name in typed and not given & needed:
             raise UsageError(f"{option_name(name)} needs {' or '.join(map(option_name, sorted(needed)))}")
@@ -165,9 +161,9 @@ def _plan(options: EngineOptions, values: dict[str, Any], sources: dict[str, Any
     if not set(regimes) <= set(cells.REGIMES):
         raise UsageError(f"--regime takes {' and '.join(cells.REGIMES)}, not {values['regime']!r}")
     grid = cells.Grid(
-        modes=(values["mode"],),
-        regimes=regimes,
-        batches=cells.parse_counts(values["batch"], "--batch"),
+        mode=(values["mode"],),
+        regime=regimes,
+        batch=cells.parse_counts(values["batch"], "--batch"),
         prompt_tokens=cells.parse_counts(values["prompt_tokens"], "--prompt-tokens"),
         max_tokens=cells.parse_counts(values["max_tokens"], "--max-tokens"),
     )
@@ -178,7 +174,8 @@ def _plan(options: EngineOptions, values: dict[str, Any], sources: dict[str, Any
     if name := values["flip"]:
         if clash := typed & FLIP_DECIDES:
             raise UsageError(f"--flip has its own arms and cell, so it takes no {option_name(min(clash))}")
-        flip = flip_of(name := flag_name(name))
+        name = flag_name(name)
+        flip = flip_of(name)
         values = values | {"arm": flip.arms(name), "isolate": [flip.cell], "cell": (), "trace": None}
         given -= FLIP_DECIDES
     isolate = [text for text in values["isolate"] if text != UNRESOLVED]
@@ -196,12 +193,14 @@ def _plan(options: EngineOptions, values: dict[str, Any], sources: dict[str, Any
         isolate_unresolved=UNRESOLVED in values["isolate"],
         trace=trace,
         flip=name,
+        command=ctx.meta[COMMAND_LINE],
         gpu_check=not values["no_gpu_check"],
         **{field: values[field] for field in ("repeats", "side_by_side", "warmup", "patience", "api_key")},
     )
 
 
 def _present(table: report.Table, markdown: Path | None, quiet: bool = False) -> None:
+    """Prints the table, and writes it as Markdown. If `quiet`, stdout is taken by another output."""
     if is_stdout(markdown):
         click.echo(table.markdown(), nl=False, err=quiet)
         return

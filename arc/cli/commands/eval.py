@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
+from msgspec.structs import replace
 
-from arc.cli.options import engine_options
-from arc.cli.output import check_outputs, print_json, print_table, write_json
+from arc.cli.options import engine_options, on_command_line
+from arc.cli.output import FILE, check_outputs, print_json, print_table, write_json
 from arc.config.options import EngineOptions, option_name
 from arc.system.textfile import is_special
 from arc.types.errors import UsageError
 from arc.types.stream import CACHE_TYPES
 from flags import suggestion
 
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 INPUTS = ("against", "text", "data")
 TASK_OPTIONS = {
     "text": (
@@ -38,9 +38,8 @@ def _cache_types(ctx: click.Context, param: click.Parameter, text: str | None) -
     names = [name.strip() for name in text.split(",")]
     for name in names:
         if name not in CACHE_TYPES:
-            raise click.BadParameter(
-                f"{name!r} is not one of {', '.join(CACHE_TYPES)}{suggestion(name, CACHE_TYPES)}"
-            )
+            hint = suggestion(name, CACHE_TYPES)
+            raise click.BadParameter(f"{name!r} is not one of {', '.join(CACHE_TYPES)}{hint}")
     return names
 
 
@@ -59,26 +58,22 @@ def _count(name: str, least: int, default: int | None, help: str) -> Any:
     "--save-logprobs or --against.",
 )
 @click.option(
-    "--task",
-    type=click.Choice(list(TASK_OPTIONS)),
-    default="text",
-    show_default=True,
-    help="What to measure.",
+    "--task", type=click.Choice(TASK_OPTIONS), default="text", show_default=True, help="What to measure."
 )
-@click.option("--text", type=FILE, help="The text to read. Default: a short one that ships with Arc.")
+@click.option("--text", type=INPUT_FILE, help="The text to read. Default: a short one that ships with Arc.")
 @_count("--window-tokens", 64, 1024, "Tokens in a window, whose second half is scored.")
 @_count("--windows", 1, None, "How many windows. Default: 8, or as many as the text holds.")
 @_count("--repeat-trials", 0, 4, "Passages of each kind in the repeat test; 0 skips it.")
 @_count("--pass-key-trials", 0, 8, "Keys in the pass-key test; 0 skips it.")
 @click.option(
-    "--save-logprobs",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Save the text's logprobs under the unquantised cache, for --against.",
+    "--save-logprobs", type=FILE, help="Save the text's logprobs under the unquantised cache, for --against."
 )
 @click.option(
-    "--against", type=FILE, help="Take these saved logprobs as the reference, to compare weight formats."
+    "--against",
+    type=INPUT_FILE,
+    help="Take these saved logprobs as the reference, to compare weight formats.",
 )
-@click.option("--data", type=FILE, help="For gsm8k: JSON Lines, each with a question and an answer.")
+@click.option("--data", type=INPUT_FILE, help="For gsm8k: JSON Lines, each with a question and an answer.")
 @_count("--limit", 1, None, "For gsm8k: only the first N problems.")
 @_count("--max-tokens", 1, 512, "For gsm8k: most tokens in an answer.")
 @click.option(
@@ -102,39 +97,28 @@ def command(
     """
     _check(options, cache_types, task, given["data"])
     file = Path(json_path) if json_path not in (None, "-") else None
-    check_outputs([file, logprobs := given["save_logprobs"]], [given[name] for name in INPUTS])
+    logprobs = given["save_logprobs"]
+    check_outputs([file, logprobs], [given[name] for name in INPUTS])
     if logprobs and is_special(logprobs):
         raise UsageError(f"--save-logprobs needs an ordinary file, which {logprobs} is not")
-
-    from msgspec.structs import replace
 
     from arc.config.resolve import resolve
     from arc.system.logs import configure_logging
 
     configure_logging()
-    cache_types = cache_types or ([options.pa_cache_type] if options.pa_cache_type else None)
-    if given["save_logprobs"] or given["against"]:
-        cache_types = cache_types or ["auto"]
+    if not cache_types and options.pa_cache_type:
+        cache_types = [options.pa_cache_type]
+    elif not cache_types and (logprobs or given["against"]):
+        cache_types = ["auto"]
     base = resolve(replace(options, pa_cache_type=None))
 
     from arc.eval.evaluate import evaluate, plan
+    from arc.eval.gsm8k import Gsm8kTask
     from arc.eval.record import Record, table
-    from arc.eval.tasks import Gsm8kTask, TextTask
+    from arc.eval.tasks import TextTask
 
-    chosen: TextTask | Gsm8kTask
-    if task == "gsm8k":
-        chosen = Gsm8kTask(base, data=given["data"], limit=given["limit"], max_tokens=given["max_tokens"])
-    else:
-        chosen = TextTask(
-            base,
-            text=given["text"],
-            window=given["window_tokens"],
-            windows=given["windows"],
-            repeats=given["repeat_trials"],
-            pass_keys=given["pass_key_trials"],
-            against=given["against"],
-            save_to=given["save_logprobs"],
-        )
+    kind = Gsm8kTask if task == "gsm8k" else TextTask
+    chosen = kind(base, **{name: given[name] for name in TASK_OPTIONS[task]})
     configs = plan(base, chosen, cache_types)
     record = Record.begin(base, shlex.join(["arc", *sys.argv[1:]]), task, chosen.method)
     for result in evaluate(configs, chosen):
@@ -152,17 +136,12 @@ def command(
 
 
 def _check(options: EngineOptions, cache_types: list[str] | None, task: str, data: Path | None) -> None:
-    ctx = click.get_current_context()
-
-    def typed(name: str) -> bool:
-        return ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
-
     for other, names in TASK_OPTIONS.items():
-        if other != task and (name := next(filter(typed, names), None)):
-            raise UsageError(f"{option_name(name)} is for --task {other}")
+        if other != task and (typed := on_command_line(names)):
+            raise UsageError(f"{option_name(typed[0])} is for --task {other}")
     if task == "gsm8k" and data is None:
         raise UsageError("--task gsm8k needs --data FILE")
-    if cache_types and typed("pa_cache_type"):
+    if cache_types and on_command_line(["pa_cache_type"]):
         raise UsageError("give --cache-types or --pa-cache-type, not both")
     if options.paged_attn == "off":
         raise UsageError("arc eval compares the types of the paged cache, which --paged-attn off turns off")

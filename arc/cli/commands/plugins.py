@@ -20,17 +20,11 @@ def command(as_json: bool) -> None:
     if as_json:
         print_json(report)
     else:
-        rows = [
-            (
-                p["name"],
-                p["package"],
-                p["version"],
-                " ".join(p["model_types"]) or "-",
-                " ".join(p["flags"]) or "-",
-            )
-            for p in report
-        ]
-        print_table([("PLUGIN", "PACKAGE", "VERSION", "MODEL TYPES", "FLAGS"), *rows])
+        rows = [["PLUGIN", "PACKAGE", "VERSION", "MODEL TYPES", "FLAGS"]]
+        for plugin in report:
+            added = [" ".join(plugin[key]) or "-" for key in ("model_types", "flags")]
+            rows.append([plugin["name"], plugin["package"], plugin["version"], *added])
+        print_table(rows)
     if problems := failures():
         raise ArcError("; ".join(problems))
 
