@@ -12,7 +12,7 @@ from arc.config.resolve import EngineConfig, resolve_model
 from arc.engine.engine import Engine
 from arc.eval.gsm8k import Gsm8kTask
 from arc.eval.record import Result
-from arc.eval.tasks import TextTask
+from arc.eval.text import TextTask
 from arc.system.progress import progress_bar
 from arc.types.errors import UsageError
 from arc.types.stream import CACHE_TYPES

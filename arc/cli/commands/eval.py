@@ -115,7 +115,7 @@ def command(
     from arc.eval.evaluate import evaluate, plan
     from arc.eval.gsm8k import Gsm8kTask
     from arc.eval.record import Record, table
-    from arc.eval.tasks import TextTask
+    from arc.eval.text import TextTask
 
     kind = Gsm8kTask if task == "gsm8k" else TextTask
     chosen = kind(base, **{name: given[name] for name in TASK_OPTIONS[task]})
