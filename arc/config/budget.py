@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arc.config.machine import Setup
+from arc.models.spec import ModelSpec
 from arc.types.footprint import Footprint
-from arc.types.model import ModelSpec
 from arc.types.stream import CacheType
 
 DEFAULT_MAX_SEQS = {"cuda": 256, "cpu": 16}

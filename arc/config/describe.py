@@ -6,10 +6,10 @@ import msgspec
 
 from arc.config.machine import Setup
 from arc.config.options import DTYPE_BYTES
+from arc.models.spec import ModelSpec
 from arc.plugins.discovery import find_family
 from arc.plugins.family import Family
 from arc.types.errors import ArcError, UsageError
-from arc.types.model import ModelSpec
 from arc.types.packing import EXPERTS_FORMAT, EXPERTS_KEY, ROTATED, Requantised
 from arc.types.ranks import ALONE, RANKS_KEY, Ranks
 from arc.weights.checkpoint import Checkpoint

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from arc.config.describe import describe, tailored
 from arc.config.options import EngineOptions
+from arc.models.spec import ModelSpec
 from arc.plugins.family import Family
 from arc.types.errors import UsageError
-from arc.types.model import ModelSpec
 from arc.weights.checkpoint import Checkpoint
 
 ADAPTIVE_DEPTH = 3

@@ -8,11 +8,11 @@ from typing import Literal
 
 from arc.config.options import EngineOptions
 from arc.distributed.launch import Launch
+from arc.models.spec import ModelSpec
 from arc.plugins.discovery import all_families, all_flags, failures, foreign_flags
 from arc.plugins.family import Family
 from arc.system.gpu import Gpu, NoGpu, usable_gpu
 from arc.types.errors import UsageError
-from arc.types.model import ModelSpec
 from arc.types.ranks import Ranks
 from arc.types.stream import CACHE_TYPES, DEFAULT_PAGE_SIZE, PAGE_SIZES, CacheType, Stream, why_not_packed
 from flags import CUDA_GRAPHS, TURBOQUANT_KV, FlagError, FlagSet

@@ -12,9 +12,9 @@ from arc.config.describe import describe, describe_share, saved_expert_bits, tai
 from arc.config.drafting import Drafting, choose_drafting
 from arc.config.machine import CacheChoice, Setup, choose_cache, resolve_setup, suit_model
 from arc.config.options import DTYPE_BYTES, EngineOptions
+from arc.models.spec import ModelSpec
 from arc.plugins.family import Family
 from arc.types.errors import ArcError, UsageError
-from arc.types.model import ModelSpec
 from arc.types.packing import ROTATED
 from arc.types.ranks import Ranks
 from arc.types.stream import CacheType

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from arc.models.spec import ModelSpec, Routing, Weights
 from arc.types.errors import ArcError
-from arc.types.model import ModelSpec, Routing, Weights
 from arc.types.packing import BLOCK, EXPERTS_KEY, QuantFormat, Requantised, read_packing
 from arc.types.ranks import ALONE, RANKS_KEY, Ranks, rank_counts
 from arc.types.rope import Rope

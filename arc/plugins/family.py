@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from arc.chat.format import ChatFormat
 from arc.chat.generic import generic_format
 from arc.chat.template import Template
-from arc.types.model import ModelSpec
+from arc.models.spec import ModelSpec
 from flags import Flag
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from arc.types.model import Routing
+from arc.models.spec import Routing
 from flags import FlagState
 
 

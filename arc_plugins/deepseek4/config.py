@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from arc.models.config import Rope, Size
+from arc.models.spec import ModelSpec, Routing, Weights
 from arc.types.errors import ArcError
-from arc.types.model import ModelSpec, Routing, Weights
 from arc.types.packing import BLOCK, EXPERTS_KEY, QuantFormat, Requantised
 from arc.types.ranks import ALONE, RANKS_KEY, Ranks, rank_counts
 from arc.types.stream import Ring, Stream

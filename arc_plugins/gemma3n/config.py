@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from arc.models.config import DecoderConfig, Mlp, Rope, Size
+from arc.models.spec import ModelSpec, Weights
 from arc.types.errors import ArcError
-from arc.types.model import ModelSpec, Weights
 
 STREAMS = 4  # AltUp's parallel residual streams; the layers work on the first
 

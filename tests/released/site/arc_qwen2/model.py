@@ -1,5 +1,6 @@
-from arc.layers.attention import Attention
 from arc.layers.decoder import Decoder, DecoderLayer
+
+from arc.layers.attention import Attention
 from arc.layers.linear import GatedMLP
 from arc_qwen2.config import Qwen2Config
 
