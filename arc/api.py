@@ -15,6 +15,7 @@ from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.config.announce import announce
 from arc.config.options import DEFAULT_MODEL, EngineOptions
 from arc.config.resolve import resolve
+from arc.engine.status import Status
 from arc.frontend.events import Completion, fold
 from arc.frontend.frontend import Frontend, load_codec
 from arc.frontend.generation import Generation, InProcessClient
@@ -23,7 +24,6 @@ from arc.server.openai.responders import ChatResponder, OpenAIResponder, TextRes
 from arc.server.protocol import Responder, Service
 from arc.system.logs import configure_logging
 from arc.types.errors import ArcError, RequestError, UsageError
-from arc.types.status import Status
 from flags import FlagValue
 
 __all__ = ["LLM", "Answer", "ArcError", "EngineOptions"]

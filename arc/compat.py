@@ -1,15 +1,23 @@
-"""The names under which release 0.1 offered things that have since moved or been renamed.
+"""Release 0.1's interface for plugins, wherever today's differs. Nothing in Arc itself relies on it.
 
-Plugins written for that release keep importing them from there. Nothing in Arc itself does.
+It has three parts: modules and names that moved, parameters that the blocks no longer have, and the
+one-argument `describe` and `build`, which found the build context inside config.json.
 """
 
+import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from arc.types.context import BuildContext
+
+Class = TypeVar("Class", bound=type)
 
 # A released module, and the modules that hold its names now. One that still exists lists itself.
 HOMES = {
@@ -33,8 +41,14 @@ HOMES = {
     "arc.layers.model": ["arc.models.causal_lm"],
     "arc.layers.rotary": ["arc.layers.rotary"],
     "arc.types.decoder": ["arc.models.config", "arc.types.rope"],
+    "arc.types.model": ["arc.models.spec"],
+    "arc.types.packing": ["arc.types.layouts", "arc.compat"],
+    "arc.types.ranks": ["arc.types.ranks", "arc.compat"],
+    "arc.types.status": ["arc.engine.status"],
+    "arc.types.stream": ["arc.types.stream", "arc.cache.stores"],
 }
 RENAMED = {
+    "Packing": "WeightLayout",
     "SplitInputs": "RowParallelLinear",
     "SplitOutputs": "ColumnParallelLinear",
     "as_the_first": "broadcast_from_rank0",
@@ -45,6 +59,121 @@ RENAMED = {
     "rotary_turns": "rotary_cos_sin",
     "sum_over": "all_reduce_sum",
 }
+# The blocks that took `packing=` and `ranks=`, with their positional parameters.
+BLOCKS = {
+    "Attention": ("hidden", "stream", "layer", "bias", "head_norm_eps", "packing"),
+    "ColumnParallelLinear": ("inputs", "outputs", "bias", "packing", "ranks"),
+    "Experts": ("count", "hidden", "width", "limit", "packing", "names", "ranks"),
+    "GatedMLP": ("hidden", "width", "bias", "packing", "ranks"),
+    "Head": ("hidden", "vocab_size", "ranks"),
+    "Linear": ("inputs", "outputs", "bias", "packing"),
+    "RowParallelLinear": ("inputs", "outputs", "bias", "packing", "ranks"),
+}
+ATTRIBUTES: dict[str, dict[str, Any]] = {
+    "DecoderConfig": {
+        "packing": property(lambda config: config.build_context.dense_format),
+        "mlp_packing": lambda config, mlp: config.mlp_format(mlp),
+    },
+    "VectorStore": {"format": property(lambda store: store)},
+}
+RANKS_KEY, EXPERTS_KEY = "arc_ranks", "arc_experts"
+
+
+def released(cls: Class) -> Class:
+    """Lets a class also be used as it was released."""
+    name = cls.__name__
+    members = dict(ATTRIBUTES.get(name, {}))
+    if name in BLOCKS:
+        members["__init__"] = _block_init(vars(cls)["__init__"], name)
+    if name in ("Attention", "DecoderLayer"):
+        members["forward"] = _forward(vars(cls)["forward"])
+    if name == "Family":
+        members["__init__"] = _family_init(vars(cls)["__init__"])
+    for attribute, value in members.items():
+        setattr(cls, attribute, value)
+    return cls
+
+
+def released_context(config: Mapping[str, Any]) -> "BuildContext":
+    """The context of a config.json that is read with no other argument."""
+    import msgspec
+
+    from arc.quant import declared_method, rotated
+    from arc.types.context import BuildContext
+    from arc.types.ranks import Ranks
+
+    stored, bits = declared_method(config).name, rotated.saved_expert_bits(config)
+    return BuildContext(
+        ranks=msgspec.convert(config.get(RANKS_KEY, {}), Ranks),
+        dense_format=stored,
+        stored_expert_format=stored,
+        requantised=rotated.ROTATED[bits].name if bits else None,
+    )
+
+
+def _block_init(init: Callable[..., None], name: str) -> Callable[..., None]:
+    from arc.types.context import current_context
+
+    def __init__(self: object, *args: Any, **kwargs: Any) -> None:
+        kwargs |= zip(BLOCKS[name][: len(args)], args, strict=True)
+        context = current_context()
+        if "packing" in kwargs:
+            packing = kwargs.pop("packing")
+            context = replace(context, dense_format=packing, stored_expert_format=packing, requantised=None)
+            kwargs |= {"role": "dense"} if name == "Linear" else {}
+        if isinstance(kwargs.get("ranks"), Mapping):
+            kwargs["part_ranks"] = kwargs.pop("ranks")
+        with replace(context, ranks=kwargs.pop("ranks", context.ranks)).active():
+            init(self, **kwargs)
+
+    return __init__
+
+
+def _forward(method: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if "turns" in kwargs:
+            kwargs["cos_sin"] = kwargs.pop("turns")
+        return method(*args, **kwargs)
+
+    return forward
+
+
+def _family_init(init: Callable[..., None]) -> Callable[..., None]:
+    import msgspec
+
+    from arc.quant import METHODS, rotated
+    from arc.types.context import BuildContext
+
+    def with_context(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(config: Mapping[str, Any], context: BuildContext) -> Any:
+            added = {RANKS_KEY: msgspec.to_builtins(context.ranks)}
+            if context.requantised:
+                added[EXPERTS_KEY] = {"format": rotated.FORMAT, "bits": METHODS[context.requantised].bits}
+            with BuildContext().active():  # its blocks are whole and unquantised unless it says otherwise
+                return function({**config, **added})
+
+        return call
+
+    def __init__(self: object, **fields: Any) -> None:
+        for hook in ("describe", "build"):
+            if hook in fields and not _takes_context(fields[hook]):
+                fields = {"quantisations": (), **fields, hook: with_context(fields[hook])}
+        if pin := fields.pop("ring_pin", None):  # pinning changes no result
+            fields["adjust_flags"] = lambda flags: flags.override(pin, True, "only Ring(pinned=False) unpins")
+        init(self, **fields)
+
+    return __init__
+
+
+def _takes_context(function: Callable[..., Any]) -> bool:
+    """Whether it requires a second argument. An optional one was the plugin's own affair."""
+    try:
+        inspect.signature(function).bind({})
+    except TypeError:
+        return True
+    except ValueError:  # a built-in, which has no signature
+        pass
+    return False
 
 
 def _look_up(released: str, name: str) -> Any:

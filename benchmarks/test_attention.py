@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from arc.cache.batch import Batch
+from arc.cache.inputs import Decodes
 from arc.cache.manager import Cache
-from arc.cache.stores.base import Decodes
+from arc.cache.stores import CACHE_TYPES
+from arc.cache.stores.base import CacheSettings
 from arc.kernels.attention.heads import Heads
-from arc.types.footprint import Footprint
-from arc.types.stream import CACHE_TYPES, Stream
+from arc.types.stream import Stream
 
 LAYERS, PAGE, HEADS, KV_HEADS, DIM = 16, 64, 32, 8, 128
 pytestmark = pytest.mark.parametrize(
@@ -26,8 +27,11 @@ pytestmark = pytest.mark.parametrize(
 @pytest.mark.parametrize("cache_type", ["turboquant", "f8e4m3", "auto"])
 def test_arc(time_layers, device, batch, context, cache_type):
     stream, half = Stream(query_heads=HEADS, kv_heads=KV_HEADS, head_dim=DIM), torch.bfloat16
-    footprint, balance = Footprint(CACHE_TYPES[cache_type], PAGE, 2), torch.ones(KV_HEADS, DIM, device=device)
-    cache = Cache([stream] * LAYERS, lambda _: balance, footprint, batch, context, 1, half, device)
+    settings, balance = (
+        CacheSettings(CACHE_TYPES[cache_type], PAGE, 2),
+        torch.ones(KV_HEADS, DIM, device=device),
+    )
+    cache = Cache([stream] * LAYERS, lambda _: balance, settings, batch, context, 1, half, device)
     cache.allocate([cache.tables.numel()])
     cache.tables.copy_(torch.randperm(cache.tables.numel()).view_as(cache.tables))
     store = cache.stores[stream]

@@ -26,11 +26,12 @@ from arc.kernels.gemm.weight_layout import (
     pack_scales,
     rotation,
 )
-from arc.quant.method import MXFP4_RUN
-from arc.quant.rotated import requantise
+from arc.quant import METHODS
+from arc.quant.mxfp4 import GROUP_SIZE as MXFP4_RUN
+from arc.quant.rotated import ROTATED, requantise
 from arc.system.cpu import cpu_name
 from arc.system.revision import revision
-from arc.types.packing import BLOCK, ROTATED, bytes_each
+from arc.types.layouts import BLOCK
 
 WINDOW_TOKENS = 1024
 
@@ -104,14 +105,14 @@ def main(name: str, text: str, count: int) -> None:
     original, weights = logprobs(), [m.weight.clone() for m in mlps]
     for m in mlps:
         m.weight.copy_(through_mxfp4(m.weight))
-    published = report("BF16 to MXFP4", 8 * bytes_each("mxfp4"), weights, original)
+    published = report("BF16 to MXFP4", 8 * METHODS["mxfp4"].bytes_per_weight(2), weights, original)
     weights = [m.weight.clone() for m in mlps]
     for m in mlps:
         m.register_forward_pre_hook(lambda _, inputs: in_groups(through_int8, inputs[0][0])[None])
-    for bits, packing in ROTATED.items():
+    for bits, method in ROTATED.items():
         for m, weight in zip(mlps, weights, strict=True):
             m.weight.copy_(in_groups(partial(through_bits, bits), weight))
-        report(f"MXFP4 to {bits} bits", 8 * bytes_each(packing), weights, published)
+        report(f"MXFP4 to {bits} bits", 8 * method.bytes_per_weight(2), weights, published)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,17 @@
 python scripts/random_checkpoint.py FOLDER
 """
 
-import json
 from pathlib import Path
 
 import click
 import torch
 
-from arc.plugins.discovery import find_family
+from arc.config.machine import resolve_machine
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve_model
+from arc.engine.build import build_model
+from arc.models.loading import checkpoint_tensors
+from arc.weights.checkpoint import Checkpoint
 from arc.weights.save import save_shards
 
 
@@ -18,9 +22,8 @@ from arc.weights.save import save_shards
 def main(folder: Path) -> None:
     if any(folder.glob("*.safetensors")) or not (folder / "config.json").exists():
         raise click.ClickException(f"{folder} must hold a config.json, and no weights")
-    config = json.loads((folder / "config.json").read_text())
-    with torch.device("meta"):
-        tensors = list(find_family(config["model_type"]).build(config).checkpoint_tensors().items())
+    config = resolve_model(resolve_machine(EngineOptions(device="cpu")), Checkpoint.open(str(folder)))
+    tensors = list(checkpoint_tensors(build_model(config)).items())
     noise = torch.randn(2**20).mul(0.02).bfloat16()
     save_shards(
         folder,

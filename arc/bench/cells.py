@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct, structs
 
+from arc.engine.status import CacheStatus
 from arc.types.errors import UsageError
 from arc.types.request import Request, Sampling
-from arc.types.status import CacheStatus
 
 Mode = Literal["decode", "closed", "job", "trace"]
 

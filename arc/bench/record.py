@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from arc.bench.cells import Cell
+from arc.engine.status import CacheStatus
 from arc.system.textfile import replace_file
 from arc.types.errors import ArcError
-from arc.types.status import CacheStatus
 from flags import FlagValue
 
 FORMAT = "arc-bench/1"

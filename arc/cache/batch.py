@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from arc.cache.inputs import Decodes, Prefills
 from arc.cache.manager import Cache
 from arc.cache.readers import Readers
-from arc.cache.stores.base import Decodes, Prefills
-from arc.cache.stores.ring import RingLayer
-from arc.cache.stores.vectors import VectorLayer
+from arc.cache.stores.heads import HeadStore
+from arc.cache.stores.ring import RingLayer, RingStore
+from arc.cache.stores.vectors import VectorLayer, VectorStore
 from arc.cache.tokens import Tokens
 from arc.kernels.attention.heads import Heads
 
@@ -21,53 +22,56 @@ class Batch:
         self, cache: Cache, decodes: Decodes | None, prefills: Prefills | None, drafter: bool = False
     ) -> None:
         """A drafter's pass sees only its own streams, numbered from 0, and so does the model's."""
-        parts = [(prefills.rows, prefills.positions)] if prefills else []
+        rows, positions = [], []
         if decodes:
-            parts.insert(
-                0, (decodes.rows[:, None].expand_as(decodes.positions).flatten(), decodes.positions.flatten())
-            )
-        self.rows, self.positions = (_join(list(column)).contiguous() for column in zip(*parts, strict=True))
-        self.decodes, self.prefills = decodes, prefills
-        self._cache, self._decoding = cache, decodes.positions.numel() if decodes else 0
+            rows.append(decodes.rows[:, None].expand_as(decodes.positions).flatten())
+            positions.append(decodes.positions.flatten())
+        if prefills:
+            rows.append(prefills.rows)
+            positions.append(prefills.positions)
+        self.rows, self.positions = _join(rows).contiguous(), _join(positions).contiguous()
+        self.decodes, self.prefills, self.chunks = decodes, prefills, prefills.chunks if prefills else []
         self.tokens = Tokens(decodes, prefills, self.rows, self.positions)
-        self._layers = [layer for layer in cache.layers if layer[0].drafter == drafter]
-        stores = [(stream, store) for stream, store in cache.stores.items() if stream.drafter == drafter]
-        self._stores, self.chunks = dict(stores), prefills.chunks if prefills else []
-        self._decodes = {stream: store.plan_decode(decodes) for stream, store in stores} if decodes else {}
-        self._prefills = (
-            {stream: store.plan_prefill(prefills) for stream, store in stores} if prefills else {}
-        )
+        self._layers = [(store, index) for store, index in cache.layers if store.stream.drafter == drafter]
+        self._attending = [
+            store
+            for store in cache.stores.values()
+            if isinstance(store, HeadStore) and store.stream.drafter == drafter
+        ]
+        self._decode_plans = {store: store.plan_decode(decodes) for store in self._attending if decodes}
+        self._prefill_plans = {store: store.plan_prefill(prefills) for store in self._attending if prefills}
 
     def prefill_inputs(self) -> list[Tensor]:
         """All that a pass reads of its chunks, beyond shapes. Each may be padded at its end with -1."""
-        return list(_tensors_in((self.prefills, *self._prefills.values())))
+        return list(_tensors_in((self.prefills, *self._prefill_plans.values())))
 
     def attend(self, layer: int, heads: Heads, scale: float) -> Tensor:
-        """Remembers the keys and values in the model's `layer`th stream; returns [tokens, heads, dim]."""
-        stream, index = self._layers[layer]
-        store, parts = self._cache.stores[stream], []
-        if self._decodes:
-            parts.append(store.decode(index, heads.part(slice(self._decoding)), self._decodes[stream], scale))
-        if self._prefills:
-            parts.append(
-                store.prefill(index, heads.part(slice(self._decoding, None)), self._prefills[stream], scale)
-            )
+        """Caches the keys and values in the model's `layer`th stream, and attends: [tokens, heads, dim]."""
+        store, index = self._layers[layer]
+        assert isinstance(store, HeadStore)
+        parts, split = [], self.tokens.num_decoding
+        if self.decodes:
+            parts.append(store.decode(index, heads.part(slice(split)), self._decode_plans[store], scale))
+        if self.prefills:
+            chunks = heads.part(slice(split, None))
+            parts.append(store.prefill(index, chunks, self._prefill_plans[store], scale))
         return _join(parts)
 
     def readers(self) -> Readers:
         """The tokens that need logits, for layers that only read streams. Set `ModelSpec.shares_streams`."""
-        return Readers(
-            self._layers, self._stores, self._decoding, self._decodes, self.chunks, self.rows.device
-        )
+        return Readers(self._layers, self._attending, self._decode_plans, self.tokens)
 
     def vectors(self, layer: int) -> VectorLayer:
-        """The model's `layer`th stream, if that is one of paged vectors."""
-        stream, index = self._layers[layer]
-        return VectorLayer(self._cache.vectors[stream], index, self.tokens)
+        """The model's `layer`th stream, which must be one of paged vectors."""
+        store, index = self._layers[layer]
+        assert isinstance(store, VectorStore)
+        return VectorLayer(store, index, self.tokens)
 
     def ring(self, layer: int) -> RingLayer:
-        stream, index = self._layers[layer]
-        return RingLayer(self._cache.rings[stream], index, self.tokens)
+        """The model's `layer`th stream, which must be a ring."""
+        store, index = self._layers[layer]
+        assert isinstance(store, RingStore)
+        return RingLayer(store, index, self.tokens)
 
 
 def _tensors_in(tree: object) -> Iterator[Tensor]:

@@ -7,49 +7,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arc.cache.stores.base import Chunk, Decodes, Store
+from arc.cache.inputs import Decodes
+from arc.cache.stores.base import Store
+from arc.cache.stores.heads import HeadStore
+from arc.cache.tokens import Tokens
 from arc.cache.transfer import upload
 from arc.kernels.attention.heads import Heads
-from arc.types.stream import Stream
 
 BLOCK = 256  # prompt positions that attend at once; the decode kernels are compiled for at least this many
 
 
 class Readers:
-    """Such layers leave nothing for later tokens, so they run only where logits are needed.
+    """The tokens that need logits. Such layers leave nothing for later tokens, so they run only on these.
 
-    Those positions attend as decoding queries do, once the stream's owner has written the step's tokens.
+    They attend as decoding queries do, once the stream's owner has written the step's tokens.
     """
 
     def __init__(
         self,
-        layers: Sequence[tuple[Stream, int]],
-        stores: Mapping[Stream, Store[Any, Any]],
-        decoding: int,
-        plans: Mapping[Stream, Any],
-        chunks: Sequence[Chunk],
-        device: torch.device,
+        layers: Sequence[tuple[Store, int]],
+        stores: Sequence[HeadStore],
+        decode_plans: Mapping[HeadStore, Any],
+        tokens: Tokens,
     ) -> None:
-        """The step has `decoding` tokens, whose `plans` are made already, and then the chunks'."""
-        self._layers, self._stores = layers, stores
-        self._parts = [(decoding, plans)] if decoding else []
-        wanted, self._total = [], decoding
-        for chunk in chunks:
+        device, decoding = tokens.rows.device, tokens.num_decoding
+        self._layers, self._total = layers, decoding
+        self._parts = [(decoding, decode_plans)] if decoding else []
+        places, queries = list(range(decoding)), []
+        for chunk in tokens.chunks:
             first = chunk.end - 1 if chunk.logits_from is None else chunk.logits_from
-            offset = self._total - chunk.start
-            wanted += [(offset + at, chunk.row, at, chunk.resumed) for at in range(first, chunk.end)]
-            self._total += chunk.end - chunk.start
-        self.count = decoding + len(wanted)
-        self._index = upload([*range(decoding), *(entry[0] for entry in wanted)], device) if chunks else None
-        for start in range(0, len(wanted), BLOCK):
-            _, rows, positions, resumed = upload(np.transpose(wanted[start : start + BLOCK]), device)
+            places += range(self._total + first - chunk.start, self._total + chunk.size)
+            queries += [(chunk.row, position, chunk.resumed) for position in range(first, chunk.end)]
+            self._total += chunk.size
+        self.count = len(places)
+        self._index = upload(places, device) if tokens.chunks else None
+        for start in range(0, len(queries), BLOCK):
+            rows, positions, resumed = upload(np.transpose(queries[start : start + BLOCK]), device)
             block = Decodes(rows, positions[:, None], resumed)
-            self._parts.append(
-                (len(rows), {stream: store.plan_decode(block) for stream, store in stores.items()})
-            )
+            self._parts.append((len(rows), {store: store.plan_decode(block) for store in stores}))
 
     def select(self, x: Tensor) -> Tensor:
-        """From a row per token of the step, the rows of these positions."""
+        """Picks these tokens from a tensor of all the step's."""
         return x if self._index is None else x[self._index]
 
     def spread(self, x: Tensor) -> Tensor:
@@ -60,12 +58,10 @@ class Readers:
 
     def attend(self, layer: int, heads: Heads, scale: float) -> Tensor:
         """As `Batch.attend`, for heads that are only queries."""
-        (stream, index), outs, start = self._layers[layer], [], 0
+        store, index = self._layers[layer]
+        assert isinstance(store, HeadStore)
+        outs, start = [], 0
         for count, plans in self._parts:
-            outs.append(
-                self._stores[stream].decode(
-                    index, heads.part(slice(start, start + count)), plans[stream], scale
-                )
-            )
+            outs.append(store.decode(index, heads.part(slice(start, start + count)), plans[store], scale))
             start += count
         return outs[0] if len(outs) == 1 else torch.cat(outs)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from arc.cache.stores.base import Decodes, Prefills
+from arc.cache.inputs import Decodes, Prefills
 
 T = TypeVar("T")
 
 
 class Closing(NamedTuple):
-    """The tokens that end a group. Only the device knows where a decoding row is, so each has its places."""
+    """The tokens that end a block. Only the device knows where a decoding row is, so each has its places."""
 
     places: Tensor  # in the step's flat list
     rows: Tensor
@@ -20,7 +20,7 @@ class Closing(NamedTuple):
 
 
 class Tokens:
-    """Also keeps what is planned once a step for all layers.
+    """The step's flat list of tokens, and what is planned for it once for all layers.
 
     A plan may take its shapes from the host, but its values only from the device: a graph replays it for
     other tokens.
@@ -30,11 +30,12 @@ class Tokens:
         self, decodes: Decodes | None, prefills: Prefills | None, rows: Tensor, positions: Tensor
     ) -> None:
         self.rows, self.positions = rows, positions
-        self._decodes, self._chunks = decodes, prefills.chunks if prefills else []
-        self._decoding = decodes.positions.numel() if decodes else 0
+        self._decodes, self.chunks = decodes, prefills.chunks if prefills else []
+        self.num_decoding = decodes.positions.numel() if decodes else 0
         self._plans: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, plan: Callable[[], T]) -> T:
+        """The result of `plan`, which runs only at the step's first call with this key."""
         if key not in self._plans:
             self._plans[key] = plan()
         return self._plans[key]
@@ -44,11 +45,12 @@ class Tokens:
 
     def parts(self, limit: int) -> list[tuple[range, int]]:
         """Runs of the flat list, each with a bound on its contexts. A decoding row's is `limit`."""
-        longest = max((chunk.end for chunk in self._chunks), default=0)
-        runs = [(range(self._decoding), limit), (range(self._decoding, len(self.rows)), longest)]
+        longest = max((chunk.end for chunk in self.chunks), default=0)
+        runs = [(range(self.num_decoding), limit), (range(self.num_decoding, len(self.rows)), longest)]
         return [(run, bound) for run, bound in runs if run]
 
     def closing(self, stride: int) -> Closing:
+        """The tokens that end a block of `stride`."""
         return self.once(("closing", stride), lambda: self._closing(stride))
 
     def extents(self, table_rows: int) -> tuple[Tensor, Tensor]:
@@ -71,11 +73,11 @@ class Tokens:
             starts = torch.arange(count, device=device)[:, None] * queries
             places.append((starts + offsets.clamp_max(queries - 1)).flatten())
             filled.append((offsets < queries).flatten())
-        if self._chunks:
-            count = sum(chunk.end // stride - chunk.start // stride for chunk in self._chunks)
-            closes = self.positions[self._decoding :].clamp_min(0) % stride == stride - 1
+        if self.chunks:
+            count = sum(chunk.end // stride - chunk.start // stride for chunk in self.chunks)
+            closes = self.positions[self.num_decoding :].clamp_min(0) % stride == stride - 1
             firsts = closes.byte().argsort(descending=True, stable=True)[:count]
-            places.append(self._decoding + firsts)
+            places.append(self.num_decoding + firsts)
             filled.append(closes[firsts])
         index = torch.cat(places)
         return Closing(index, self.rows[index], self.positions[index].masked_fill_(~torch.cat(filled), -1))

@@ -7,6 +7,6 @@ from torch import Tensor
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: type[np.generic] = np.int64) -> Tensor:
-    """Each call gets its own pinned buffer, which torch does not hand out again until the copy has run."""
+    """Copies to the device through a new pinned buffer, which torch reuses only once the copy has run."""
     host = torch.from_numpy(np.ascontiguousarray(values, dtype))
     return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)

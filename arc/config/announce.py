@@ -15,7 +15,7 @@ def announce(config: EngineConfig) -> None:
     options = config.options
     weights = "dummy" if options.dummy_weights else "real"
     log.info("arc", revision=revision(), model=options.model_id, family=config.family.name, weights=weights)
-    for warning in filter(None, [*config.warnings, *config.spec.notices, config.fit.crowding()]):
+    for warning in filter(None, [*config.warnings, *config.spec.notices, config.budget.crowding()]):
         log.warning(warning)
     if config.expert_bits:
         log.warning(f"the experts are requantised to {config.expert_bits} bits, which loses accuracy")
@@ -44,16 +44,13 @@ def announce(config: EngineConfig) -> None:
 
 
 def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
-    """(field of `EngineOptions`, value in effect, reason)."""
+    """Each setting's field of `EngineOptions`, its value in effect, and the reason."""
     options, drafting = config.options, config.drafting
     if size := next((field for field in CACHE_SIZES if getattr(options, field) is not None), None):
         cache_size = (size, getattr(options, size), "")
     elif config.gpu:
-        cache_size = (
-            "pa_memory_fraction",
-            DEFAULT_GPU_MEMORY_FRACTION,
-            "the cache fills the GPU to this share",
-        )
+        reason = "the cache fills the GPU to this share"
+        cache_size = ("pa_memory_fraction", DEFAULT_GPU_MEMORY_FRACTION, reason)
     else:
         cache_size = ("pa_memory_mb", DEFAULT_CPU_CACHE_MB, "or less, if --max-seqs full contexts need less")
     if config.prefix_cache:
@@ -61,9 +58,10 @@ def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
     else:
         prefix_reason = "" if config.paged else "the eager cache has no prefix cache"
     lowered = options.max_seqs is None and config.max_seqs < DEFAULT_MAX_SEQS[config.device]
-    seqs_reason = f"lowered, since each sequence's windows take {gigabytes(config.fit.window_bytes)}"
+    seqs_reason = f"lowered, since each sequence's windows take {gigabytes(config.budget.window_bytes)}"
     saved = config.expert_bits and not options.expert_bits
     whole_step = config.max_mixed_tokens == config.max_step_tokens
+    depth_reason = "at most: it adapts" if drafting and drafting.adaptive else ""
     seed_reason = "requests without a seed differ from run to run" if options.seed is None else ""
     return [
         ("device", config.device, config.device_reason),
@@ -78,11 +76,7 @@ def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else "the model's own limit"),
         ("max_step_tokens", config.max_step_tokens, ""),
         ("max_mixed_tokens", config.max_mixed_tokens, "a step holds no more" if whole_step else ""),
-        ("draft", (options.draft or "mtp") if drafting else "none", ""),
-        (
-            "mtp_depth",
-            drafting.depth if drafting else 0,
-            "at most: it adapts" if drafting and drafting.adaptive else "",
-        ),
+        ("draft", (options.draft or drafting.drafter) if drafting else "none", ""),
+        ("mtp_depth", drafting.depth if drafting else 0, depth_reason),
         ("seed", show(options.seed), seed_reason),
     ]

@@ -1,16 +1,17 @@
-"""Whether a model fits, by arithmetic on its config. The engine's own figures come from what it allocates."""
+"""The memory budget: what the weights and the cache take, for `arc doctor` and start-up alike."""
 
+import math
 import os
 from bisect import bisect_right
-from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from arc.config.machine import Setup
+from arc.cache.stores import stores_for
+from arc.cache.stores.base import CacheSettings, Store
+from arc.config.machine import MachineConfig
 from arc.models.spec import ModelSpec
-from arc.types.footprint import Footprint
-from arc.types.stream import CacheType
+from arc.types.errors import ArcError
 
 DEFAULT_MAX_SEQS = {"cuda": 256, "cpu": 16}
 DEFAULT_MAX_STEP_TOKENS = {"cuda": 8192, "cpu": 512}
@@ -21,121 +22,106 @@ MEGABYTE = 2**20
 GPU_WORKSPACE_BYTES = 3 * 2**30
 
 
-@dataclass(frozen=True)
-class Fit:
-    """One model, with one cache type, on this machine."""
+class Budget:
+    """The sizes of one model, with one cache type, on one machine."""
 
-    setup: Setup
-    spec: ModelSpec
-    cache_type: CacheType
-    itemsize: int
-    rollback: int = 0
+    def __init__(self, machine: MachineConfig, spec: ModelSpec, settings: CacheSettings) -> None:
+        self.machine, self.options, self.spec, self.settings = machine, machine.options, spec, settings
+        self.stores = list(stores_for(spec.streams, settings).values())
+        self.head_pages = max(store.head_pages for store in self.stores)
+        # The total, not what is free, so that resolving again with the model loaded gives the same.
+        self.memory_bytes = machine.gpu.memory_bytes if machine.gpu else host_memory_bytes()
+        self.weight_bytes = spec.weight_bytes(settings.itemsize)
 
-    @property
-    def footprint(self) -> Footprint:
-        has_heads = any(stream.row == "heads" for stream in self.spec.streams)
-        return Footprint(
-            self.cache_type, self.setup.page_size, self.itemsize, self.rollback, has_heads, self.setup.pinned
-        )
+        lasting = [store for store in self.stores if store.stream.window is None]
+        # Of each page that a long context adds: windowed streams count only if there are no others.
+        self.page_bytes = page_bytes(lasting or self.stores)
+        self.ring_bytes = sum(len(store.layers) * store.row_bytes for store in self.stores)  # of one row
+        # What each of `max_seqs` takes from the pages that last: its rings, and its windowed pages.
+        self.window_bytes = self.ring_bytes
+        for store in self.stores:
+            if lasting and store.stream.window:
+                self.window_bytes += self._window_pages(store.stream.window) * page_bytes([store])
 
-    @property
-    def memory_bytes(self) -> int:
-        """The total, not what is free, so that resolving again with the model loaded gives the same."""
-        return self.setup.gpu.memory_bytes if self.setup.gpu else host_memory_bytes()
+        self.max_seqs = self.options.max_seqs or self._default_max_seqs()
+        self.max_seq_len = self.options.max_seq_len or spec.max_positions
+        self.max_step_tokens = self.options.max_step_tokens or DEFAULT_MAX_STEP_TOKENS[machine.device]
 
-    @property
-    def weight_bytes(self) -> int:
-        return self.spec.weight_bytes(self.itemsize)
-
-    @property
-    def page_bytes(self) -> int:
-        """Of each page that a long context adds: windowed streams count only if there are no others."""
-        lasting = [stream for stream in self.spec.streams if stream.window is None]
-        return sum(map(self.footprint.page_bytes, lasting or self.spec.streams))
-
-    @property
-    def ring_bytes(self) -> int:
-        """Of one sequence."""
-        return sum(map(self.footprint.ring_bytes, self.spec.streams))
-
-    @property
-    def window_bytes(self) -> int:
-        """What each of `max_seqs` takes from the pages that last: its rings, and its windowed pages."""
-        sizes = [
-            self._row_pages(s.window) * self.footprint.page_bytes(s) for s in self.spec.streams if s.window
-        ]
-        return self.ring_bytes + (sum(sizes) if len(sizes) < len(self.spec.streams) else 0)
-
-    @property
-    def max_seqs(self) -> int:
-        """As requested, or else the default, halved until windows leave most of the room to other pages."""
-        options = self.setup.options
-        if options.max_seqs:
-            return options.max_seqs
-        count = DEFAULT_MAX_SEQS[self.setup.device]
-        if self.setup.gpu:
-            room = (options.pa_memory_mb or 0) * MEGABYTE or self.memory_bytes - self.weight_bytes
-            while count > 1 and count * self.window_bytes > room / 4:
-                count //= 2
+    def _default_max_seqs(self) -> int:
+        """The device's default, halved until windows leave most of the room to other pages."""
+        count = DEFAULT_MAX_SEQS[self.machine.device]
+        asked = self.options.pa_memory_mb
+        room = asked * MEGABYTE if asked else self.memory_bytes - self.weight_bytes
+        while self.machine.gpu and count > 1 and count * self.window_bytes > room / 4:
+            count //= 2
         return count
 
-    @property
-    def max_seq_len(self) -> int:
-        return self.setup.options.max_seq_len or self.spec.max_positions
+    def cache_room(self, taken: int = 0, total: int | None = None) -> int:
+        """The bytes that the cache may take, if all else takes `taken` of a GPU's `total`."""
+        if self.options.pa_memory_mb or self.machine.gpu is None:
+            return (self.options.pa_memory_mb or DEFAULT_CPU_CACHE_MB) * MEGABYTE
+        fraction = self.options.pa_memory_fraction or DEFAULT_GPU_MEMORY_FRACTION
+        return int(fraction * (total or self.memory_bytes)) - taken
 
-    @property
-    def max_step_tokens(self) -> int:
-        return self.setup.options.max_step_tokens or DEFAULT_MAX_STEP_TOKENS[self.setup.device]
+    def pages_within(self, room: int, overshoot: int = 0) -> int:
+        """The pages of the longest-lived group: as many as `--pa-context-len` asks for, or else as fit."""
+        if self.options.pa_context_len:
+            return self._pages_for(self.options.pa_context_len + overshoot)
+        # Pages beyond every row's full context only serve the prefix cache, which a default CPU run forgoes.
+        frugal = self.machine.gpu is None and not self.options.pa_memory_mb
+        most = 2**31 - 1
+        if frugal or all(stream.window for stream in self.spec.streams):
+            most = self.max_seqs * self._pages_for(self.max_seq_len + 2 * self.settings.rollback)
+        return bisect_right(range(most + 1), room, key=self.cache_bytes) - 1
 
     @property
     def tokens(self) -> int:
-        """About how many the cache will hold."""
-        options, page_size = self.setup.options, self.setup.page_size
-        if options.pa_context_len:
-            return options.pa_context_len
-        pages = self.pages_within(self._cache_budget(GPU_WORKSPACE_BYTES))
-        return max(0, pages - self.footprint.head_pages) * page_size
+        """About how many tokens the cache will hold."""
+        pages = self.pages_within(self.cache_room(self.weight_bytes + GPU_WORKSPACE_BYTES))
+        return self.options.pa_context_len or max(0, pages - self.head_pages) * self.settings.page_size
 
-    def pages_for(self, tokens: int) -> int:
-        return self.footprint.head_pages + -(-tokens // self.setup.page_size)
+    def size_cache(self, room: int, overshoot: int) -> tuple[int, int]:
+        """The pages for the room that start-up measured, and the longest sequence that they hold."""
+        if (pages := self.pages_within(room, overshoot)) <= self.head_pages:
+            ring_bytes = self.max_seqs * self.ring_bytes
+            rings = f", of which {ring_bytes // MEGABYTE} MB grow with --max-seqs" if ring_bytes else ""
+            raise ArcError(
+                f"the cache has {max(0, room) // MEGABYTE} MB but needs at least "
+                f"{math.ceil(self.cache_bytes(self._pages_for(1)) / MEGABYTE)} MB{rings}; give it more with "
+                "--pa-memory-mb or --pa-memory-fraction, or lower --max-seqs or --max-step-tokens"
+            )
+        held = (pages - self.head_pages) * self.settings.page_size - overshoot
+        if self.options.max_seq_len and self.max_seq_len > held:
+            raise ArcError(f"--max-seq-len is {self.max_seq_len}, but the cache holds only {held} tokens")
+        return pages, min(self.max_seq_len, held)
 
-    def share(self, pages: int, window: int | None) -> int:
+    def group_pages(self, pages: int, window: int | None) -> int:
         """A group's pages. A windowed one never needs more than every row's window and one step's tokens."""
-        if window is None or not self.setup.paged:
+        if window is None or not self.machine.paged:
             return pages
-        return min(pages, self.max_seqs * self._row_pages(window) + self.pages_for(self.max_step_tokens))
+        return min(pages, self.max_seqs * self._window_pages(window) + self._pages_for(self.max_step_tokens))
 
     def cache_bytes(self, pages: int) -> int:
-        """Of a cache whose longest-lived group has this many pages."""
-        sizes = Counter[int | None]()
-        for stream in self.spec.streams:
-            sizes[stream.window] += self.footprint.page_bytes(stream)
-        paged = sum(self.share(pages, window) * size for window, size in sizes.items())
+        """The size of a cache whose longest-lived group has this many pages."""
+        paged = sum(self.group_pages(pages, each.stream.window) * page_bytes([each]) for each in self.stores)
         return self.max_seqs * self.ring_bytes + paged
-
-    def pages_within(self, budget: int) -> int:
-        # Pages beyond every row's full context only serve the prefix cache, which a default CPU run forgoes.
-        frugal = self.setup.gpu is None and not self.setup.options.pa_memory_mb
-        bounded = frugal or all(stream.window for stream in self.spec.streams)
-        most = self.max_seqs * self.pages_for(self.max_seq_len + 2 * self.rollback) if bounded else 2**31 - 1
-        return bisect_right(range(most + 1), budget, key=self.cache_bytes) - 1
 
     def obstacle(self) -> str | None:
         """Why this is certain not to fit, or None."""
-        options = self.setup.options
-        where = f"the {self.setup.gpu.name}" if self.setup.gpu else "this machine"
+        options = self.options
+        where = f"the {self.machine.gpu.name}" if self.machine.gpu else "this machine"
         memory = f"{where} has {gigabytes(self.memory_bytes)} of memory"
         weights = f"the weights take {gigabytes(self.weight_bytes)}"
         if self.weight_bytes >= self.memory_bytes:
-            hint = "; --dtype bfloat16 would halve them" if self.itemsize == 4 else ""
+            hint = "; --dtype bfloat16 would halve them" if self.settings.itemsize == 4 else ""
             return "; ".join([f"{weights}, and {memory}{hint}", *self.spec.notices])
 
-        rings = self.max_seqs * self.ring_bytes
         if options.pa_context_len:
-            cache = self.cache_bytes(self.pages_for(options.pa_context_len))
-        elif (cache := self._cache_budget(0)) < self.cache_bytes(1):
+            cache = self.cache_bytes(self._pages_for(options.pa_context_len))
+        elif (cache := self.cache_room(self.weight_bytes)) < self.cache_bytes(1):
             if cache <= 0:
                 return f"{weights} and {memory}, which leaves no cache within --pa-memory-fraction"
+            rings = self.max_seqs * self.ring_bytes
             windows = f" beside {gigabytes(rings)} of exact windows; lower --max-seqs" if rings else ""
             return f"a cache of {gigabytes(cache)} has no room for a page{windows}"
         if (options.pa_context_len or options.pa_memory_mb) and self.weight_bytes + cache > self.memory_bytes:
@@ -143,8 +129,8 @@ class Fit:
         return None
 
     def crowding(self) -> str | None:
-        """Says so if the weights would fit but for what the GPU holds already."""
-        gpu = self.setup.gpu
+        """A warning, if the weights would fit but for what the GPU holds already."""
+        gpu = self.machine.gpu
         if gpu is None or not gpu.free_bytes <= self.weight_bytes < gpu.memory_bytes:
             return None
         return (
@@ -152,15 +138,16 @@ class Fit:
             "of the GPU is free: nvidia-smi shows what is using it"
         )
 
-    def _row_pages(self, window: int) -> int:
-        return self.pages_for(window + self.rollback) + 2
+    def _pages_for(self, tokens: int) -> int:
+        return self.head_pages + math.ceil(tokens / self.settings.page_size)
 
-    def _cache_budget(self, workspace_bytes: int) -> int:
-        options = self.setup.options
-        if options.pa_memory_mb or self.setup.gpu is None:
-            return (options.pa_memory_mb or DEFAULT_CPU_CACHE_MB) * MEGABYTE
-        fraction = options.pa_memory_fraction or DEFAULT_GPU_MEMORY_FRACTION
-        return int(fraction * self.memory_bytes) - self.weight_bytes - workspace_bytes
+    def _window_pages(self, window: int) -> int:
+        return self._pages_for(window + self.settings.rollback) + 2
+
+
+def page_bytes(stores: Iterable[Store]) -> int:
+    """What one page takes in all the layers of these stores."""
+    return sum(len(store.layers) * store.page_bytes for store in stores)
 
 
 def host_memory_bytes() -> int:

@@ -1,89 +1,83 @@
-"""From a config.json to its family and spec, as `--tp` and `--expert-bits` change them. No torch."""
-
-from dataclasses import replace
+"""From a config.json to its family, its build context and its spec."""
 
 import msgspec
 
-from arc.config.machine import Setup
+from arc.config.machine import MachineConfig
 from arc.config.options import DTYPE_BYTES
 from arc.models.spec import ModelSpec
 from arc.plugins.discovery import find_family
 from arc.plugins.family import Family
+from arc.quant import METHODS, declared_method
+from arc.quant.rotated import ROTATED, saved_expert_bits
+from arc.types.context import BuildContext
 from arc.types.errors import ArcError, UsageError
-from arc.types.packing import EXPERTS_FORMAT, EXPERTS_KEY, ROTATED, Requantised
-from arc.types.ranks import ALONE, RANKS_KEY, Ranks
+from arc.types.ranks import ALONE, Ranks
 from arc.weights.checkpoint import Checkpoint
+from flags import FlagSet
 
 
-def tailored(checkpoint: Checkpoint, ranks: Ranks = ALONE, expert_bits: int | None = None) -> Checkpoint:
-    """With the keys that tell a family what to build in this process."""
-    added = {RANKS_KEY: msgspec.to_builtins(ranks)}
-    if expert_bits:
-        added[EXPERTS_KEY] = {"format": EXPERTS_FORMAT, "bits": expert_bits}
-    return replace(checkpoint, config=checkpoint.config | added)
-
-
-def saved_expert_bits(checkpoint: Checkpoint) -> int | None:
-    """Of a folder that `arc convert` wrote."""
-    if (saved := checkpoint.config.get(EXPERTS_KEY)) is None:
-        return None
-    if (found := saved.get("format") if isinstance(saved, dict) else saved) != EXPERTS_FORMAT:
-        raise ArcError(
-            f"the experts of {checkpoint.model_id} have the format {found!r}; "
-            f"this Arc reads {EXPERTS_FORMAT!r}"
-        )
-    try:
-        return msgspec.convert(saved, Requantised).bits
-    except msgspec.ValidationError as error:
-        raise ArcError(
-            f"the config.json of {checkpoint.model_id} has a damaged {EXPERTS_KEY}: {error}"
-        ) from None
-
-
-def describe(checkpoint: Checkpoint) -> tuple[Family, ModelSpec]:
-    """The whole model, as it is stored."""
-    config = checkpoint.config
-    if not isinstance(model_type := config.get("model_type"), str):
+def family_of(checkpoint: Checkpoint) -> Family:
+    if not isinstance(model_type := checkpoint.config.get("model_type"), str):
         raise ArcError(f"the config.json of {checkpoint.model_id} has no model_type")
-    family = find_family(model_type)
-    if quantization := config.get("quantization_config"):
-        method = (
-            quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
+    return find_family(model_type)
+
+
+def build_context(
+    checkpoint: Checkpoint, flags: FlagSet, ranks: Ranks = ALONE, expert_bits: int | None = None
+) -> BuildContext:
+    """The context of a checkpoint under these options. Refuses a weight format that cannot be read."""
+    method, accepted = declared_method(checkpoint.config), family_of(checkpoint).quantisations
+    if accepted is None:
+        accepted = tuple(each.quant_method for each in METHODS.values() if each.quant_method)
+    if (declared := checkpoint.config.get("quantization_config")) and method.quant_method not in accepted:
+        name = declared.get("quant_method", "unnamed") if isinstance(declared, dict) else declared
+        raise ArcError(
+            f"{checkpoint.model_id} has quantised weights (quantization_config: {name}); "
+            f"supported: {', '.join([*DTYPE_BYTES, *accepted])}"
         )
-        if method not in family.quantisations or not isinstance(quantization, dict):
-            raise ArcError(
-                f"{checkpoint.model_id} has quantised weights (quantization_config: {method}); "
-                f"supported: {', '.join([*DTYPE_BYTES, *family.quantisations])}"
-            )
-    spec = family.describe(tailored(checkpoint, expert_bits=saved_expert_bits(checkpoint)).config)
-    return family, spec if family.parallel else msgspec.structs.replace(spec, rank_counts=(1,))
+    bits = expert_bits or saved_expert_bits(checkpoint.config, checkpoint.model_id)
+    return BuildContext(
+        ranks=ranks,
+        dense_format=method.name,
+        stored_expert_format=method.name,
+        requantised=ROTATED[bits].name if bits else None,
+        flags={state.name: state.effective for state in flags.states},
+    )
 
 
-def describe_share(setup: Setup, checkpoint: Checkpoint, family: Family, whole: ModelSpec) -> ModelSpec:
-    """What this process will hold of the model. Refuses options that do not suit it."""
-    bits, name = setup.options.expert_bits, checkpoint.model_id
-    _check_ranks(setup, name, whole.rank_counts)
-    if bits and (saved := saved_expert_bits(checkpoint)) not in (None, bits):
+def describe(checkpoint: Checkpoint, flags: FlagSet) -> ModelSpec:
+    """Describes the whole model, as it is stored."""
+    family = family_of(checkpoint)
+    spec = family.describe(checkpoint.config, build_context(checkpoint, flags))
+    return spec if family.parallel else msgspec.structs.replace(spec, rank_counts=(1,))
+
+
+def describe_share(machine: MachineConfig, checkpoint: Checkpoint, whole: ModelSpec) -> ModelSpec:
+    """Describes what this process will hold of the model. Refuses options that do not suit it."""
+    bits, name = machine.options.expert_bits, checkpoint.model_id
+    _check_ranks(machine, name, whole.rank_counts)
+    if bits and (saved := saved_expert_bits(checkpoint.config)) not in (None, bits):
         raise UsageError(
             f"--expert-bits is {bits}, but {name} holds {saved}-bit experts: start from the original weights"
         )
+    context = build_context(checkpoint, machine.flags, machine.ranks, bits)
     try:
-        spec = family.describe(tailored(checkpoint, setup.ranks, bits).config)
+        spec = family_of(checkpoint).describe(checkpoint.config, context)
     except ArcError as error:  # the model as it is stored was accepted
         raise UsageError(f"--expert-bits cannot be honoured: {error}") from None
-    if bits and not (spec.routing and spec.routing.expert.packing == ROTATED[bits]):
+    if bits and not (spec.routing and spec.routing.expert.packing == context.requantised):
         raise UsageError(f"--expert-bits is for routed experts, and {name} has none that can be requantised")
     return spec
 
 
-def _check_ranks(setup: Setup, name: str, dividing: tuple[int, ...]) -> None:
-    count, gpus = setup.ranks.count, setup.gpu.visible if setup.gpu else None
-    here = setup.launch.local_count if setup.launch else count
+def _check_ranks(machine: MachineConfig, name: str, dividing: tuple[int, ...]) -> None:
+    count, gpus = machine.ranks.count, machine.gpu.visible if machine.gpu else None
+    here = machine.launch.local_count if machine.launch else count
     if gpus and here > gpus:
         problem = f"{here} ranks here need a GPU each, and {gpus} {'is' if gpus == 1 else 'are'} visible"
     elif count not in dividing:
         problem = f"that does not divide {name}"
     else:
         return
-    accepted = [n for n in dividing if setup.launch or n <= (gpus or n)]
+    accepted = [n for n in dividing if machine.launch or not gpus or n <= gpus]
     raise UsageError(f"--tp is {count}, but {problem}; it accepts {', '.join(map(str, accepted))}")

@@ -4,16 +4,18 @@ from typing import Literal, get_args, get_type_hints
 
 from msgspec import Struct
 
+from arc.cache.stores import CACHE_TYPES
+from arc.quant.rotated import ROTATED
 from arc.types.errors import UsageError
-from arc.types.packing import ROTATED
-from arc.types.stream import CACHE_TYPES, PAGE_SIZES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+DEFAULT_PAGE_SIZE = 64
+PAGE_SIZES = (4, 8, 16, 32, 64, 128, 256)
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Each field is the command-line option of the same name."""
+    """An engine's options. Each field is the command-line option of the same name."""
 
     model_id: str = DEFAULT_MODEL
     dummy_weights: bool = False

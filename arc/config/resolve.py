@@ -1,40 +1,48 @@
-"""From options, flags and a config.json to everything that an engine needs. Nothing here imports torch."""
+"""From options, flags and a config.json to everything that an engine needs."""
 
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from msgspec import structs
 
-from arc.config.budget import Fit, gigabytes
-from arc.config.describe import describe, describe_share, saved_expert_bits, tailored
-from arc.config.drafting import Drafting, choose_drafting
-from arc.config.machine import CacheChoice, Setup, choose_cache, resolve_setup, suit_model
+from arc.cache.stores.base import CacheSettings
+from arc.config.budget import Budget, gigabytes
+from arc.config.cache import CacheChoice, choose_cache, choose_page_size
+from arc.config.describe import describe, describe_share, family_of
+from arc.config.drafting import Drafting, choose_drafting, with_drafter
+from arc.config.machine import MachineConfig, resolve_machine
 from arc.config.options import DTYPE_BYTES, EngineOptions
 from arc.models.spec import ModelSpec
+from arc.plugins.discovery import all_flags, foreign_flags
 from arc.plugins.family import Family
+from arc.quant.rotated import ROTATED, saved_expert_bits
 from arc.types.errors import ArcError, UsageError
-from arc.types.packing import ROTATED
 from arc.types.ranks import Ranks
 from arc.types.stream import CacheType
 from arc.weights import hub
 from arc.weights.checkpoint import Checkpoint
+from flags import CUDA_GRAPHS
 
 DEFAULT_MAX_MIXED_TOKENS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineConfig(Setup):
+class EngineConfig(MachineConfig):
+    """Every choice for one engine. It is plain data, so that other processes get it rather than resolve."""
+
     checkpoint: Checkpoint
-    family: Family
     whole: ModelSpec  # the model as it is stored
     spec: ModelSpec  # what this process holds, the drafter included
     dtype: str
     dtype_reason: str
+    page_size: int
+    page_size_reason: str
     cache: CacheChoice
     drafting: Drafting | None
-    fit: Fit
+    unused_flags: tuple[str, ...]  # those that have no bearing on this model
     prefix_cache: bool
     max_seqs: int
     max_seq_len: int
@@ -42,21 +50,36 @@ class EngineConfig(Setup):
     max_mixed_tokens: int
 
     @property
+    def family(self) -> Family:
+        return family_of(self.checkpoint)
+
+    @property
     def cache_type(self) -> CacheType:
         return self.cache.type
 
     @property
     def expert_bits(self) -> int | None:
-        return self.options.expert_bits or saved_expert_bits(self.checkpoint)
+        return self.options.expert_bits or saved_expert_bits(self.checkpoint.config)
 
-    @property
-    def own_checkpoint(self) -> Checkpoint:
-        """The one from which this process builds its share of the model."""
-        return tailored(self.checkpoint, self.ranks, self.options.expert_bits)
+    @cached_property
+    def budget(self) -> Budget:
+        rollback = self.drafting.rollback if self.drafting else 0
+        settings = CacheSettings(self.cache_type, self.page_size, DTYPE_BYTES[self.dtype], rollback)
+        return Budget(self, self.spec, settings)
+
+    def for_rank(self, index: int) -> "EngineConfig":
+        """The same choices for another rank, with its share of the model and its machine's copy of it."""
+        drafting, ranks = self.drafting, structs.replace(self.ranks, index=index)
+        config = replace(self, ranks=ranks, checkpoint=self.checkpoint.reopen())
+        if drafting and drafting.plan.checkpoint:
+            plan = replace(drafting.plan, checkpoint=drafting.plan.checkpoint.reopen())
+            drafting = replace(drafting, plan=plan)
+        spec = with_drafter(describe_share(config, config.checkpoint, self.whole), drafting)
+        return replace(config, spec=spec, drafting=drafting)
 
     def obstacle(self) -> str | None:
         """Why the model is certain not to fit, in memory or on the disk that it would be downloaded to."""
-        if obstacle := self.fit.obstacle():
+        if obstacle := self.budget.obstacle():
             ways = ", or ".join(self._ways_to_fit())
             advice = f". It would fit with {ways}" if ways else ""
             return f"{self.options.model_id} does not fit: {obstacle}{advice}"
@@ -76,87 +99,92 @@ class EngineConfig(Setup):
         return None
 
     def _ways_to_fit(self) -> list[str]:
-        """Each format of the experts, on the fewest GPUs like this one that it needs."""
-        ways = []
-        counts = (
-            [n for n in self.whole.rank_counts if n >= self.ranks.count] if self.gpu else [self.ranks.count]
-        )
+        """Advice for each format of the experts: the fewest GPUs like this one that it needs."""
+        ways, ranks = [], self.ranks.count
+        counts = [count for count in self.whole.rank_counts if count >= ranks] if self.gpu else [ranks]
         for bits in (self.options.expert_bits, *(n for n in ROTATED if n < (self.expert_bits or 16))):
-            fitting = ((n, size) for n in counts if (size := self._weights_if_fitting(n, bits)))
-            if found := next(fitting, None):
-                count, size = found
-                words = [f"--tp {count}"] * (count != self.ranks.count)
-                words += [f"--expert-bits {bits}"] * (bits != self.options.expert_bits)
-                each, loss = f" on each of {count} such GPUs" * (count > 1), ", losing accuracy" * bool(bits)
-                ways.append(f"{' '.join(words)} ({gigabytes(size)} of weights{each}{loss})")
+            for count in counts:
+                if size := self._weights_if_fitting(count, bits):
+                    options = f"--tp {count} " if count != ranks else ""
+                    options += f"--expert-bits {bits} " if bits != self.options.expert_bits else ""
+                    each = f" on each of {count} such GPUs" if count > 1 else ""
+                    loss = ", losing accuracy" if bits else ""
+                    ways.append(f"{options}({gigabytes(size)} of weights{each}{loss})")
+                    break
         return ways
 
     def _weights_if_fitting(self, count: int, bits: int | None) -> int | None:
-        setup = replace(
-            Setup(**{name: getattr(self, name) for name in Setup.__dataclass_fields__}),
-            options=structs.replace(self.options, expert_bits=bits),
-            ranks=Ranks(0, count),
-            gpu=self.gpu and structs.replace(self.gpu, visible=count),
-        )
+        options = structs.replace(self.options, expert_bits=bits)
+        gpu = structs.replace(self.gpu, visible=count) if self.gpu else None
         with suppress(ArcError):
-            if (fit := resolve_model(setup, self.checkpoint).fit).tokens and not fit.obstacle():
-                return fit.weight_bytes
+            machine = replace(self, options=options, ranks=Ranks(0, count), gpu=gpu)
+            budget = resolve_model(machine, self.checkpoint).budget
+            if budget.tokens and not budget.obstacle():
+                return budget.weight_bytes
         return None
 
 
 def resolve(options: EngineOptions, environ: Mapping[str, str] = os.environ) -> EngineConfig:
     """Makes every choice, or refuses with a reason, before any weights are downloaded."""
-    setup = resolve_setup(options, environ)
-    config = resolve_model(setup, Checkpoint.open(options.model_id))
+    config = resolve_model(resolve_machine(options, environ), Checkpoint.open(options.model_id))
     if obstacle := config.obstacle():
         raise ArcError(obstacle)
     return config
 
 
-def resolve_model(setup: Setup, checkpoint: Checkpoint) -> EngineConfig:
-    options = setup.options
-    family, whole = describe(checkpoint)
-    spec = describe_share(setup, checkpoint, family, whole)
+def resolve_model(machine: MachineConfig, checkpoint: Checkpoint) -> EngineConfig:
+    """Makes the choices that depend on the model."""
+    options, flags = machine.options, machine.flags
+    whole = describe(checkpoint, flags)
+    spec = describe_share(machine, checkpoint, whole)
     if (options.max_seq_len or 0) > spec.max_positions:
         raise UsageError(
             f"--max-seq-len is {options.max_seq_len}, "
             f"but {options.model_id} has only {spec.max_positions} positions"
         )
-    dtype, dtype_reason = _choose_dtype(setup, checkpoint)
-    if drafting := choose_drafting(options, checkpoint, spec):
-        spec = drafting.joined_to(spec)
-    setup = suit_model(setup, family, spec)
-    cache = choose_cache(setup, spec)
-    fit = Fit(setup, spec, cache.type, DTYPE_BYTES[dtype], drafting.rollback if drafting else 0)
-    if drafting and fit.max_step_tokens <= drafting.depth:
+    dtype, dtype_reason = _choose_dtype(machine, checkpoint)
+    drafting = choose_drafting(machine, checkpoint, spec)
+    spec = with_drafter(spec, drafting)
+    page_size, page_size_reason = choose_page_size(options, spec)
+    cache = choose_cache(machine, spec, page_size)
+    rollback = drafting.rollback if drafting else 0
+    budget = Budget(machine, spec, CacheSettings(cache.type, page_size, DTYPE_BYTES[dtype], rollback))
+    step_tokens = budget.max_step_tokens
+    if flags[CUDA_GRAPHS] and any(store.needs_length_bounds for store in budget.stores):
+        raise UsageError(f"this model's cache is resized between steps, which needs {CUDA_GRAPHS.name}=0")
+    if drafting and step_tokens <= drafting.depth:
         raise UsageError(f"--max-step-tokens must be above {drafting.depth}, to hold a token and its drafts")
-    if (options.max_mixed_tokens or 0) > fit.max_step_tokens:
-        raise UsageError(
-            f"--max-mixed-tokens cannot exceed --max-step-tokens, which is {fit.max_step_tokens}"
-        )
+    if (options.max_mixed_tokens or 0) > step_tokens:
+        raise UsageError(f"--max-mixed-tokens cannot exceed --max-step-tokens, which is {step_tokens}")
+
+    unused = foreign_flags(family_of(checkpoint)) + [f for f in all_flags() if f.name in spec.unused_flags]
+    for flag in unused:
+        flags = flags.override(flag, flags[flag], f"{flags.state(flag).reason}; no effect on this model")
     return EngineConfig(
-        **vars(setup),
+        **{name: getattr(machine, name) for name in MachineConfig.__dataclass_fields__ if name != "flags"},
+        flags=flags,
         checkpoint=checkpoint,
-        family=family,
         whole=whole,
         spec=spec,
         dtype=dtype,
         dtype_reason=dtype_reason,
+        page_size=page_size,
+        page_size_reason=page_size_reason,
         cache=cache,
         drafting=drafting,
-        fit=fit,
-        prefix_cache=setup.paged and options.prefix_cache_n != 0,
-        max_seqs=fit.max_seqs,
-        max_seq_len=fit.max_seq_len,
-        max_step_tokens=fit.max_step_tokens,
-        max_mixed_tokens=options.max_mixed_tokens or min(DEFAULT_MAX_MIXED_TOKENS, fit.max_step_tokens),
+        unused_flags=tuple(flag.name for flag in unused),
+        prefix_cache=machine.paged and options.prefix_cache_n != 0,
+        max_seqs=budget.max_seqs,
+        max_seq_len=budget.max_seq_len,
+        max_step_tokens=step_tokens,
+        max_mixed_tokens=options.max_mixed_tokens or min(DEFAULT_MAX_MIXED_TOKENS, step_tokens),
     )
 
 
-def _choose_dtype(setup: Setup, checkpoint: Checkpoint) -> tuple[str, str]:
-    if setup.options.dtype != "auto":
-        return setup.options.dtype, ""
-    if setup.device == "cpu":
+def _choose_dtype(machine: MachineConfig, checkpoint: Checkpoint) -> tuple[str, str]:
+    if machine.options.dtype != "auto":
+        return machine.options.dtype, ""
+    if machine.device == "cpu":
         return "float32", "auto means float32 on the CPU"
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
     if stored in DTYPE_BYTES:

@@ -7,14 +7,14 @@ from arc.types.ranks import Ranks
 
 
 def all_reduce_sum(ranks: Ranks, x: Tensor) -> Tensor:
-    """In place."""
+    """Sums `x` over the ranks, in place."""
     if ranks.joined:
         dist.all_reduce(x)
     return x
 
 
 def all_gather_columns(ranks: Ranks, x: Tensor) -> Tensor:
-    """Each rank's [tokens, n], side by side."""
+    """Gathers each rank's [tokens, n], side by side."""
     if not ranks.joined:
         return x
     stacked = x.new_empty(ranks.count * len(x), x.shape[1])

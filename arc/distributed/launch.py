@@ -8,7 +8,7 @@ from arc.types.errors import UsageError
 
 
 class Launch(Struct, frozen=True, kw_only=True):
-    """As torchrun tells it. The first rank tells the workers that it starts itself in the same way."""
+    """A rank's place, as torchrun tells it. The first rank tells the workers that it starts likewise."""
 
     rank: int
     count: int
@@ -21,7 +21,7 @@ class Launch(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Launch | None":
-        """RANK and WORLD_SIZE alone do not count: clusters set them for every job."""
+        """Reads torchrun's variables. RANK and WORLD_SIZE alone do not count: clusters always set them."""
         if "TORCHELASTIC_RUN_ID" not in environ:
             return None
         try:

@@ -1,7 +1,7 @@
 """The ranks of one engine: how they meet, talk between steps, and notice that one is lost.
 
 Beside the group whose collectives run inside a step there are two on the CPU, which never wait for a GPU:
-one carries the first rank's orders, and one a pulse. Only tensors and MessagePack travel, never a pickle.
+one carries the first rank's orders, and one heartbeats. Only tensors and MessagePack travel, never a pickle.
 """
 
 import atexit
@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import TypeVar
 
 import structlog
 import torch
@@ -21,16 +22,18 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from arc.distributed.launch import Launch
+from arc.system.messages import STDERR, Unframer, frame, frame_length
 from arc.types.errors import ArcError
 
 JOIN_SECONDS = 300
-PULSE_SECONDS = 0.5
-SILENCE_SECONDS = 20  # after which a rank that gives no pulse is lost
+HEARTBEAT_SECONDS = 0.5
+SILENCE_SECONDS = 20  # after which a rank that gives no heartbeat is lost
 GRACE_SECONDS = 2  # for the main thread to report an error of its own, which would say more
 STEP_SECONDS = 600  # for a collective. A server's --stall-timeout strikes long before.
 FRAME_BYTES = 4096  # most orders fit, and then take one broadcast
 LOST = f"another rank has died, or has been silent for {SILENCE_SECONDS} s"
 WORKER_COMMAND = (sys.executable, "-m", "arc.engine.follower")
+T = TypeVar("T")
 
 
 def connect(launch: Launch) -> dist.Store:
@@ -45,7 +48,7 @@ def connect(launch: Launch) -> dist.Store:
 
 
 class World:
-    """While it stands, losing a rank ends this process with status 1: no step can finish without it."""
+    """All the ranks. Losing one ends this process with status 1, since no step can finish without it."""
 
     def __init__(
         self, launch: Launch, store: dist.Store, device: str, workers: list[subprocess.Popen[bytes]]
@@ -61,15 +64,15 @@ class World:
         )
         # A server may be idle for months, and a download may take hours.
         self._orders = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
-        self._pulses = dist.new_group(backend="gloo", timeout=timedelta(seconds=SILENCE_SECONDS))
+        self._heartbeats = dist.new_group(backend="gloo", timeout=timedelta(seconds=SILENCE_SECONDS))
         self._leaving, self._lost = threading.Event(), threading.Event()
-        self._pulse = threading.Thread(target=self._beat, daemon=True)
-        self._pulse.start()
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat.start()
         atexit.register(self.abandon)
 
     @classmethod
     def lead(cls, launch: Launch | None, count: int, device: str, brief: bytes) -> "World":
-        """Without a `launch` it starts the other ranks. Each reads `brief` from the store."""
+        """Joins as the first rank, having started the others unless torchrun did. Each reads `brief`."""
         if launch and launch.rank:
             raise ArcError("under torchrun only arc serve can run as a rank other than the first")
         if dist.is_initialized():
@@ -91,36 +94,38 @@ class World:
             _end(workers)
             raise
 
-    def order(self, message: bytes = b"") -> bytes:
-        """Gives every rank the first one's message. An empty one is the last."""
-        frame = bytearray((len(message).to_bytes(4, "little") + message).ljust(FRAME_BYTES, b"\0"))
-        self._broadcast(memoryview(frame)[:FRAME_BYTES])
-        if (end := 4 + int.from_bytes(frame[:4], "little")) > FRAME_BYTES:
-            frame = frame.ljust(end, b"\0")
-            self._broadcast(memoryview(frame)[FRAME_BYTES:])
-        if end == 4:
+    def broadcast(self, message: T | None, kind: type[T]) -> T | None:
+        """Gives every rank the first one's message. None is the last."""
+        data = bytearray(frame(message).ljust(FRAME_BYTES, b"\0"))
+        self._broadcast(memoryview(data)[:FRAME_BYTES])
+        if (end := frame_length(data)) > FRAME_BYTES:
+            data = data.ljust(end, b"\0")
+            self._broadcast(memoryview(data)[FRAME_BYTES:])
+        if self._rank:
+            [message] = Unframer(kind | None).feed(data[:end])
+        if message is None:
             self._leaving.set()
-        return bytes(frame[4:end])
+        return message
 
     def all_reduce_min(self, value: int = 0) -> int:
-        """Waits for every rank."""
+        """The minimum of `value` over all ranks; also a barrier."""
         values = torch.tensor([value], device="cpu")
         dist.all_reduce(values, dist.ReduceOp.MIN, self._orders)
         return int(values)
 
     @contextmanager
     def explaining_loss(self) -> Iterator[None]:
-        """A collective that fails for want of a rank says so only in its transport's words."""
+        """Says plainly when a collective fails for want of a rank, which its transport does not."""
         try:
             yield
         except RuntimeError:
-            if self._lost.wait(3 * PULSE_SECONDS):
+            if self._lost.wait(3 * HEARTBEAT_SECONDS):
                 raise ArcError(LOST) from None
             raise
 
     def disband(self) -> None:
-        """Every rank calls this after the last order, once its graphs are gone: they hold on to NCCL."""
-        self._pulse.join()
+        """Leaves in order. Call it after the last message, once the graphs are gone: they hold on to NCCL."""
+        self._heartbeat.join()
         dist.destroy_process_group()
         for worker in self._workers:
             with suppress(subprocess.TimeoutExpired):
@@ -132,7 +137,7 @@ class World:
         atexit.unregister(self.abandon)
         self._leaving.set()
         _end(self._workers)
-        self._pulse.join()
+        self._heartbeat.join()
         if dist.is_initialized() and not self._on_gpu:  # NCCL would wait for the ranks that are gone
             dist.destroy_process_group()
 
@@ -140,11 +145,11 @@ class World:
         dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._orders)
 
     def _beat(self) -> None:
-        """The ranks stop beating together, at the first pulse in which one of them is leaving."""
+        """Exchanges heartbeats. The ranks stop together, at the first in which one of them is leaving."""
         try:
             while True:
-                leaving = torch.tensor([int(self._leaving.wait(PULSE_SECONDS))], device="cpu")
-                dist.all_reduce(leaving, dist.ReduceOp.MAX, self._pulses)
+                leaving = torch.tensor([int(self._leaving.wait(HEARTBEAT_SECONDS))], device="cpu")
+                dist.all_reduce(leaving, dist.ReduceOp.MAX, self._heartbeats)
                 if leaving:
                     break
         except RuntimeError:
@@ -157,7 +162,7 @@ class World:
 
 
 def _start_workers(count: int, workers: list[subprocess.Popen[bytes]]) -> tuple[Launch, dist.Store]:
-    """Nothing listens beyond loopback, unless the user's own settings of gloo and NCCL say so."""
+    """Starts the other ranks. Nothing listens beyond loopback, unless gloo's or NCCL's settings say so."""
     for library in ("GLOO", "NCCL"):
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     listener = socket.create_server(("127.0.0.1", 0))
@@ -165,23 +170,18 @@ def _start_workers(count: int, workers: list[subprocess.Popen[bytes]]) -> tuple[
     store = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
     launch = Launch(rank=0, count=count, local_rank=0, local_count=count, host=host, port=port)
     # Linux ties a child to the thread that started it, and only the main one is sure to last.
-    tied = [str(os.getpid())] * (threading.current_thread() is threading.main_thread())
+    tied = [str(os.getpid())] if threading.current_thread() is threading.main_thread() else []
     for rank in range(1, count):
         environ = os.environ | replace(launch, rank=rank, local_rank=rank).environ()
+        command, stdin = [*WORKER_COMMAND, *tied], subprocess.DEVNULL
         workers.append(
-            subprocess.Popen(
-                [*WORKER_COMMAND, *tied],
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                env=environ,
-                start_new_session=True,
-            )
+            subprocess.Popen(command, stdin=stdin, stdout=STDERR, env=environ, start_new_session=True)
         )
     return launch, _own_keys(store, launch)
 
 
 def _own_keys(store: dist.Store, launch: Launch) -> dist.Store:
-    """Apart from torchrun's keys, and from those that an earlier attempt left."""
+    """A view of the store apart from torchrun's keys, and from those that an earlier attempt left."""
     return dist.PrefixStore(f"arc/{launch.attempt}", store)
 
 

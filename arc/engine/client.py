@@ -1,7 +1,6 @@
 """Starts the engine's process and talks to it from an asyncio loop. Nothing here imports torch."""
 
 import asyncio
-import socket
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
@@ -10,22 +9,12 @@ from typing import Protocol
 
 import msgspec
 
-from arc.config.options import EngineOptions
-from arc.engine.process import (
-    HEARTBEAT_SECONDS,
-    Cancel,
-    Failed,
-    Ready,
-    Start,
-    Stepped,
-    Stop,
-    Submit,
-    Unframer,
-    frame,
-)
+from arc.config.resolve import EngineConfig
+from arc.engine.process import HEARTBEAT_SECONDS, Cancel, Failed, Ready, Start, Stepped, Stop, Submit
+from arc.engine.status import Status
+from arc.system.messages import Unframer, decode, frame, spawn
 from arc.types.errors import ArcError, UsageError
 from arc.types.request import Limits, Output, Request
-from arc.types.status import Status
 
 ENGINE_COMMAND = (sys.executable, "-m", "arc.engine.process")
 STOP_SECONDS = 10
@@ -48,20 +37,18 @@ class EngineClient(asyncio.Protocol):
         self._unframer = Unframer(Ready | Stepped | Failed)
         self._status = msgspec.Raw()
 
-    async def start(self, options: EngineOptions, json_logs: bool) -> None:
-        """Returns at once; then either `ready` or `failure` resolves. Call it from the main thread,
-        since the process dies with the thread that started it."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [*ENGINE_COMMAND, str(theirs.fileno())], pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL
-            )
+    async def start(self, config: EngineConfig, json_logs: bool) -> None:
+        """Starts the process; later either `ready` or `failure` resolves.
+
+        Call it from the main thread, since the process dies with the thread that started it.
+        """
+        self._process, ours = spawn(ENGINE_COMMAND)
         self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
-        self._transport.write(frame(Start(options, json_logs)))
+        self._transport.write(frame(Start(config, json_logs)))
         self._watch()
 
     def close(self) -> None:
-        """Returns when the process is gone, and its GPU memory with it."""
+        """Ends the process, and returns when it is gone, and its GPU memory with it."""
         if self.advancing and self.status().tp > 1:
             self._transport.write(frame(Stop()))
             with suppress(subprocess.TimeoutExpired):
@@ -74,13 +61,13 @@ class EngineClient(asyncio.Protocol):
 
     @property
     def advancing(self) -> bool:
-        """Turns false well before a stall is declared, so that a load balancer can turn away."""
+        """Whether steps are finishing. It turns false well before a stall, for a load balancer's sake."""
         fresh = self._silent_seconds <= max(self._stall_seconds / 4, 4 * HEARTBEAT_SECONDS)
         return fresh and self.ready.done() and not self.failure.done()
 
     def status(self) -> Status:
-        """As of the last outputs delivered."""
-        return msgspec.msgpack.decode(self._status, type=Status)
+        """The status as of the last outputs delivered."""
+        return decode(self._status, Status)
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         if self.failure.done():
@@ -90,7 +77,7 @@ class EngineClient(asyncio.Protocol):
         self._listeners.update((request.id, listener) for request in requests)
 
     def cancel(self, request_ids: Iterable[str]) -> None:
-        """Their listener hears no more. Requests that have finished are ignored."""
+        """Cancels those that have not finished. Their listener hears no more."""
         if live := [request_id for request_id in request_ids if self._listeners.pop(request_id, None)]:
             self._transport.write(frame(Cancel(live)))
 
@@ -106,7 +93,9 @@ class EngineClient(asyncio.Protocol):
                 self.ready.set_result(message.limits)
                 continue
             for output in message.outputs:
-                if listener := (listeners.pop if output.finish_reason else listeners.get)(output.id, None):
+                if listener := listeners.get(output.id):
+                    if output.finish_reason:
+                        del listeners[output.id]
                     listener.on_output(output)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from arc.config.resolve import EngineConfig
+from arc.engine.build import build_model, target_context
 from arc.models.causal_lm import CausalLM
-from arc.models.loading import build_model, match_headers
-from arc.quant.method import FORMS, Rotated
+from arc.models.loading import match_formats, on_meta_device, plan_loads, projections
+from arc.quant import rotated
 from arc.system.progress import progress_bar
 from arc.system.textfile import replacing
-from arc.types.packing import EXPERTS_KEY
 from arc.weights.load import DTYPES, Reader, Source
 from arc.weights.save import save_shards
 from arc.weights.shard import StoredTensor
@@ -30,16 +30,21 @@ SMALL_FILES = (
 
 
 def convert(config: EngineConfig, folder: Path) -> None:
-    checkpoint, own = config.checkpoint, config.own_checkpoint
-    model = build_model(config.family, own, config.dtype, with_mtp=config.whole.mtp is not None)
-    stored = match_headers(model, checkpoint)
-    model.loads(checkpoint.model_id, stored)
+    """Writes `folder`, which appears only once it is whole."""
+    checkpoint, model = config.checkpoint, build_model(config)
+    if config.whole.mtp:
+        with on_meta_device(config.dtype), target_context(config).active():
+            model.attach_mtp()
+    stored = match_formats(model, checkpoint)
+    plan_loads(model, checkpoint.model_id, stored)  # refuses a checkpoint that could not be served
     files = [path for name in SMALL_FILES if (path := checkpoint.file(name))]
     with replacing(folder) as draft:
         draft.mkdir(parents=True)
         for path in files:
             shutil.copyfile(path, draft / path.name)
-        saved = checkpoint.config | {EXPERTS_KEY: own.config[EXPERTS_KEY]}
+        saved = checkpoint.config | {
+            rotated.CONFIG_KEY: {"format": rotated.FORMAT, "bits": config.expert_bits}
+        }
         (draft / "config.json").write_text(json.dumps(saved, indent=2))
         save_shards(draft, _converted(model, stored, torch.device(config.device)))
 
@@ -47,16 +52,16 @@ def convert(config: EngineConfig, folder: Path) -> None:
 def _converted(
     model: CausalLM, stored: Mapping[str, StoredTensor], device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
-    """The experts in their new form, and then every other tensor as it is, those that Arc skips too."""
+    """Yields the experts in their new format, and then every other tensor as it is, skipped ones too."""
     reader, rest = Reader(stored), dict(stored)
     with progress_bar("Converting", sum(tensor.size for tensor in stored.values())) as advance:
-        for part in model.projections():
-            if isinstance(new := part.matrix.layout and FORMS[part.matrix.layout], Rotated):
-                old = part.stored_form(stored)
+        for part in projections(model):
+            if part.method.requantises:
+                old = part.stored_method(stored)
                 sources = part.sources(old)
-                tensors = [reader.read(name, source, device) for name, source in sources.items()]
-                saved = new.store(*part.requantised(old, *tensors))
-                yield from zip(part.sources(new), (tensor.cpu() for tensor in saved), strict=True)
+                weight = old.dequantise(*(reader.read(name, each, device) for name, each in sources.items()))
+                saved = [tensor.cpu() for tensor in part.method.quantise(weight)]
+                yield from zip(part.sources(part.method), saved, strict=True)
                 advance(sum(rest.pop(name).size for name in sources))
         for name, tensor in rest.items():
             yield (

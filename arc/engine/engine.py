@@ -12,15 +12,18 @@ from msgspec.structs import replace
 from arc.config.resolve import EngineConfig
 from arc.distributed.world import World
 from arc.engine.grammar import Grammars
-from arc.engine.orders import brief, encode_step
+from arc.engine.orders import Brief, Order
 from arc.engine.startup import start
+from arc.engine.status import Counters, Status
 from arc.models.causal_lm import CausalLM
+from arc.plugins.discovery import all_flags
 from arc.runner.readback import Readback
+from arc.system.logs import logs_json
+from arc.system.messages import encode
 from arc.system.revision import revision
 from arc.system.signals import noting_interrupts
 from arc.types.errors import ArcError
 from arc.types.request import Output, Request
-from arc.types.status import Counters, Status
 from arc.types.step import Step
 from flags import OVERLAP, PER_SEQ_ADVANCE
 
@@ -33,7 +36,8 @@ class Engine:
         self.config = config
         self._world = None
         if config.ranks.joined:
-            self._world = World.lead(config.launch, config.ranks.count, config.device, brief(config))
+            brief = encode(Brief(revision(), config, logs_json()))
+            self._world = World.lead(config.launch, config.ranks.count, config.device, brief)
         self._explaining_loss = self._world.explaining_loss if self._world else nullcontext
         try:
             with self._explaining_loss():
@@ -47,15 +51,13 @@ class Engine:
         self._overlap = config.flags[OVERLAP]
         self._in_flight: tuple[Step, Readback] | None = None
         self._launching = False  # stays set if a launch is interrupted
-        self._counts: Counter[str] = Counter()
+        self._counts = Counter({flag.counter: 0 for flag in all_flags()})
         self._seeds = random.Random(config.options.seed)
-        self._revision = revision()
         self._every_step = Counter(
             steps=1,
             turboquant_steps=int(config.cache_type.packed),
             eager_turboquant_steps=int(config.cache_type.packed and not config.paged),
             parallel_steps=int(config.ranks.joined),
-            pinned_steps=int(self._cache_status.rings == "PINNED"),
         )
 
     @property
@@ -110,7 +112,7 @@ class Engine:
         config, groups = self.config, self.scheduler.groups
         used = sum(group.pool.total - len(group.pool.free) for group in groups)
         return Status(
-            revision=self._revision,
+            revision=revision(),
             model=config.options.model_id,
             dummy_weights=config.options.dummy_weights,
             simulated_acceptance=config.options.simulated_acceptance if config.drafting else None,
@@ -120,11 +122,11 @@ class Engine:
             tp=config.ranks.count,
             expert_bits=config.expert_bits,
             routing=config.spec.routing,
-            weight_bytes_per_step=config.spec.weight_bytes_per_step(getattr(torch, config.dtype).itemsize),
+            weight_bytes_per_step=config.spec.weight_bytes_per_step(config.budget.settings.itemsize),
             flags=list(config.flags.states),
             unused_flags=config.unused_flags,
             cache=replace(self._cache_status, pages_used=used),
-            counters=Counters(**self._counts),
+            counters=Counters(self._counts),
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
             idle=self.idle,
@@ -146,35 +148,26 @@ class Engine:
             torch.cuda.empty_cache()
         if self._world:
             with self._explaining_loss():
-                self._world.order()
+                self._world.broadcast(None, Order)
             self._world.disband()
 
     def _launch(self, step: Step) -> Readback:
         masks = self._grammars.masks
-        if self._cache_status.rings == "RESIZING":
-            step.ring_bounds = self._ring_bounds(step)
         self._launching = True
         with self._explaining_loss():
             if self._world:
-                self._world.order(encode_step(step))
+                self._world.broadcast(Order.of(step), Order)
             readback = self.runner.launch(step, masks)
         self._launching = False
         if step.segments:
             step.counts.update(self._every_step, overlapped_steps=int(self._in_flight is not None))
+            step.counts.update(self.model.counts(step))
         if step.counts["draft_tokens"] and self.config.flags[PER_SEQ_ADVANCE]:
             step.counts["per_seq_steps"] += 1
-        for segment in step.segments if masks else ():
-            if segment.samples and masks.pop(segment.request.id, None) is not None:
+        for segment in step.segments:
+            if masks and segment.samples and masks.pop(segment.request.id, None) is not None:
                 self.scheduler.paused.add(segment.request.id)
         return readback
-
-    def _ring_bounds(self, step: Step) -> list[tuple[int, int]]:
-        """The host knows only bounds on the lengths that rows have before and after the step."""
-        bounds = [
-            (min(s.scheduled, len(s.tokens) - 1), s.scheduled + s.inflight_drafts)
-            for s in self.scheduler.running
-        ]
-        return bounds + [(segment.start, segment.start) for segment in step.segments]
 
     def _record(self, step: Step, readback: Readback) -> list[Output]:
         result = readback.wait()

@@ -10,17 +10,18 @@ import msgspec
 import structlog
 
 from arc.config.options import EngineOptions, option_name
-from arc.config.resolve import resolve
 from arc.distributed.launch import Launch
-from arc.engine.orders import Brief, StepDecoder
+from arc.engine.orders import Brief, Order
 from arc.system.logs import configure_logging
+from arc.system.messages import decode
 from arc.system.revision import revision
 from arc.system.signals import end_with_parent, leave_signals_to_the_server
 from arc.types.errors import ArcError
+from arc.types.request import Request
 
 
 def follow(launch: Launch, asked: EngineOptions | None = None) -> NoReturn:
-    """`asked` is this rank's own command line, if it has one."""
+    """Follows the first rank until it ends. `asked` is this rank's own command line, if it has one."""
     leave_signals_to_the_server()
     configure_logging(level=logging.WARNING)
     try:
@@ -39,20 +40,20 @@ def _follow(launch: Launch, asked: EngineOptions | None) -> None:
     from arc.engine.startup import start
 
     store = connect(launch)
-    brief = msgspec.msgpack.decode(store.get("brief"), type=Brief)
+    brief: Brief = decode(store.get("brief"), Brief)
     configure_logging(brief.json_logs, logging.WARNING)
     store.add("arrived", 1)
-    world = World(launch, store, brief.device, [])
+    world = World(launch, store, brief.config.device, [])
     if brief.revision != revision():
         raise ArcError(f"this rank runs Arc {revision()}, and the first runs {brief.revision}")
     for field, value in msgspec.structs.asdict(asked).items() if asked else ():
-        if value != (first := getattr(brief.options, field)) and field != "file_flags":
+        if value != (first := getattr(brief.config.options, field)) and field != "file_flags":
             raise ArcError(f"{option_name(field)} is {value} here, and {first} on the first rank")
-    options = msgspec.structs.replace(brief.options, device=brief.device, max_seqs=brief.max_seqs)
     with world.explaining_loss():
-        runner, steps = start(resolve(options, os.environ | brief.flags), None, world)[0], StepDecoder()
-        while message := world.order():
-            runner.launch(steps.decode(message), {})
+        runner, _, _ = start(brief.config.for_rank(launch.rank), None, world)
+        requests: dict[int, Request] = {}
+        while order := world.broadcast(None, Order):
+            runner.launch(order.step(requests), {})
     del runner
     gc.unfreeze()
     gc.collect()

@@ -22,6 +22,8 @@ PATIENCE_SECONDS = 0.002
 
 
 class Grammars:
+    """The matcher and the next mask of each constrained request."""
+
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self.masks: dict[str, TokenMask] = {}  # by request, for its next token
         self._checkpoint, self._limits = checkpoint, limits

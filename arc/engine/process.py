@@ -1,25 +1,20 @@
 """The step loop's own process, and the messages that it exchanges with `arc.engine.client`.
 
-Each message is MessagePack behind a 4-byte length. The process has no thread for its socket and never
-waits on it while there is work, so a slow server cannot delay a step.
+The process has no thread for its socket and never waits on it while there is work, so a slow server cannot
+delay a step. What it has yet to send is at most what the admitted requests can generate.
 """
 
 import os
-import select
-import socket
-import sys
 import threading
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import msgspec
 import structlog
 from msgspec import Raw, Struct
 
 from arc.chat.grammar import THREAD_STACK_BYTES
-from arc.config.options import EngineOptions
-from arc.config.resolve import resolve
+from arc.config.resolve import EngineConfig
 from arc.system.logs import configure_logging
+from arc.system.messages import Link, encode
 from arc.system.signals import end_with_parent, leave_signals_to_the_server
 from arc.types.errors import ArcError, RequestError, UsageError
 from arc.types.request import Limits, Output, Request
@@ -31,7 +26,7 @@ HEARTBEAT_SECONDS = 0.25
 
 
 class Start(Struct, tag=True):
-    options: EngineOptions
+    config: EngineConfig
     json_logs: bool
 
 
@@ -58,7 +53,7 @@ class Stepped(Struct, tag=True):
     """Sent for each step that advanced, and as a heartbeat while idle. So silence means a stall."""
 
     outputs: list[Output]
-    status: Raw  # a `Status` on the same fence as the outputs, decoded only when someone asks
+    status: Raw  # a `Status` of the same moment as the outputs, decoded only when someone asks
 
 
 class Failed(Struct, tag=True):
@@ -66,68 +61,7 @@ class Failed(Struct, tag=True):
     usage: bool  # the options were at fault
 
 
-def frame(message: Struct) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(4, "little") + body
-
-
-class Unframer:
-    """Cuts a byte stream into messages."""
-
-    def __init__(self, kinds: Any) -> None:
-        self._decoder = msgspec.msgpack.Decoder(kinds)
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> list[Any]:
-        self._buffer += data
-        messages = []
-        while len(self._buffer) >= (end := 4 + int.from_bytes(self._buffer[:4], "little")):
-            messages.append(self._decoder.decode(self._buffer[4:end]))
-            del self._buffer[:end]
-        return messages
-
-
-class _Link:
-    """The engine's end of the socket. It ends the process once the server has gone."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self._socket = connection
-        self._poll = select.poll()
-        self._poll.register(connection)
-        self._unframer = Unframer(Start | Submit | Cancel | Stop)
-        self._unsent = bytearray()  # at most what the admitted requests can generate
-
-    @property
-    def behind(self) -> bool:
-        return bool(self._unsent)
-
-    def send(self, message: Struct) -> None:
-        self._unsent += frame(message)
-        self._flush()
-
-    def _flush(self) -> None:
-        with suppress(BlockingIOError, ConnectionError):  # `receive` will see a closed socket
-            del self._unsent[: self._socket.send(self._unsent)]
-
-    def receive(self, seconds: float) -> list[Any]:
-        self._poll.modify(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-        if not self._poll.poll(seconds * 1000):
-            return []
-        if self._unsent:
-            self._flush()
-        messages = []
-        try:
-            while data := self._socket.recv(1 << 16):
-                messages += self._unframer.feed(data)
-        except BlockingIOError:
-            return messages
-        except ConnectionError:
-            pass
-        os._exit(0)
-
-
-def _step_for_ever(engine: "Engine", link: _Link) -> None:
+def _step_for_ever(engine: "Engine", link: Link) -> None:
     steps, wait, fruitless = 0, 0.0, 0
     while True:
         outputs = []
@@ -138,15 +72,15 @@ def _step_for_ever(engine: "Engine", link: _Link) -> None:
         status = engine.status()
         advanced = bool(outputs) or status.counters.steps != steps
         steps = status.counters.steps
-        if advanced or (status.idle and not link.behind):
-            link.send(Stepped(outputs, Raw(msgspec.msgpack.encode(status))))
+        if advanced or (status.idle and not link.unsent):
+            link.send(Stepped(outputs, Raw(encode(status))))
         # One fruitless step only launched work. After more, the engine is waiting for another thread.
         fruitless = 0 if advanced or status.idle else fruitless + 1
         wait = HEARTBEAT_SECONDS if status.idle else 0.001 if fruitless > 1 else 0.0
 
 
 def _obey(engine: "Engine", message: Submit | Cancel | Stop) -> list[Output]:
-    """Returns an error for each request that the engine refuses."""
+    """Carries out a message, and returns an error for each request that the engine refuses."""
     refusals = []
     if isinstance(message, Stop):
         engine.close()
@@ -163,7 +97,7 @@ def _obey(engine: "Engine", message: Submit | Cancel | Stop) -> list[Output]:
     return refusals
 
 
-def _serve(link: _Link) -> None:
+def _serve(link: Link) -> None:
     while not (messages := link.receive(HEARTBEAT_SECONDS)):
         pass
     start: Start = messages[0]
@@ -171,15 +105,17 @@ def _serve(link: _Link) -> None:
     try:
         from arc.engine.engine import Engine
 
-        engine = Engine(resolve(start.options))
-        link.send(Ready(engine.limits, Raw(msgspec.msgpack.encode(engine.status()))))
+        engine = Engine(start.config)
+        link.send(Ready(engine.limits, Raw(encode(engine.status()))))
         _step_for_ever(engine, link)
+    except EOFError:
+        raise
     except ArcError as error:
         link.send(Failed(str(error), isinstance(error, UsageError)))
     except Exception as error:
         structlog.get_logger().exception("the engine failed")
         link.send(Failed(f"the engine failed: {type(error).__name__}: {error}", False))
-    while link.behind:
+    while link.unsent:
         link.receive(HEARTBEAT_SECONDS)
 
 
@@ -187,9 +123,10 @@ def main() -> None:
     leave_signals_to_the_server()
     end_with_parent()
     threading.stack_size(THREAD_STACK_BYTES)
-    connection = socket.socket(fileno=int(sys.argv[1]))
-    connection.set_inheritable(False)
-    _serve(_Link(connection))
+    try:
+        _serve(Link.to_parent(Start | Submit | Cancel | Stop))
+    except EOFError:  # the server has gone
+        os._exit(0)
     os._exit(1)  # no clean-up, which a broken GPU context can hang
 
 

@@ -4,31 +4,33 @@ import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import structlog
 import torch
 from msgspec.structs import replace
 
 from arc.cache.manager import Cache
-from arc.config.budget import DEFAULT_GPU_MEMORY_FRACTION
+from arc.config.budget import page_bytes
 from arc.config.resolve import EngineConfig
 from arc.distributed.world import World
-from arc.engine.sizing import size_groups
+from arc.engine.build import load_model
+from arc.engine.status import CacheStatus
 from arc.models.causal_lm import CausalLM
-from arc.models.loading import load_model
+from arc.plugins.discovery import all_drafters
 from arc.runner.chunk_graphs import chunk_sizes
 from arc.runner.rows import Rows
 from arc.runner.runner import Runner
 from arc.runner.warmup import time_steps, warm_up
 from arc.scheduler.depth import Depth
-from arc.scheduler.group import Group
+from arc.scheduler.group import CacheGroup
+from arc.scheduler.pages import ContiguousPool, PagePool
 from arc.scheduler.policy import Policy
 from arc.scheduler.scheduler import Scheduler
-from arc.speculative.drafter import Drafter, DraftModel, MtpBlock, PromptLookup
-from arc.speculative.verifier import Verifier
+from arc.speculative.drafter import Drafter, DraftPlan
+from arc.speculative.verifier import Verifier, simulated_agreement
 from arc.types.errors import ArcError
 from arc.types.request import Limits
-from arc.types.status import CacheStatus
 from flags import CUDA_GRAPHS, PER_SEQ_ADVANCE, RAGGED_ADMISSION
 
 log = structlog.get_logger()
@@ -38,23 +40,28 @@ log = structlog.get_logger()
 def start(
     config: EngineConfig, model: CausalLM | None, world: World | None
 ) -> tuple[Runner, Scheduler, CacheStatus]:
-    """Every rank runs all of this, so that their collectives match."""
-    drafting, policy = config.drafting, _policy(config)
+    """Loads, warms up, sizes the cache and captures graphs. Every rank does, so their collectives match."""
+    drafting, budget, policy = config.drafting, config.budget, _policy(config)
     depth = Depth(drafting.depth if drafting else 0)
     depths = list(range(depth.most + 1)) if drafting and drafting.adaptive else sorted({0, depth.most})
     with _phase("weights"):
-        with_mtp = drafting is not None and drafting.kind == "mtp"
-        model = model or load_model(config, config.family, config.own_checkpoint, with_mtp)
-        draft_model = load_model(config, *drafting.source) if drafting and drafting.source else None
+        model, drafter = model or load_model(config), None
+        if drafting:
+            drafter = all_drafters()[drafting.drafter](drafting.plan, model, partial(load_model, config))
         if world:
             world.all_reduce_min()
     with _phase("warm-up"):
-        runner = _runner(config, model, draft_model, policy.scratch_tokens, depth.overshoot)
-        gpu_bytes = _measure_room(config, runner, depths) if config.gpu else None
+        runner = _runner(config, model, drafter, policy.scratch_tokens, depth.overshoot)
+        room = _measure_room(config, runner, depths) if config.gpu else budget.cache_room()
     with _phase("cache"):
-        if world and gpu_bytes is not None:
-            gpu_bytes = world.all_reduce_min(gpu_bytes)  # one page table serves all the ranks
-        groups, max_seq_len = size_groups(config, runner.cache.windows, gpu_bytes, depth.overshoot)
+        if world:
+            room = world.all_reduce_min(room)  # one set of block tables serves all the ranks
+        pages, max_seq_len = budget.size_cache(room, depth.overshoot)
+        pool = PagePool if config.paged else ContiguousPool
+        groups = [
+            CacheGroup(pool(budget.group_pages(pages, window)), config.page_size, window, budget.head_pages)
+            for window in runner.cache.windows
+        ]
         runner.cache.allocate([group.pool.total for group in groups])
     if config.flags[CUDA_GRAPHS]:
         with _phase("graphs"):
@@ -87,29 +94,22 @@ def _phase(name: str) -> Iterator[None]:
 
 
 def _runner(
-    config: EngineConfig, model: CausalLM, draft_model: CausalLM | None, scratch_tokens: int, overshoot: int
+    config: EngineConfig, model: CausalLM, drafter: Drafter | None, scratch_tokens: int, overshoot: int
 ) -> Runner:
     device, dtype, streams = torch.device(config.device), getattr(torch, config.dtype), config.spec.streams
     own = sum(not stream.drafter for stream in streams)
 
     def key_balance(layer: int) -> torch.Tensor:
-        return (
-            draft_model.key_balance(layer - own) if draft_model and layer >= own else model.key_balance(layer)
-        )
+        return drafter.key_balance(layer, own) if drafter and layer >= own else model.key_balance(layer)
 
-    width = config.max_seq_len + overshoot
-    cache = Cache(
-        streams, key_balance, config.fit.footprint, config.max_seqs, width, scratch_tokens, dtype, device
-    )
+    width, settings = config.max_seq_len + overshoot, config.budget.settings
+    cache = Cache(streams, key_balance, settings, config.max_seqs, width, scratch_tokens, dtype, device)
     rows, verifier = Rows(config.max_seqs, width, device, config.ranks), None
-    if drafting := config.drafting:
-        drafter: Drafter = PromptLookup(rows)
-        if draft_model:
-            drafter = DraftModel(rows, cache, drafting.lookback, draft_model)
-        elif drafting.kind == "mtp":
-            drafter = MtpBlock(rows, cache, drafting.lookback, model.get_submodule("mtp"))
-        simulated = config.options.simulated_acceptance
-        verifier = Verifier(drafter, cache, drafting.depth, config.flags[PER_SEQ_ADVANCE], simulated)
+    if drafter and config.drafting:
+        drafter.attach(rows, cache)
+        rate = config.options.simulated_acceptance
+        agrees = torch.eq if rate is None else simulated_agreement(rate)
+        verifier = Verifier(drafter, config.drafting.depth, config.flags[PER_SEQ_ADVANCE], agrees)
     limits = Limits(
         vocab_size=config.spec.vocab_size,
         max_seq_len=config.max_seq_len,
@@ -119,9 +119,8 @@ def _runner(
 
 
 def _policy(config: EngineConfig) -> Policy:
-    packed, drafting = config.fit.footprint.packs_pages, config.drafting
-    # Past the end of its first page, a chunk's queries would see a page exactly that decoding sees packed.
-    page_span = config.page_size if packed else None
+    stores, drafts = config.budget.stores, config.drafting.plan if config.drafting else DraftPlan()
+    page_span = config.page_size if any(store.prefill_differs for store in stores) else None
     return Policy(
         max_seqs=config.max_seqs,
         step_tokens=config.max_step_tokens,
@@ -130,19 +129,23 @@ def _policy(config: EngineConfig) -> Policy:
         ragged=config.flags[RAGGED_ADMISSION],
         eager=not config.paged,
         prefix_cache=config.prefix_cache,
-        replayed_pages=int(packed),
-        score_span=page_span if config.spec.shares_streams else None,  # such layers read the exact ring
+        replayed_pages=max(store.replayed_pages for store in stores),
+        length_bounds=any(store.needs_length_bounds for store in stores),
+        score_span=page_span
+        if config.spec.shares_streams
+        else None,  # such layers always read as decoding does
         decoding_score_span=1 if config.gpu else page_span,  # only single tokens reach the decode kernels
-        lookback=drafting.lookback if drafting else 0,
-        lookahead=MtpBlock.lead if drafting and drafting.kind == "mtp" else 0,
+        lookback=drafts.lookback,
+        lookahead=drafts.lookahead,
     )
 
 
 def _chunk_sizes(config: EngineConfig) -> list[int]:
-    """Those that get graphs. Which tokens reach layers that share streams is decided on the host."""
+    """The prefill chunk sizes to capture as CUDA graphs."""
+    # Which tokens reach layers that share streams is decided on the host.
     if not config.flags[CUDA_GRAPHS] or config.spec.shares_streams:
         return []
-    weight_bytes = config.spec.weight_bytes_per_step(config.fit.itemsize)
+    weight_bytes = config.spec.weight_bytes_per_step(config.budget.settings.itemsize)
     return chunk_sizes(weight_bytes, min(config.max_step_tokens, config.max_seq_len - 1))
 
 
@@ -151,28 +154,27 @@ def _measure_room(config: EngineConfig, runner: Runner, depths: list[int]) -> in
     working = warm_up(runner, config.max_step_tokens, config.page_size, depths, _chunk_sizes(config))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    share = config.options.pa_memory_fraction or DEFAULT_GPU_MEMORY_FRACTION
     log.info("measured working memory", megabytes=working // 2**20)
-    return int(share * total) - (total - free) - working + runner.cache.bytes
+    return config.budget.cache_room(total - free - runner.cache.bytes + working, total)
 
 
 def _context_seconds(config: EngineConfig, step_seconds: float) -> tuple[float, float]:
-    """An estimate: the cache is read at the rate at which a lone sequence's step reads the weights."""
-    per_byte = step_seconds / config.spec.weight_bytes_per_step(config.fit.itemsize)
+    """Estimates `Depth.context_seconds`: the cache is read as fast as a lone sequence reads the weights."""
+    per_byte = step_seconds / config.spec.weight_bytes_per_step(config.budget.settings.itemsize)
     seconds = [0.0, 0.0]
-    for stream in config.spec.streams:
-        if stream.window is None:
-            seconds[stream.drafter] += per_byte * config.fit.footprint.page_bytes(stream) / config.page_size
+    for store in config.budget.stores:
+        if store.stream.window is None:
+            seconds[store.stream.drafter] += per_byte * page_bytes([store]) / config.page_size
     return seconds[0], seconds[1]
 
 
-def _capacity(config: EngineConfig, cache: Cache, groups: list[Group]) -> CacheStatus:
+def _capacity(config: EngineConfig, cache: Cache, groups: list[CacheGroup]) -> CacheStatus:
+    """Logs and returns what the cache really holds."""
     largest = max(groups, key=lambda group: group.pool.total)
     tokens = (largest.pool.total - largest.head_pages) * largest.page_size
     streams = config.spec.streams
-    lasting = [
-        stream for stream in streams if stream.window is None
-    ]  # a window does not grow with the context
+    lasting = [stream for stream in streams if stream.window is None]  # a window does not grow
+    ring = next((stream.ring for stream in streams if stream.ring), None)
     status = CacheStatus(
         type=config.cache_type.name,
         paged=config.paged,
@@ -182,9 +184,9 @@ def _capacity(config: EngineConfig, cache: Cache, groups: list[Group]) -> CacheS
         tokens=tokens,
         bytes=cache.bytes,
         bytes_per_token=cache.bytes / tokens,
-        page_bytes_per_token=config.fit.page_bytes / config.page_size,
+        page_bytes_per_token=config.budget.page_bytes / config.page_size,
         bf16_bytes_per_token=2 * sum(stream.values_per_token for stream in lasting or streams),
-        rings=("PINNED" if config.pinned else "RESIZING") if cache.rings else None,
+        rings=("PINNED" if ring.pinned else "RESIZING") if ring else None,
     )
     log.info(
         "cache capacity",

@@ -1,8 +1,8 @@
 """Rates over a span of steps, from two readings of the engine's counters."""
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from arc.types.status import Counters
+from arc.engine.status import Counters
 
 
 class Telemetry(Struct, frozen=True, kw_only=True):
@@ -17,14 +17,8 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     per_seq_steps: int
 
 
-def difference(after: Counters, before: Counters) -> Counters:
-    return Counters(
-        **{name: count - getattr(before, name) for name, count in structs.asdict(after).items()},
-    )
-
-
 def summarise(span: Counters) -> Telemetry:
-    """`span` is a `difference`, or one reading for the engine's whole life."""
+    """Averages a span: `Counters.since` an earlier reading, or one reading for the engine's whole life."""
     return Telemetry(
         offered_per_step=_mean(span.offered_sequences, span.decode_steps),
         running_bucket_size=_mean(span.decoded_sequences, span.decode_steps),

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import structlog
 from msgspec.structs import replace
 
+from arc.cache.stores import CACHE_TYPES
 from arc.config.announce import announce
-from arc.config.machine import resolve_setup
+from arc.config.machine import resolve_machine
 from arc.config.options import CACHE_SIZES, EngineOptions
 from arc.config.resolve import EngineConfig, resolve_model
 from arc.engine.engine import Engine
@@ -15,7 +16,6 @@ from arc.eval.record import Result
 from arc.eval.text import TextTask
 from arc.system.progress import progress_bar
 from arc.types.errors import UsageError
-from arc.types.stream import CACHE_TYPES
 
 Task = TextTask | Gsm8kTask  # prepared once; the first engine that it measures is its reference
 
@@ -32,8 +32,8 @@ def plan(base: EngineConfig, task: Task, cache_types: Sequence[str] | None) -> l
     configs = []
     for name in dict.fromkeys([REFERENCE, *(cache_types or CACHE_TYPES)]):
         try:
-            setup = resolve_setup(replace(options, pa_cache_type=name))
-            configs.append(resolve_model(setup, base.checkpoint))
+            machine = resolve_machine(replace(options, pa_cache_type=name))
+            configs.append(resolve_model(machine, base.checkpoint))
         except UsageError as error:
             if cache_types or name == REFERENCE:
                 raise

@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor, nn
 
+from arc.compat import released
 from arc.distributed.collectives import all_reduce_sum
 from arc.kernels.moe.experts import Mixture, run_experts
 from arc.layers.linear import Linear
-from arc.types.packing import QuantFormat
-from arc.types.ranks import ALONE, Ranks
+from arc.types.context import current_context
 
 
+@released
 class Experts(nn.Module):
-    """A checkpoint calls expert N's gate, up and down projections `N.<name>`, by `names`.
+    """SwiGLU experts. A checkpoint calls expert N's gate, up and down projections `N.<name>`, by `names`.
 
-    With a `limit`, each computes silu(min(gate, limit)) * clamp(up, -limit, limit). Each of the `ranks` holds
-    its own span of the experts, and all of them see every token.
+    With a `limit`, each computes silu(min(gate, limit)) * clamp(up, -limit, limit). Each rank holds its own
+    span of the experts, and all ranks see every token.
     """
 
     def __init__(
@@ -23,18 +24,17 @@ class Experts(nn.Module):
         hidden: int,
         width: int,
         limit: float | None = None,
-        packing: QuantFormat | None = None,
+        *,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-        ranks: Ranks = ALONE,
     ) -> None:
         super().__init__()
-        self.limit, self.ranks, self.held = limit, ranks, range(count)[ranks.span(count)]
-        self.elsewhere = [
-            f"{expert}.{name}" for expert in range(count) if expert not in self.held for name in names
-        ]
-        firsts = {f"{expert}.{name}": width for expert in self.held for name in names[:2]}
-        self.gate_up = Linear(hidden, firsts, packing=packing)
-        self.down = Linear(width, {f"{expert}.{names[2]}": hidden for expert in self.held}, packing=packing)
+        self.count, self.limit, self.ranks = count, limit, current_context().ranks
+        self.held = range(count)[self.ranks.span(count)]
+        self.on_other_ranks = [f"{i}.{name}" for i in range(count) if i not in self.held for name in names]
+        gate, up, down = names
+        stacked = {f"{i}.{name}": width for i in self.held for name in (gate, up)}
+        self.gate_up = Linear(hidden, stacked, role="expert")
+        self.down = Linear(width, {f"{i}.{down}": hidden for i in self.held}, role="expert")
         self.used: Tensor  # see `track_use`
         self.register_buffer("used", torch.zeros(len(self.held), dtype=torch.int8), persistent=False)
 
@@ -45,17 +45,16 @@ class Experts(nn.Module):
         """
         if self.ranks.count > 1:
             # Those below this rank's wrap round to beyond it, and all that are beyond become "none".
-            chosen = ((chosen - self.held.start) % (len(self.held) * self.ranks.count)).clamp_max_(
-                len(self.held)
-            )
+            chosen = ((chosen - self.held.start) % self.count).clamp_max_(len(self.held))
         mixture = Mixture(self.gate_up.matrix, self.down.matrix, self.limit, self.used, self.ranks.count)
         return all_reduce_sum(self.ranks, run_experts(x, chosen, weights, mixture, plus))
 
 
 def track_use(model: nn.Module) -> Tensor | None:
-    """Flags [layers, experts], which each pass sets for the experts that it reads. The caller clears them.
+    """Returns flags [layers, experts], which each pass sets for the experts that it reads.
 
-    An MTP block is left out, and a model with no experts gives None. Call this before capturing graphs.
+    The caller clears them. An MTP block is left out, and a model with no experts gives None. Call this before
+    capturing graphs.
     """
     layers = [
         m for path, m in model.named_modules() if isinstance(m, Experts) and not path.startswith("mtp.")

@@ -2,71 +2,63 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from arc.compat import released
 from arc.distributed.collectives import all_gather_columns, all_reduce_sum
-from arc.kernels.gemm.linear import linear, silu_gate
-from arc.kernels.gemm.narrow_linear import is_narrow, narrow_linear
-from arc.kernels.gemm.quant_linear import quant_linear
+from arc.kernels.gemm.linear import linear
 from arc.kernels.gemm.weight_layout import Matrix
-from arc.quant.method import FORMS
+from arc.quant import METHODS
+from arc.quant.method import QuantMethod
 from arc.quant.projection import Projection
-from arc.types.packing import QuantFormat
-from arc.types.ranks import ALONE, Cut, Ranks
+from arc.types.context import current_context
+from arc.types.ranks import Cut, Ranks
 
 Outputs = int | Mapping[str, int]
+# Which of the build context's weight formats a projection takes. With None it is never quantised.
+Role = Literal["dense", "expert"] | None
 
 
+@released
 class Linear(nn.Module):
-    """Given named `outputs`, it stacks those siblings of a checkpoint and computes them in one product."""
+    """A projection that every rank holds whole.
 
-    def __init__(
-        self, inputs: int, outputs: Outputs, bias: bool = False, packing: QuantFormat | None = None
-    ) -> None:
+    Given named `outputs`, it stacks those siblings of a checkpoint and computes them in one GEMM.
+    """
+
+    def __init__(self, inputs: int, outputs: Outputs, bias: bool = False, *, role: Role = None) -> None:
         super().__init__()
         self.parts = {"": outputs} if isinstance(outputs, int) else dict(outputs)
         self.part_cuts: dict[str, Cut] = {}
         self.inputs, self.rows = inputs, sum(self.parts.values())
-        self.hold(packing)
+        context = current_context()
+        formats = {None: None, "dense": context.dense_format, "expert": context.expert_format}
+        self.set_method(METHODS[formats[role]])
         self.bias = nn.Parameter(torch.empty(self.rows)) if bias else None
 
-    def hold(self, packing: QuantFormat | None) -> None:
-        """Makes an empty matrix of this format."""
-        self.packing, shape = packing, (self.rows, self.inputs)
-        weight, scales, _ = FORMS[packing].empty(*shape) if packing else Matrix(torch.empty(shape))
-        self.weight = nn.Parameter(weight, requires_grad=False)
+    def set_method(self, method: QuantMethod) -> None:
+        """Replaces the matrix by an empty one of this format."""
+        weight, scales, self._layout = method.empty(self.rows, self.inputs)
+        self.method, self.weight = method, nn.Parameter(weight, requires_grad=False)
         self.scales = None if scales is None else nn.Parameter(scales, requires_grad=False)
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.weight, self.scales, self.packing)
+        return Matrix(self.weight, self.scales, self._layout)
 
     def forward(self, x: Tensor, gated: bool = False) -> Tensor:
-        return self._gemm(x, self.bias, gated)
-
-    def _gemm(self, x: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
-        if bias is not None:
-            y = quant_linear(x, self.matrix) + bias if self.packing else F.linear(x, self.weight, bias)
-            return silu_gate(y) if gated else y
-        if self.packing:
-            return quant_linear(x, self.matrix, gated)
-        if is_narrow(self.weight) and not gated:
-            return narrow_linear(x, self.weight)
-        return linear(x, self.weight, gated)
+        return self.method.linear(x, self.matrix, self.bias, gated)
 
     def projections(self, path: str, stored_name: Callable[[str], str]) -> Iterator[Projection]:
         """Each part as a checkpoint knows it, with its share of the matrix and of the bias."""
         parent, start, matrix = path[: path.rfind(".") + 1], 0, self.matrix
         for part, rows in self.parts.items():
-            yield Projection(
-                partial(_tensor_name, stored_name, parent + part if part else path),
-                matrix.part(start, rows),
-                None if self.bias is None else self.bias[start : start + rows],
-                self.part_cuts.get(part),
-            )
+            name = partial(_tensor_name, stored_name, parent + part if part else path)
+            bias = None if self.bias is None else self.bias[start : start + rows]
+            yield Projection(name, self.method, matrix.part(start, rows), bias, self.part_cuts.get(part))
             start += rows
 
 
@@ -74,78 +66,70 @@ def _tensor_name(stored_name: Callable[[str], str], projection: str, suffix: str
     return stored_name(f"{projection}.{suffix}")
 
 
+@released
 class ColumnParallelLinear(Linear):
-    """Each rank computes its own span of every part's outputs. `ranks` may differ by part."""
+    """Each rank computes its own span of every part's outputs. `part_ranks` splits some parts otherwise."""
 
     def __init__(
         self,
         inputs: int,
         outputs: Outputs,
         bias: bool = False,
-        packing: QuantFormat | None = None,
-        ranks: Ranks | Mapping[str, Ranks] = ALONE,
+        *,
+        role: Role = "dense",
+        part_ranks: Mapping[str, Ranks] = {},
     ) -> None:
         parts = {"": outputs} if isinstance(outputs, int) else outputs
-        cuts = {part: Cut(0, ranks if isinstance(ranks, Ranks) else ranks[part]) for part in parts}
-        super().__init__(
-            inputs, {part: cuts[part].ranks.share(n) for part, n in parts.items()}, bias, packing
-        )
+        cuts = {part: Cut(0, part_ranks.get(part, current_context().ranks)) for part in parts}
+        shares = {part: cuts[part].ranks.share(rows) for part, rows in parts.items()}
+        super().__init__(inputs, shares, bias, role=role)
         self.part_cuts = cuts
 
 
+@released
 class RowParallelLinear(Linear):
     """Each rank multiplies its own span of the inputs, and all get the sum."""
 
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        bias: bool = False,
-        packing: QuantFormat | None = None,
-        ranks: Ranks = ALONE,
-    ) -> None:
-        super().__init__(ranks.share(inputs), outputs, bias, packing)
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        ranks = current_context().ranks
+        super().__init__(ranks.share(inputs), outputs, bias, role="dense")
         self.ranks, self.part_cuts = ranks, {"": Cut(1, ranks)}
 
     def forward(self, x: Tensor, gated: bool = False) -> Tensor:
         return all_reduce_sum(self.ranks, self.term(x))
 
     def term(self, x: Tensor) -> Tensor:
-        """This rank's term of the sum."""
-        return self._gemm(x, None if self.ranks.index else self.bias)
+        """This rank's term of the sum. The first rank's has the bias."""
+        return self.method.linear(x, self.matrix, None if self.ranks.index else self.bias, gated=False)
 
 
+@released
 class Head(ColumnParallelLinear):
-    """Hidden states to the logits of the whole vocabulary."""
+    """Maps hidden states to the logits of the whole vocabulary."""
 
-    def __init__(self, hidden: int, vocab_size: int, ranks: Ranks = ALONE) -> None:
-        super().__init__(hidden, vocab_size, ranks=ranks.dividing(vocab_size))
-        self.ranks = ranks.dividing(vocab_size)
+    def __init__(self, hidden: int, vocab_size: int) -> None:
+        ranks = current_context().ranks.dividing(vocab_size)
+        super().__init__(hidden, vocab_size, role=None, part_ranks={"": ranks})
+        self.ranks = ranks
 
     def forward(self, x: Tensor, gated: bool = False) -> Tensor:
         return all_gather_columns(self.ranks, super().forward(x))
 
 
 def tied_logits(hidden: Tensor, embeddings: Tensor, ranks: Ranks) -> Tensor:
-    """As a `Head` whose weight is the embedding table, which every rank holds whole."""
+    """Computes logits as a `Head` would whose weight is the embedding table, which every rank holds whole."""
     ranks = ranks.dividing(len(embeddings))
     return all_gather_columns(ranks, linear(hidden, embeddings[ranks.span(len(embeddings))]))
 
 
+@released
 class GatedMLP(nn.Module):
-    def __init__(
-        self,
-        hidden: int,
-        width: int,
-        bias: bool = False,
-        packing: QuantFormat | None = None,
-        ranks: Ranks = ALONE,
-    ) -> None:
+    """A SwiGLU MLP."""
+
+    def __init__(self, hidden: int, width: int, bias: bool = False) -> None:
         super().__init__()
-        self.gate_up_proj = ColumnParallelLinear(
-            hidden, {"gate_proj": width, "up_proj": width}, bias, packing, ranks
-        )
-        self.down_proj = RowParallelLinear(width, hidden, bias, packing, ranks)
+        self.gate_up_proj = ColumnParallelLinear(hidden, {"gate_proj": width, "up_proj": width}, bias)
+        self.down_proj = RowParallelLinear(width, hidden, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gate_up_proj(x, gated=True))

@@ -6,10 +6,13 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from arc.compat import released, released_context
 from arc.models.spec import ModelSpec, Routing, Weights
+from arc.quant import METHODS
+from arc.types.context import BuildContext
 from arc.types.errors import ArcError
-from arc.types.packing import BLOCK, EXPERTS_KEY, QuantFormat, Requantised, read_packing
-from arc.types.ranks import ALONE, RANKS_KEY, Ranks, rank_counts
+from arc.types.layouts import BLOCK
+from arc.types.ranks import Ranks, rank_counts
 from arc.types.rope import Rope
 from arc.types.stream import Stream
 
@@ -23,8 +26,9 @@ class Mlp(NamedTuple):
     active: int = 1  # experts per token
 
 
+@released
 class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """A family subclasses this with its own fields and defaults."""
+    """The config of such a decoder. A family subclasses this with its own fields and defaults."""
 
     vocab_size: Size
     hidden_size: Size
@@ -39,13 +43,13 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
     tie_word_embeddings: bool = False
-    packing: QuantFormat | None = None
-    requantised: Requantised | None = msgspec.field(default=None, name=EXPERTS_KEY)
-    ranks: Ranks = msgspec.field(default=ALONE, name=RANKS_KEY)
+    build_context: BuildContext = BuildContext()
 
     @classmethod
-    def read(cls: type[Config], raw: Mapping[str, Any]) -> Config:
+    def read(cls: type[Config], raw: Mapping[str, Any], context: BuildContext | None = None) -> Config:
+        """Reads a config.json, or refuses it with the reason."""
         given = {key: value for key, value in raw.items() if value is not None}
+        context = context or released_context(raw)
         try:
             given.setdefault("num_key_value_heads", given.get("num_attention_heads"))
             if "head_dim" not in given and given.get("num_attention_heads"):
@@ -55,44 +59,45 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             rope |= given.get("rope_scaling") or given.get("rope_parameters") or {}
             rope.setdefault("rope_type", rope.get("type", "default"))
             rope.setdefault("original_max_position_embeddings", given.get("max_position_embeddings", 1))
-            config = msgspec.convert(given | {"rope": rope, "packing": read_packing(given)}, cls)
+            METHODS[context.dense_format].check(given.get("quantization_config") or {})
+            config = msgspec.convert(given | {"rope": rope, "build_context": context}, cls)
         except (msgspec.ValidationError, TypeError, ValueError) as error:
             raise ArcError(f"Arc cannot serve this config.json: {error}") from None
         if config.num_attention_heads % config.num_key_value_heads:
             raise ArcError("config.json: num_attention_heads must be a multiple of num_key_value_heads")
-        for packing, widths in config.widths(1):
-            if packing and (odd := [width for width in widths if width % BLOCK]):
-                raise ArcError(f"{packing} weights need widths that are multiples of {BLOCK}, not {odd[0]}")
+        for name, width in config._quantised_widths(1):
+            if width % BLOCK:
+                raise ArcError(f"{name} weights need widths that are multiples of {BLOCK}, not {width}")
         return config
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.build_context.ranks
 
     @property
     def mlps(self) -> list[Mlp]:
         return [self.mlp(layer) for layer in range(self.num_hidden_layers)]
 
-    def mlp_packing(self, mlp: Mlp) -> QuantFormat | None:
-        return self.requantised.packing if self.requantised and mlp.experts > 1 else self.packing
+    def mlp_format(self, mlp: Mlp) -> str | None:
+        return self.build_context.expert_format if mlp.experts > 1 else self.build_context.dense_format
 
-    def widths(self, ranks: int) -> list[tuple[QuantFormat | None, list[int]]]:
-        """Every side of the projections that one of so many ranks holds, with their formats."""
+    def _quantised_widths(self, ranks: int) -> list[tuple[str, int]]:
+        """Every side of the quantised projections that one of so many ranks holds, with its format."""
         heads = (self.num_attention_heads // ranks, max(1, self.num_key_value_heads // ranks))
-        return [
-            (self.packing, [self.hidden_size, *(count * self.head_dim for count in heads)]),
-            *(
-                (self.mlp_packing(mlp), [self.hidden_size, mlp.width // (ranks if mlp.experts == 1 else 1)])
-                for mlp in set(self.mlps)
-            ),
-        ]
+        attention = [self.hidden_size, *(count * self.head_dim for count in heads)]
+        sides = [(self.build_context.dense_format, width) for width in attention]
+        for mlp in set(self.mlps):
+            share = mlp.width // ranks if mlp.experts == 1 else mlp.width
+            sides += [(self.mlp_format(mlp), width) for width in (self.hidden_size, share)]
+        return [(name, width) for name, width in sides if name]
 
     def divides(self, ranks: int) -> bool:
-        """Ranks share out the heads, and each MLP's experts or else its width."""
-        sizes = [
-            self.num_attention_heads,
-            *(mlp.width if mlp.experts == 1 else mlp.experts for mlp in self.mlps),
-        ]
+        """Whether so many ranks can share out the heads, and each MLP's experts or else its width."""
+        sizes = [mlp.width if mlp.experts == 1 else mlp.experts for mlp in self.mlps]
         return (
-            all(size % ranks == 0 for size in sizes)
+            all(size % ranks == 0 for size in (self.num_attention_heads, *sizes))
             and max(ranks, self.num_key_value_heads) % min(ranks, self.num_key_value_heads) == 0
-            and all(w % BLOCK == 0 for packing, widths in self.widths(ranks) if packing for w in widths)
+            and all(width % BLOCK == 0 for _, width in self._quantised_widths(ranks))
         )
 
     def mlp(self, layer: int) -> Mlp:
@@ -110,23 +115,24 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def spec(self) -> ModelSpec:
-        """Parameter counts leave out norms, biases and routers, which are under a hundredth of them."""
+        """Describes the model. Counts leave out norms, biases and routers, under a hundredth of it."""
         hidden, count = self.hidden_size, self.ranks.count
         rope, positions = self.rope, self.max_position_embeddings
         streams = tuple(self.stream(layer).share(self.ranks) for layer in range(self.num_hidden_layers))
         attention = sum(2 * (s.query_heads + s.kv_heads) * s.head_dim * hidden for s in streams)
         table = self.vocab_size * hidden
         head = table // self.ranks.dividing(self.vocab_size).count
-        weights = [Weights(None, table + head * (not self.tie_word_embeddings), head)]
-        weights.append(Weights(self.packing, attention, attention))
+        weights = [
+            Weights(None, table if self.tie_word_embeddings else table + head, head),
+            Weights(self.build_context.dense_format, attention, attention),
+        ]
         routing = None
         for mlp, layers in Counter(self.mlps).items():
-            size, packing = 3 * hidden * mlp.width, self.mlp_packing(mlp)
-            weights.append(Weights(packing, *(layers * size * n // count for n in (mlp.experts, mlp.active))))
+            one = Weights(self.mlp_format(mlp), 3 * hidden * mlp.width, 0)
+            held, read = (layers * one.held * experts // count for experts in (mlp.experts, mlp.active))
+            weights.append(Weights(one.packing, held, read))
             if mlp.experts > 1:
-                routing = Routing(
-                    layers, mlp.experts, mlp.active, mlp.experts // count, Weights(packing, size, 0)
-                )
+                routing = Routing(layers, mlp.experts, mlp.active, mlp.experts // count, one)
         if rope.rope_type == "yarn":
             positions = max(positions, int(rope.factor * rope.original_max_position_embeddings))
         return ModelSpec(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
+from arc.compat import released
 from arc.layers.attention import Attention
 from arc.layers.linear import Head, tied_logits
 from arc.layers.norm import RMSNorm
@@ -14,6 +15,7 @@ from arc.models.causal_lm import CausalLM
 from arc.models.config import DecoderConfig
 
 
+@released
 class DecoderLayer(nn.Module):
     def __init__(self, config: DecoderConfig, attention: Attention, mlp: nn.Module) -> None:
         super().__init__()
@@ -40,7 +42,8 @@ class Decoder(CausalLM):
         self.layers = nn.ModuleList(self._blocks)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         tied = config.tie_word_embeddings
-        self.lm_head = None if tied else Head(config.hidden_size, config.vocab_size, config.ranks)
+        with config.build_context.active():
+            self.lm_head = None if tied else Head(config.hidden_size, config.vocab_size)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x, residual = self.embed_tokens(tokens), None

@@ -2,19 +2,19 @@
 
 from msgspec import Struct
 
-from arc.types.packing import QuantFormat, bytes_each
+from arc.quant import METHODS
 from arc.types.stream import Stream
 
 
 class Weights(Struct, frozen=True):
     """Some of a model's parameters, in one format."""
 
-    packing: QuantFormat | None  # None is the model's dtype
+    packing: str | None  # the format's name, under the name that /v1/arc/status gives this field
     held: int  # tied tensors count once
     read: int  # by a decode step of one token, so without an embedding table
 
-    def bytes_each(self, itemsize: int) -> float:
-        return bytes_each(self.packing) if self.packing else itemsize
+    def bytes_per_weight(self, itemsize: int) -> float:
+        return METHODS[self.packing].bytes_per_weight(itemsize)
 
 
 class Routing(Struct, frozen=True):
@@ -27,10 +27,9 @@ class Routing(Struct, frozen=True):
     expert: Weights  # one of them
 
     def surplus_bytes(self, distinct: float, itemsize: int) -> float:
-        """What a step that reads so many in each layer reads beyond `ModelSpec.weight_bytes_per_step`."""
-        return (
-            self.layers * (distinct - self.uniform(1)) * self.expert.held * self.expert.bytes_each(itemsize)
-        )
+        """The bytes beyond `ModelSpec.weight_bytes_per_step` of a step that reads so many in each layer."""
+        surplus = self.layers * (distinct - self.uniform(1)) * self.expert.held
+        return surplus * self.expert.bytes_per_weight(itemsize)
 
     def uniform(self, tokens: float) -> float:
         """How many of those held a step would read in each layer, if its tokens chose at random."""
@@ -38,7 +37,7 @@ class Routing(Struct, frozen=True):
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
-    """Under `--tp` the streams and weights are those of one rank."""
+    """What the engine plans with. Under `--tp` the streams and weights are those of one rank."""
 
     vocab_size: int
     max_positions: int
@@ -50,6 +49,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     mtp: "ModelSpec | None" = None  # the checkpoint's own drafting block, which is loaded only when asked for
     # A cache type that suits this model better than Arc's own default, with the reason that start-up gives.
     default_cache_type: tuple[str, str] | None = None
+    unused_flags: tuple[str, ...] = ()  # those of the family's own that have no bearing on this checkpoint
     notices: tuple[str, ...] = ()  # what else start-up should say of this checkpoint
 
     @property
@@ -57,10 +57,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return sum(part.held for part in self.weights)
 
     def weight_bytes(self, itemsize: int) -> int:
-        return int(sum(part.held * part.bytes_each(itemsize) for part in self.weights))
+        return int(sum(part.held * part.bytes_per_weight(itemsize) for part in self.weights))
 
     def weight_bytes_per_step(self, itemsize: int) -> int:
-        return int(sum(part.read * part.bytes_each(itemsize) for part in self.weights))
+        return int(sum(part.read * part.bytes_per_weight(itemsize) for part in self.weights))
 
     @property
     def max_rollback(self) -> int | None:

@@ -1,6 +1,6 @@
 """Finding the installed plugins. One that fails is reported, and does not stop the others."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -9,6 +9,8 @@ import pluggy
 
 from arc.plugins import hookspecs
 from arc.plugins.family import Family
+from arc.speculative import DRAFTERS
+from arc.speculative.drafter import Drafter
 from arc.types.errors import ArcError, UsageError
 from flags import CORE_FLAGS, Flag, flag_name, suggestion
 
@@ -20,6 +22,7 @@ class Plugin:
     entry_point: EntryPoint
     families: tuple[Family, ...] = ()
     flags: tuple[Flag[Any], ...] = ()
+    drafters: tuple[type[Drafter], ...] = ()
     error: str | None = None
 
     @property
@@ -30,13 +33,14 @@ class Plugin:
     def claims(self) -> set[str]:
         """The names that no other plugin may have."""
         model_types = {model_type for family in self.families for model_type in family.model_types}
-        return model_types | {flag.name for flag in self.flags}
+        return model_types | {flag.name for flag in self.flags} | {each.name for each in self.drafters}
 
 
 @cache
 def plugins() -> tuple[Plugin, ...]:
     """Every installed plugin, loaded once per process."""
-    owners = {flag.name: "Arc itself" for flag in CORE_FLAGS}
+    own_names = [flag.name for flag in CORE_FLAGS] + [drafter.name for drafter in DRAFTERS]
+    owners = dict.fromkeys(own_names, "Arc itself")
     found = []
     # Built-in plugins come first, so that installing a package never changes how a model is served.
     for entry in sorted(
@@ -45,7 +49,7 @@ def plugins() -> tuple[Plugin, ...]:
         plugin = _load(entry)
         if taken := sorted(plugin.claims & owners.keys()):
             error = f"{taken[0]} is already registered by {owners[taken[0]]}"
-            plugin = replace(plugin, families=(), flags=(), error=error)
+            plugin = Plugin(entry_point=entry, error=error)
         owners |= dict.fromkeys(plugin.claims, f"the plugin {plugin.name}")
         found.append(plugin)
     return tuple(found)
@@ -57,16 +61,20 @@ def _load(entry: EntryPoint) -> Plugin:
     manager.add_hookspecs(hookspecs)
     families: list[Family] = []
     flags: list[Flag[Any]] = []
+    drafters: list[type[Drafter]] = []
     try:
         manager.register(entry.load(), entry.name)
         manager.check_pending()
         manager.hook.arc_register_families(register=families.append)
         manager.hook.arc_register_flags(register=flags.append)
+        manager.hook.arc_register_drafters(register=drafters.append)
+        if not all(issubclass(each, Drafter) for each in drafters):
+            raise TypeError("register takes a subclass of Drafter in arc_register_drafters")
         if not all(isinstance(f, Family) for f in families) or not all(isinstance(f, Flag) for f in flags):
             raise TypeError("register takes a Family in arc_register_families, a Flag in arc_register_flags")
     except Exception as error:
         return Plugin(entry_point=entry, error=f"{type(error).__name__}: {error}")
-    return Plugin(entry_point=entry, families=tuple(families), flags=tuple(flags))
+    return Plugin(entry_point=entry, families=tuple(families), flags=tuple(flags), drafters=tuple(drafters))
 
 
 def failures() -> list[str]:
@@ -78,7 +86,7 @@ def all_flags() -> list[Flag[Any]]:
 
 
 def find_flag(text: str) -> Flag[Any]:
-    """By its name as people type it, such as `cuda-graphs`."""
+    """Finds a flag by its name as people type it, such as `cuda-graphs`."""
     known, name = {flag.name: flag for flag in all_flags()}, flag_name(text)
     if name not in known:
         raise UsageError(f"{text} is not a flag{suggestion(name, known, cutoff=0)}")
@@ -87,6 +95,12 @@ def find_flag(text: str) -> Flag[Any]:
 
 def all_families() -> list[Family]:
     return [family for plugin in plugins() for family in plugin.families]
+
+
+def all_drafters() -> dict[str, type[Drafter]]:
+    """Every drafter by its name, in the order in which they are asked."""
+    registered = [drafter for plugin in plugins() for drafter in plugin.drafters]
+    return {drafter.name: drafter for drafter in (*registered, *DRAFTERS)}
 
 
 def foreign_flags(family: Family) -> list[Flag[Any]]:

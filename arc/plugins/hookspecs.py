@@ -11,6 +11,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from arc.plugins.family import Family
+    from arc.speculative.drafter import Drafter
     from flags import Flag
 
 hookspec = pluggy.HookspecMarker("arc")
@@ -25,3 +26,8 @@ def arc_register_families(register: Callable[["Family"], None]) -> None:
 @hookspec
 def arc_register_flags(register: Callable[["Flag[Any]"], None]) -> None:
     """Call `register` with each flag that this plugin reads."""
+
+
+@hookspec
+def arc_register_drafters(register: Callable[[type["Drafter"]], None]) -> None:
+    """Call `register` with each kind of drafter that this plugin adds."""

@@ -1,149 +1,141 @@
-"""The forms in which checkpoints hold a quantised matrix, and how each is repacked for the kernels."""
+"""What a weight format answers for, and the format of unquantised weights."""
 
-import math
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
-from torch import Tensor
+from arc.system.lazy import import_on_use
+from arc.types.errors import ArcError
+from arc.types.layouts import BITS, BLOCK, WeightLayout
 
-from arc.kernels.gemm.weight_codes import dequantise
-from arc.kernels.gemm.weight_layout import Matrix, e2m1_values, pack_codes, pack_scales, powers_of_two
-from arc.kernels.kv_quant.page_format import from_planes, levels_of, regroup
-from arc.types.packing import BITS, BLOCK, QuantFormat
-from arc.weights.load import Source
+if TYPE_CHECKING:
+    import torch
+    import torch.nn.functional as F
+    from torch import Tensor
 
-MXFP4_RUN = 32  # inputs that share a scale
+    from arc.kernels.gemm.linear import linear, silu_gate
+    from arc.kernels.gemm.narrow_linear import is_narrow, narrow_linear
+    from arc.kernels.gemm.quant_linear import quant_linear
+    from arc.kernels.gemm.weight_codes import dequantise
+    from arc.kernels.gemm.weight_layout import Matrix
+    from arc.weights.load import Source
+
+import_on_use(__name__)
+
+# The type in which a checkpoint stores a projection's "weight", "scales" and so on; None if it has none.
+StoredType = Callable[[str], str | None]
 
 
-class Form(ABC):
-    """Repacking changes no value."""
+class QuantMethod(ABC):
+    """One way to store a matrix: how to recognise it, size it, load it and multiply by it."""
 
-    transposed = False  # the stored tensors have the inputs' axis first
+    name: str | None
+    layout: WeightLayout  # in which it is held; repacking to it changes no value
+    scale_bytes: float  # held for each row and group of 128 inputs
+    transposed = False  # the stored tensors have the inputs' axis first, which decides how ranks cut them
+    requantises = False  # it is made from any other format by `quantise`, so it is used only on request
+    quant_method: str | None = None  # its name in `quantization_config`
+    # For each other key there: what its absence means, and the one value that is supported.
+    settings: ClassVar[dict[str, tuple[object, object]]] = {}
 
-    def __init__(self, packing: QuantFormat) -> None:
-        self.packing, self.bits = packing, BITS[packing]
+    def is_declared(self, declared: Mapping[str, Any]) -> bool:
+        """Whether this `quantization_config` names the format."""
+        return self.quant_method is not None and declared.get("quant_method") == self.quant_method
+
+    def check(self, declared: Mapping[str, Any]) -> None:
+        """Refuses a `quantization_config` that asks for a variant which is not supported."""
+        for key, (default, supported) in self.settings.items():
+            if str(value := declared.get(key, default)).lower() != str(supported).lower():
+                raise ArcError(
+                    f"quantization_config: {self.quant_method} with {key} = {value}; supported: {supported}"
+                )
+        for module in declared.get("modules_to_not_convert") or ():
+            if not str(module).endswith(("lm_head", "embed_tokens", "norm", "gate")):
+                raise ArcError(
+                    f"quantization_config leaves {module} unquantised; "
+                    "supported: all projections in one format"
+                )
+
+    @abstractmethod
+    def is_stored(self, stored_type: StoredType) -> bool:
+        """Whether a projection's stored tensors are in this format."""
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.layout]
+
+    def bytes_per_weight(self, itemsize: int) -> float:
+        """The memory that a weight takes, with its share of the scales. `itemsize` is the model's dtype's."""
+        return self.bits / 8 + self.scale_bytes / BLOCK
 
     @abstractmethod
     def sources(self, rows: int, inputs: int) -> dict[str, Source]:
-        """The stored tensors, by what follows the projection's name."""
+        """The stored tensors, by what follows the projection's name, in the order that `repack` takes."""
 
     @abstractmethod
-    def pack(self, first: Tensor, second: Tensor, /, *more: Tensor) -> tuple[Tensor, Tensor]:
-        """The words and scales of a `Matrix`, from those tensors."""
+    def repack(self, *stored: Tensor) -> tuple[Tensor, ...]:
+        """The words and scales of a `Matrix`, from the stored tensors."""
 
-    def values(self, first: Tensor, second: Tensor, /, *more: Tensor) -> Tensor:
-        """The float32 matrix that they stand for."""
-        return dequantise(Matrix(*self.pack(first, second, *more), self.packing), torch.float32)
+    def dequantise(self, *stored: Tensor) -> Tensor:
+        """The float32 matrix that the stored tensors stand for."""
+        words, scales = self.repack(*stored)
+        return dequantise(Matrix(words, scales, self.layout), torch.float32)
+
+    def quantise(self, weight: Tensor) -> tuple[Tensor, ...]:
+        """Rounds a matrix to this format's stored tensors. Only a method that `requantises` can."""
+        raise NotImplementedError
 
     def empty(self, rows: int, inputs: int) -> Matrix:
         words = torch.empty(rows // 16, inputs // BLOCK, 64 * self.bits, dtype=torch.int32)
-        return Matrix(words, self.empty_scales(rows, inputs // BLOCK), self.packing)
+        return Matrix(words, self.empty_scales(rows, inputs // BLOCK), self.layout)
 
     def empty_scales(self, rows: int, groups: int) -> Tensor:
         return torch.empty(rows // 16, groups, 16, dtype=torch.int32)
 
     @abstractmethod
-    def finish_dummy(self, words: Tensor, scales: Tensor, size: float) -> None:
-        """Makes random bits into weights whose root mean square is about `size`."""
+    def finish_dummy(self, words: Tensor, scales: Tensor, rms: float) -> None:
+        """Makes random bits into weights whose root mean square is about `rms`."""
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
+        """Computes `x @ matrix.T + bias`, and if `gated`, SwiGLU over the two halves of that."""
+        if bias is None:
+            return quant_linear(x, matrix, gated)
+        y = quant_linear(x, matrix) + bias
+        return silu_gate(y) if gated else y
 
 
-class BlockFp8(Form):
-    """e4m3 [rows, inputs], times one scale per 128 x 128 block."""
+class Unquantised(QuantMethod):
+    """Floats of any type, held in the model's dtype."""
 
-    def sources(self, rows: int, inputs: int) -> dict[str, Source]:
-        return {
-            "weight": Source((rows, inputs), torch.float8_e4m3fn),
-            "weight_scale_inv": Source((-(-rows // BLOCK), -(-inputs // BLOCK)), torch.float32),
-        }
+    name = None
 
-    def pack(self, codes: Tensor, scales: Tensor, /, *more: Tensor) -> tuple[Tensor, Tensor]:
-        return pack_codes(codes.view(torch.uint8), 8), scales
+    def is_stored(self, stored_type: StoredType) -> bool:
+        return False  # it is what remains when no other method recognises the tensors
 
-    def values(self, codes: Tensor, scales: Tensor, /, *more: Tensor) -> Tensor:
-        blocks = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-        return codes.float() * blocks[: len(codes), : codes.shape[1]]  # the last blocks may be partial
-
-    def empty_scales(self, rows: int, groups: int) -> Tensor:
-        return torch.empty(rows // BLOCK, groups, dtype=torch.float32)
-
-    def finish_dummy(self, words: Tensor, scales: Tensor, size: float) -> None:
-        words.bitwise_and_(~0x40404040)  # all below 2, which leaves out NaN
-        scales.fill_(size / 0.6)
-
-
-class Awq(Form):
-    """4-bit codes [inputs, rows], less a zero and times a scale that are both [inputs / 128, rows]."""
-
-    transposed = True
+    def bytes_per_weight(self, itemsize: int) -> float:
+        return itemsize
 
     def sources(self, rows: int, inputs: int) -> dict[str, Source]:
-        return {
-            "qweight": Source((inputs, rows // 8), torch.int32),
-            "scales": Source((inputs // BLOCK, rows), torch.float32),
-            "qzeros": Source((inputs // BLOCK, rows // 8), torch.int32),
-        }
+        return {"weight": Source((rows, inputs), torch.float32)}
 
-    def pack(self, codes: Tensor, scales: Tensor, /, *more: Tensor) -> tuple[Tensor, Tensor]:
-        (zeros,) = more
-        sides = scales.T.view(torch.int32) & -16 | _awq_rows(zeros)
-        return pack_codes(_awq_rows(codes), 4), pack_scales(sides)
+    def repack(self, *stored: Tensor) -> tuple[Tensor, ...]:
+        return stored
 
-    def finish_dummy(self, words: Tensor, scales: Tensor, size: float) -> None:
-        scale = torch.tensor(size / 4.6, dtype=torch.float32)
-        scales.bitwise_and_(1).add_(7 + (int(scale.view(torch.int32)) & -16))  # zeros of 7 and 8
+    def dequantise(self, *stored: Tensor) -> Tensor:
+        return stored[0]
 
+    def empty(self, rows: int, inputs: int) -> Matrix:
+        return Matrix(torch.empty(rows, inputs))
 
-class Mxfp4(Form):
-    """e2m1 codes, the earlier input in a byte's low nibble, times an E8M0 scale for every 32 inputs."""
+    def finish_dummy(self, words: Tensor, scales: Tensor, rms: float) -> None:
+        """Random floats are weights as they are."""
 
-    def sources(self, rows: int, inputs: int) -> dict[str, Source]:
-        return {
-            "weight": Source((rows, inputs // 2), torch.int8),
-            "weight_scale_inv": Source((rows, inputs // MXFP4_RUN), torch.float8_e8m0fnu),
-        }
-
-    def pack(self, codes: Tensor, scales: Tensor, /, *more: Tensor) -> tuple[Tensor, Tensor]:
-        words = scales.view(torch.uint8).view(torch.int32)
-        return pack_codes(from_planes(codes.view(torch.uint8), 4), 4), pack_scales(words)
-
-    def values(self, codes: Tensor, scales: Tensor, /, *more: Tensor) -> Tensor:
-        runs = e2m1_values(from_planes(codes.view(torch.uint8), 4)).unflatten(1, (-1, MXFP4_RUN))
-        return (runs * powers_of_two(scales)[..., None]).flatten(1)
-
-    def finish_dummy(self, words: Tensor, scales: Tensor, size: float) -> None:
-        scales.view(torch.uint8).fill_(127 + round(math.log2(size / 2.9)))
-
-
-class Rotated(Form):
-    """What `arc convert` writes; docs/experts.md defines it. It owes nothing to the kernels' layout."""
-
-    def sources(self, rows: int, inputs: int) -> dict[str, Source]:
-        return {
-            "codes": Source((rows, inputs * self.bits // 8), torch.uint8),
-            "code_scales": Source((rows, inputs // BLOCK), torch.bfloat16),
-        }
-
-    def store(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """The stored tensors, from those of `requantise`."""
-        return regroup(codes, self.bits, 8), scales
-
-    def pack(self, stream: Tensor, scales: Tensor, /, *more: Tensor) -> tuple[Tensor, Tensor]:
-        return pack_codes(regroup(stream, 8, self.bits), self.bits), pack_scales(scales)
-
-    def empty_scales(self, rows: int, groups: int) -> Tensor:
-        return torch.empty(rows // 16, groups, 8, 2, dtype=torch.bfloat16)
-
-    def finish_dummy(self, words: Tensor, scales: Tensor, size: float) -> None:
-        scales.fill_(size / levels_of(torch.arange(2**self.bits), self.bits).square().mean().sqrt().item())
-
-
-FORMS: dict[QuantFormat, Form] = {
-    form.packing: form
-    for form in (BlockFp8("fp8"), Awq("awq"), Mxfp4("mxfp4"), Rotated("rotated3"), Rotated("rotated2"))
-}
-
-
-def _awq_rows(words: Tensor) -> Tensor:
-    """[n, rows / 8] as uint8 [rows, n]. From the lowest nibble, a word has rows 0, 2, 4, 6, 1, 3, 5, 7."""
-    octets = words.view(torch.uint8).view(len(words), -1, 2, 2)
-    return torch.stack([octets & 15, octets >> 4], -1).permute(1, 3, 4, 2, 0).flatten(0, 3)
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
+        if bias is not None:
+            y = F.linear(x, matrix.weight, bias)
+            return silu_gate(y) if gated else y
+        if is_narrow(matrix.weight) and not gated:
+            return narrow_linear(x, matrix.weight)
+        return linear(x, matrix.weight, gated)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from arc.cache.batch import Batch
+from arc.cache.inputs import Chunk, Prefills
 from arc.cache.manager import Cache
-from arc.cache.stores.base import Chunk, Prefills
 from arc.runner.graphs import Recorder, Replay
 from arc.types.step import Segment
 
@@ -22,20 +22,20 @@ LAUNCH_AS_BYTES = 35 * 10**12
 
 
 def chunk_sizes(weight_bytes: int, most_tokens: int) -> list[int]:
-    """By arithmetic and not by timing, so that all ranks and all runs agree."""
+    """The sizes worth a graph: by arithmetic and not by timing, so that all ranks and all runs agree."""
     most = min(most_tokens, LAUNCH_AS_BYTES // weight_bytes - WEIGHTS_AS_TOKENS)
     return [size for size in SIZES if size <= most]
 
 
 def template(cache: Cache, size: int, page_size: int, max_seq_len: int) -> Batch:
-    """A chunk that starts on a page's last token touches the most pages, and closes the most groups."""
+    """The roomiest chunk of this size: starting on a page's last token, it touches the most pages."""
     start = max(0, min(HISTORY, max_seq_len - size) // page_size * page_size - 1)
     chunk = Chunk(0, start, start + size, 0, 0)
     return Batch(cache, None, Prefills.of([(chunk, chunk.start, chunk.end)], cache.tables.device))
 
 
 class ChunkGraphs:
-    """Each is captured on a template. A real chunk's inputs are copied over its own, and padded."""
+    """A graph for each size, captured on a template over which a real chunk's inputs are copied."""
 
     def __init__(
         self, recorder: Recorder, run: Callable[[Batch], Tensor], templates: Sequence[Batch]
@@ -65,7 +65,7 @@ class ChunkGraphs:
         )
 
     def holds(self, batch: Batch) -> bool:
-        """A window's plan can be longer than the template's."""
+        """Whether the chunk's inputs fit the template's. A window's plan can be longer."""
         pairs = zip(batch.prefill_inputs(), self._template(len(batch.rows)).prefill_inputs(), strict=True)
         return all(len(given) <= len(room) for given, room in pairs)
 

@@ -20,7 +20,7 @@ def buckets(max_seqs: int) -> list[int]:
 
 
 class Recorder:
-    """Its graphs share their memory, so any replay may overwrite an earlier one's result.
+    """Captures graphs. They share their memory, so any replay may overwrite an earlier one's result.
 
     Record the largest first: the smaller ones then fit in its memory.
     """
@@ -29,7 +29,7 @@ class Recorder:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def record(self, run: Callable[[], Tensor], rehearse: bool) -> Replay:
-        """Each kind of pass needs one rehearsal, since cuBLAS cannot set up a stream during capture."""
+        """Captures `run`. Rehearse each kind of pass once: cuBLAS cannot set up a stream during capture."""
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -48,7 +48,7 @@ class Recorder:
 
 
 class Graphs:
-    """A decode step's only input is its list of rows. Capture runs on padding rows, so it changes nothing."""
+    """Decode graphs, whose only input is a list of rows. Capture runs on padding, and changes nothing."""
 
     def __init__(
         self, recorder: Recorder, passes: Iterable[tuple[Pass, int]], padding: int, device: torch.device
@@ -73,6 +73,6 @@ class Graphs:
         return self._rows[: len(rows)]
 
     def replay(self, run: Pass, drafts: int) -> Tensor:
-        """The result, without the padding rows' part."""
+        """Replays a pass, and returns its result without the padding rows' part."""
         result = self._replays[run, drafts, self._size]()
         return result[: len(result) // self._size * len(self._loaded)]

@@ -28,7 +28,7 @@ class Draws(NamedTuple):
 def adjust(
     logits: Tensor, draws: Draws, tokens: Tensor, limits: Limits, masks: Mapping[str, TokenMask]
 ) -> Tensor:
-    """`logits` is left as it is. `tokens` is the rows' table."""
+    """Applies biases, penalties and grammars' masks to a copy of `logits`. `tokens` is the rows' table."""
     biases: list[tuple[int, int, int]] = []  # (draw, token, the position from which it no longer applies)
     values: list[float] = []
     segments, penalised, masked = draws.segments, [], []
@@ -59,17 +59,15 @@ def adjust(
         requests = [segments[i].request for i in penalised]
         logits[index] = _penalise(logits[index], requests, history, draws.positions[index])
     if masked:
-        rows, words = (
-            upload(masked, device),
-            upload([masks[segments[i].request.id] for i in masked], device, np.int32),
-        )
+        rows = upload(masked, device)
+        words = upload([masks[segments[i].request.id] for i in masked], device, np.int32)
         allowed = (words[..., None] >> torch.arange(32, device=device, dtype=torch.int32) & 1).flatten(1)
         logits[rows] = logits[rows].masked_fill_(allowed[:, : logits.shape[1]] == 0, -torch.inf)
     return logits
 
 
 def _penalise(logits: Tensor, requests: list[Request], history: Tensor, lengths: Tensor) -> Tensor:
-    """Counts come from the device's own table, since the host has not yet seen the newest tokens."""
+    """Applies the penalties. They count the device's own table, since the host lacks the newest tokens."""
     samplings = [request.sampling for request in requests]
     penalties = [(s.presence_penalty, s.frequency_penalty, s.repetition_penalty) for s in samplings]
     presence, frequency, repetition = upload(np.transpose(penalties), logits.device, np.float32)[..., None]

@@ -18,7 +18,7 @@ class _Scores(NamedTuple):
 
 
 class Readback:
-    """Adding starts a copy and returns at once; only `wait` blocks."""
+    """Copies results to the host. Adding starts a copy and returns at once; only `wait` blocks."""
 
     def __init__(self) -> None:
         self._ids: list[str] = []
@@ -28,7 +28,7 @@ class Readback:
         self._done: torch.cuda.Event | None = None
 
     def add_draws(self, requests: list[Request], tokens: Tensor, logits: Tensor) -> None:
-        """One request per token. A negative token follows a rejected draft, and is dropped."""
+        """Takes one request per token. A negative token follows a rejected draft, and is dropped."""
         self._ids, self._tokens = [request.id for request in requests], tokens.to("cpu", non_blocking=True)
         if asking := [i for i, request in enumerate(requests) if request.logprobs is not None]:
             index = upload(asking, tokens.device)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from arc.cache.inputs import Decodes
 from arc.cache.manager import Cache
-from arc.cache.stores.base import Decodes
 from arc.cache.transfer import upload
 from arc.distributed.collectives import broadcast_from_rank0
 from arc.kernels.sampling.sample import sample
@@ -14,7 +14,7 @@ from arc.types.step import Step
 
 
 class Rows:
-    """A step reads its tokens and positions from here, so it can be launched before the last is read."""
+    """The tables from which a step reads its inputs, so that it can be launched before the last is read."""
 
     def __init__(self, count: int, max_seq_len: int, device: torch.device, ranks: Ranks = ALONE) -> None:
         self.device, self.ranks = device, ranks
@@ -46,7 +46,7 @@ class Rows:
         )
 
     def apply(self, step: Step, cache: Cache) -> None:
-        """Copies only what the step changes: new requests and new pages."""
+        """Copies to the device what the step changes: new requests and new pages."""
         if step.page_writes:
             groups, rows, columns, pages = upload(np.transpose(step.page_writes), self.device)
             cache.tables[groups, rows, columns] = pages.int()
@@ -67,5 +67,6 @@ class Rows:
         rows, lengths, seeds, unconstrained = upload(np.transpose(numbers), self.device)
         self.lengths[rows], self.resumed[rows], self.seeds[rows] = lengths, lengths, seeds
         self.accepts_drafts[rows] = unconstrained.bool()
-        cache.resume(rows, lengths)
+        for store in cache.stores.values():
+            store.resume(rows, lengths)
         self.settings[rows] = upload(settings, self.device, np.float32)

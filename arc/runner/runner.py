@@ -1,15 +1,15 @@
 """Runs a step on the device. Nothing here waits for it."""
 
-from collections.abc import Callable, Iterable, Mapping
-from itertools import groupby
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from arc.cache.batch import Batch
+from arc.cache.inputs import Chunk, Prefills
 from arc.cache.manager import Cache
-from arc.cache.stores.base import Chunk, Prefills
 from arc.cache.transfer import upload
 from arc.layers.experts import track_use
 from arc.models.causal_lm import CausalLM
@@ -18,26 +18,24 @@ from arc.runner.graphs import Graphs, Pass, Recorder
 from arc.runner.logits import Draws, TokenMask, adjust
 from arc.runner.readback import Readback
 from arc.runner.rows import Rows
-from arc.speculative.drafter import CachedDrafter
-from arc.speculative.verifier import Verifier
+from arc.runner.scoring import Observer, score_prompts
 from arc.types.request import Limits
 from arc.types.step import Segment, Step
 
-SCORE_BLOCK = 256  # prompt positions whose logits exist at once
+if TYPE_CHECKING:
+    from arc.speculative.verifier import Verifier
 
 
 class Runner:
     def __init__(
-        self, model: CausalLM, cache: Cache, rows: Rows, limits: Limits, verifier: Verifier | None = None
+        self, model: CausalLM, cache: Cache, rows: Rows, limits: Limits, verifier: "Verifier | None" = None
     ) -> None:
         self.model, self.cache, self.rows, self.limits, self.verifier = model, cache, rows, limits, verifier
         self.device = rows.device
         self.graphs: Graphs | None = None
         self.chunk_graphs: ChunkGraphs | None = None
         self._experts_used = track_use(model)
-        # Shown whole distributions of scored prompts, as (request id, first, logprobs [n, vocab]):
-        # row i is that of prompt[first + i].
-        self.observer: Callable[[str, int, Tensor], None] | None = None
+        self.observer: Observer | None = None
 
     def capture(self, depths: Iterable[int], chunk_sizes: list[int], page_size: int) -> None:
         recorder = Recorder()
@@ -55,8 +53,10 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, step: Step, masks: Mapping[str, TokenMask]) -> Readback:
-        if step.ring_bounds is not None:
-            step.counts["ring_resizes"] += self.cache.resize_rings(step.ring_bounds, self.rows.lengths)
+        """Queues a step's work on the device, and returns the means to read its results."""
+        for store in self.cache.stores.values():
+            if store.needs_length_bounds:
+                store.begin_step(step, self.rows.lengths)
         self.rows.apply(step, self.cache)
         readback = Readback()
         if not step.segments:
@@ -65,14 +65,15 @@ class Runner:
         chunks = [segment for segment in step.segments if not segment.decodes]
         drafts = step.drafts if decodes else 0
         replayed = self._replayable(chunks)
-        if graphs := self.graphs if len(replayed) == len(chunks) else None:
+        graphs = self.graphs if len(replayed) == len(chunks) else None
+        if graphs:
             rows = graphs.load([segment.row for segment in decodes])
             hidden = self._replay(graphs if decodes else None, drafts, replayed)
             step.counts.update(graph_steps=int(bool(decodes)), graph_chunks=len(chunks))
         else:
             rows = upload([segment.row for segment in decodes], self.device)
             hidden = self.forward(rows, drafts, chunks)
-        self._score(hidden, decodes + chunks, readback)
+        score_prompts(self.model.logits, hidden, decodes + chunks, readback, self.observer)
         if any(segment.samples for segment in step.segments):
             hidden, draws = self._draws(hidden, rows, decodes + chunks)
             logits = self.model.logits(hidden)
@@ -101,12 +102,13 @@ class Runner:
         return self.model(self.rows.tokens[batch.rows, batch.positions], batch)
 
     def _advance(self, batch: Batch, hidden: Tensor, drafts: int = 0) -> Tensor:
+        """Moves the rows' lengths past a pass's tokens, but not its drafts, and returns `hidden`."""
         decodes, prefills, lengths = batch.decodes, batch.prefills, self.rows.lengths
         if self.verifier and (drafts or prefills):
-            self.verifier.drafter.follow(batch, hidden)
+            self.verifier.drafter.observe(batch, hidden)
         if decodes:
             before = decodes.positions[:, 0]
-            self.cache.settle(decodes.rows, before, before + 1)
+            self.cache.commit(decodes.rows, before, before + 1)
             lengths.index_add_(0, decodes.rows, (before >= 0).long())
         if prefills:
             lengths.index_add_(0, prefills.rows, torch.ones_like(prefills.rows))
@@ -116,8 +118,8 @@ class Runner:
         """A batch for each chunk, if graphs should serve all of them; otherwise none."""
         graphs = self.chunk_graphs
         # A further pass would read most experts again, or launch a drafter from Python again.
-        drafter = self.verifier and self.verifier.drafter
-        costly = len(chunks) > 1 and (self._experts_used is not None or isinstance(drafter, CachedDrafter))
+        drafter_prefills = any(stream.drafter for stream in self.cache.stores)
+        costly = len(chunks) > 1 and (self._experts_used is not None or drafter_prefills)
         if costly or not (graphs and graphs.suits(chunks)):
             return []
         batches = [Batch(self.cache, None, self._prefills([chunk])) for chunk in chunks]
@@ -134,25 +136,27 @@ class Runner:
 
     def _prefills(self, segments: list[Segment]) -> Prefills:
         spans, base = [], 0
-        for _, row, start, size, samples, scored, _ in segments:
-            end = start + size
-            logits_from = scored.start if scored else end - samples
-            chunk = Chunk(row, start, end, self.rows.resumed_on_host[row], base, logits_from)
-            spans.append((chunk, start, end))
-            base += end
+        for segment in segments:
+            logits_from = segment.scored.start if segment.scored else segment.end - segment.samples
+            resumed = self.rows.resumed_on_host[segment.row]
+            chunk = Chunk(segment.row, segment.start, segment.end, resumed, base, logits_from)
+            spans.append((chunk, chunk.start, chunk.end))
+            base += chunk.end
         return Prefills.of(spans, self.device)
 
     def _draws(self, hidden: Tensor, decoding: Tensor, segments: list[Segment]) -> tuple[Tensor, Draws]:
         """The hidden states from which tokens are drawn: every query of a decode, and a chunk's last."""
         # A decode's start lacks at most the drafts of the step in flight.
-        in_flight = self.verifier.most if self.verifier else 0
-        longest = max(segment.start + segment.size for segment in segments) + in_flight
+        in_flight = self.verifier.max_depth if self.verifier else 0
+        longest = max(segment.end for segment in segments) + in_flight
         if len(hidden) == len(decoding) and all(segment.samples for segment in segments):
             return hidden, Draws(segments, decoding, self.rows.lengths[decoding], longest)
         picks, drawing, end = [], [], 0
         for segment in segments:
             end += segment.size
-            count = segment.samples * (segment.size if segment.decodes else 1)
+            if not segment.samples:
+                continue
+            count = segment.size if segment.decodes else 1
             picks += [(end - count + query, segment.row, query) for query in range(count)]
             drawing += [segment] * count
         index, rows, queries = upload(np.transpose(picks), self.device)
@@ -171,20 +175,3 @@ class Runner:
             kept = graphs.replay(accept, drafts) if graphs else accept(decoding, drafts)
             drawn[:verified] = kept.flatten()
         return drawn
-
-    def _score(self, hidden: Tensor, segments: list[Segment], readback: Readback) -> None:
-        scored, offset = [], 0
-        for request, _, start, size, _, positions, _ in segments:
-            scored += [(request, position + 1, offset + position - start) for position in positions]
-            offset += size
-        for first in range(0, len(scored), SCORE_BLOCK):
-            block = scored[first : first + SCORE_BLOCK]
-            index, tokens = upload(
-                np.transpose([(i, request.prompt[at]) for request, at, i in block]), self.device
-            )
-            logprobs = self.model.logits(hidden[index]).log_softmax(-1, dtype=torch.float32)
-            readback.add_logprobs([request for request, _, _ in block], tokens, logprobs, of_prompt=True)
-            if self.observer:
-                for request_id, group in groupby(enumerate(block), lambda entry: entry[1][0].id):
-                    (row, (_, at, _)), *rest = group
-                    self.observer(request_id, at, logprobs[row : row + 1 + len(rest)])

@@ -1,6 +1,6 @@
 """Runs the heaviest steps once before serving, to compile every kernel and measure working memory.
 
-All page tables point at page 0 meanwhile, so the cache needs no size yet. The results mean nothing.
+All block tables point at page 0 meanwhile, so the cache needs no size yet. The results mean nothing.
 """
 
 import time
@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from arc.runner.graphs import buckets
 from arc.runner.logits import TokenMask
-from arc.runner.runner import SCORE_BLOCK, Runner
+from arc.runner.runner import Runner
+from arc.runner.scoring import SCORE_BLOCK
 from arc.types.request import MAX_TOP_LOGPROBS, Request, Sampling
 from arc.types.step import Admission, Segment, Step
 
-# Products choose their tiles by the number of tokens.
+# GEMMs choose their tiles by the number of tokens.
 CHUNK_SIZES = (16, 32, 64, 128, 256, 384, 512, 1024, 2048)
 
 
@@ -71,7 +72,7 @@ def time_steps(runner: Runner, depths: list[int]) -> dict[int, list[float]]:
 def _step(
     runner: Runner, chunks: list[tuple[int, int]], decodes: int, drafts: int, costly: bool = False
 ) -> tuple[Step, dict[str, TokenMask]]:
-    """Chunks of (start, size), and rows that decode. `costly` asks for every feature that needs memory."""
+    """A step of (start, size) chunks and decoding rows. `costly` asks for all that needs memory."""
     step, masks = Step(drafts=drafts), {}
     for row, (start, size) in enumerate(chunks + [(0, 1 + drafts)] * decodes):
         prefills = row < len(chunks)

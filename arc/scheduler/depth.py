@@ -10,7 +10,7 @@ MARGIN = 1.03  # a depth must promise this much over none, since costs and accep
 
 @dataclass
 class Depth:
-    """Without `step_seconds` the depth is always `most`."""
+    """Chooses each step's depth. Without `step_seconds` it is always `most`."""
 
     most: int = 0
     # Measured at start-up on empty contexts: batch size -> the time of a step at each depth from 0.
@@ -45,10 +45,7 @@ class Depth:
 
         def rate(depth: int) -> float:
             tokens = sequences + able * sum(self.acceptance**i for i in range(1, depth + 1))
-            return (
-                tokens
-                / (seconds[depth] + context_tokens * (model + depth * drafter))
-                / (MARGIN if depth else 1)
-            )
+            step = seconds[depth] + context_tokens * (model + depth * drafter)
+            return tokens / step / (MARGIN if depth else 1)
 
         return max(range(self.most + 1), key=rate)

@@ -1,4 +1,4 @@
-"""A group: the streams that live equally long, and so share one page table."""
+"""A cache group: the streams that live equally long, and so share their block tables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from arc.scheduler.pages import PagePool
 
 @dataclass
 class BlockTable:
-    """One sequence's pages in one group, by their column in its row of the page table."""
+    """One sequence's pages in one group, by their column in its row on the device."""
 
     pages: dict[int, int] = field(default_factory=dict)
     end: int = 0  # the first column that never had a page
@@ -17,10 +17,10 @@ class BlockTable:
 
 
 @dataclass(frozen=True)
-class Group:
-    """A row's first `head_pages` columns belong with its first page, and outlive the window.
+class CacheGroup:
+    """Hands out one group's pages. It counts positions, so a stream's stride makes no difference.
 
-    Everything here counts positions, so a stream that keeps one row per several tokens needs nothing new.
+    A block table's first `head_pages` columns belong with its first page, and outlive the window.
     """
 
     pool: PagePool
@@ -56,9 +56,8 @@ class Group:
             return BlockTable()
         kept, end = self.first_visible(len(keys) * self.page_size), self.head_pages + len(keys)
         columns = [*range(self.head_pages), *range(self.head_pages + kept, end)]
-        return BlockTable(
-            {column: self.pool.index[self._key(keys, column)] for column in columns}, end, kept, len(keys)
-        )
+        pages = {column: self.pool.index[self._key(keys, column)] for column in columns}
+        return BlockTable(pages, end, kept, published=len(keys))
 
     def grow(self, block_table: BlockTable, tokens: int) -> dict[int, int]:
         columns = range(block_table.end, self.columns(tokens))
@@ -74,9 +73,9 @@ class Group:
 
     def publish(self, block_table: BlockTable, keys: Sequence[bytes], full: int) -> None:
         """Indexes the sequence's first `full` pages."""
-        for column in range(
-            block_table.published and self.head_pages + block_table.published, self.head_pages + full
-        ):
+        # The head pages go with the first of the tokens' pages.
+        start = self.head_pages + block_table.published if block_table.published else 0
+        for column in range(start, self.head_pages + full):
             if column in block_table.pages:
                 self.pool.publish(block_table.pages[column], self._key(keys, column))
         block_table.published = full

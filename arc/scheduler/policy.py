@@ -12,7 +12,8 @@ class Policy:
     ragged: bool = True  # off: only sequences of one length decode together
     eager: bool = False  # reserve every page at admission, so nothing is preempted
     prefix_cache: bool = True
-    replayed_pages: int = 0  # full pages that a prefix hit computes again, to refill an exact ring
+    replayed_pages: int = 0  # full pages that a prefix hit computes again, to refill a store's state
+    length_bounds: bool = False  # fill in `Step.length_bounds`
     # A chunk that scores its prompt stays within one aligned span: of this size always, and of that
     # size if it must read the cache as decoding does.
     score_span: int | None = None

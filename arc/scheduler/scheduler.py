@@ -1,10 +1,11 @@
 """Decides how many tokens each request gets in the next step, and owns the pages and rows."""
 
 import time
-from collections import Counter, deque
+from collections import deque
 
+from arc.scheduler.cohorts import Cohorts
 from arc.scheduler.depth import Depth
-from arc.scheduler.group import Group
+from arc.scheduler.group import CacheGroup
 from arc.scheduler.policy import Policy
 from arc.scheduler.sequence import Sequence
 from arc.types.errors import RequestError
@@ -13,14 +14,14 @@ from arc.types.step import Admission, PageWrite, Segment, Step, StepResult
 
 
 class Scheduler:
-    """Requests are served oldest first and preempted newest first, so the oldest always advances.
+    """Serves requests oldest first and preempts them newest first, so the oldest always advances.
 
     Steps run on the device in the order in which they were planned. That is why a row or a page can be
     handed on, and a page indexed, while the last step to touch it is still in flight.
     """
 
     def __init__(
-        self, policy: Policy, limits: Limits, groups: list[Group], depth: Depth | None = None
+        self, policy: Policy, limits: Limits, groups: list[CacheGroup], depth: Depth | None = None
     ) -> None:
         self.policy, self.limits, self.groups = policy, limits, groups
         self.depth = depth or Depth()
@@ -30,7 +31,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.paused: set[str] = set()  # requests that get no tokens for now, such as for want of a mask
         self._free_rows = list(reversed(range(policy.max_seqs)))
-        self._unprefilled: dict[str | None, set[str]] = {}  # by cohort
+        self._cohorts = Cohorts()
         self._planned = 0
         self._step, self._tokens_left, self._prefill_left, self._scratch_left = Step(), 0, 0, 0
 
@@ -40,8 +41,7 @@ class Scheduler:
             raise RequestError(f"the request id {request.id!r} is in use", "id")
         self.sequences[request.id] = sequence = Sequence(request, self.limits)
         self.waiting.append(sequence)
-        if request.cohort is not None:
-            self._unprefilled.setdefault(request.cohort, set()).add(request.id)
+        self._cohorts.join(request)
 
     def remove(self, request_id: str) -> bool:
         if (sequence := self.sequences.pop(request_id, None)) is None:
@@ -50,18 +50,19 @@ class Scheduler:
             self._evict(sequence)
         else:
             self.waiting.remove(sequence)
-        self._leave_cohort(sequence)
+        self._cohorts.leave(sequence.request)
         self.paused.discard(request_id)
         return True
 
     def schedule(self) -> Step | None:
+        """Plans the next step; None if nothing can run."""
         step = self._step = Step()
         self._tokens_left, self._scratch_left = self.policy.step_tokens, self.policy.scratch_tokens
         self._planned += 1
         ready = [sequence for sequence in self.running if self._is_ready(sequence)]
         offered = [sequence for sequence in ready if sequence.decoding]
         # Not only those that are ready: one under a grammar sits out every other step, and waits for it too.
-        mixed = any(s.decoding and s.request.cohort not in self._unprefilled for s in self.running)
+        mixed = any(s.decoding and not self._cohorts.holds(s.request) for s in self.running)
         self._prefill_left = (self.policy.mixed_tokens if mixed else None) or self.policy.step_tokens
         buckets = 1
         if offered and not self.policy.ragged:
@@ -83,21 +84,19 @@ class Scheduler:
 
         if decoded := step.counts["decoded_sequences"]:
             step.counts.update(decode_steps=1, offered_sequences=len(offered), length_buckets=buckets)
-            step.counts.update(
-                ragged_steps=int(self.policy.ragged), mixed_steps=int(decoded < len(step.segments))
-            )
-            step.counts.update(draft_tokens=decoded * step.drafts)
-        if step.segments or step.counts:
+            step.counts.update(ragged_steps=int(self.policy.ragged), draft_tokens=decoded * step.drafts)
+            step.counts.update(mixed_steps=int(decoded < len(step.segments)))
+        if step.segments or step.admissions or step.counts:
+            if self.policy.length_bounds:
+                step.length_bounds = [sequence.length_bounds for sequence in self.running]
+                step.length_bounds += [(segment.start, segment.start) for segment in step.segments]
             return step
-        if (
-            self._unprefilled
-            and not self.paused
-            and not any(sequence.inflight_tokens for sequence in self.sequences.values())
-        ):
-            self._unprefilled.clear()  # the rest of a cohort does not fit until its first members finish
+        if self._cohorts.unprefilled and not self.paused:
+            self._release_cohorts()
         return None
 
     def record(self, step: Step, result: StepResult) -> list[Output]:
+        """Takes a step's result, and returns what each request gained."""
         outputs = []
         for segment in step.segments:
             sequence = self.sequences.get(segment.request.id)
@@ -117,6 +116,11 @@ class Scheduler:
                 self.remove(output.id)
         return outputs
 
+    def _release_cohorts(self) -> None:
+        """Lets them decode if nothing is in flight: the rest do not fit until the first members finish."""
+        if not any(sequence.inflight_tokens for sequence in self.sequences.values()):
+            self._cohorts.unprefilled.clear()
+
     def _count_drafts(self, sequence: Sequence, step: Step, accepted: int) -> None:
         sequence.inflight_drafts -= step.drafts
         if sequence.row >= 0:
@@ -130,7 +134,7 @@ class Scheduler:
         return bool(spare) and not self._step.counts["preemptions"]
 
     def _is_ready(self, sequence: Sequence) -> bool:
-        held = sequence.request.cohort in self._unprefilled and sequence.decoding
+        held = self._cohorts.holds(sequence.request) and sequence.decoding
         return sequence.length < sequence.limit and not held and sequence.request.id not in self.paused
 
     def _advance(self, sequence: Sequence) -> None:
@@ -177,11 +181,12 @@ class Scheduler:
         samples, scored = end == sequence.length, unscored[: max(0, end - unscored.start)]
         self._tokens_left -= end - start
         self._prefill_left -= end - start
-        sequence.scheduled, sequence.num_final_tokens = end, end - self.policy.lookahead * samples
+        sequence.scheduled = end
+        sequence.num_final_tokens = end - self.policy.lookahead if samples else end
         sequence.unscored = unscored[len(scored) :]
         if samples:
             sequence.inflight_tokens += 1
-            self._leave_cohort(sequence)
+            self._cohorts.leave(sequence.request)
         self._step.counts.update(prefill_tokens=end - start, partial_chunks=int(not samples))
         self._step.segments.append(
             Segment(sequence.request, sequence.row, start, end - start, samples, scored, decodes)
@@ -232,13 +237,11 @@ class Scheduler:
         if self.policy.eager:
             self._find_pages(sequence, reserved)
         self._step.admissions.append(Admission(sequence.request, sequence.row, list(sequence.tokens), cached))
-        counts = Counter(
-            prefix_query_tokens=sequence.length * self.policy.prefix_cache, prefix_hit_tokens=cached
-        )
+        if self.policy.prefix_cache:
+            self._step.counts.update(prefix_query_tokens=sequence.length, prefix_hit_tokens=cached)
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.queued_seconds = cached, time.monotonic() - sequence.arrived
-            counts["prompt_tokens"] = sequence.length
-        self._step.counts.update(counts)
+            self._step.counts["prompt_tokens"] += sequence.length
         return True
 
     def _cached_prefix(self, sequence: Sequence) -> list[bytes] | None:
@@ -249,7 +252,9 @@ class Scheduler:
         most = max(0, (first_logits - self.policy.lookback) // self.page_size - self.policy.replayed_pages)
         keys = self._keys(sequence, most)[:most]
         hit = max(set.intersection(*(group.resumable(keys) for group in self.groups)))
-        for segment in self._step.segments if hit < most else ():
+        if hit == most:
+            return keys
+        for segment in self._step.segments:
             writer = self.sequences[segment.request.id]
             writing = writer.block_tables[0].published <= hit < self._final_pages(writer)
             if writing and self._keys(writer, hit + 1)[hit] == keys[hit]:
@@ -260,14 +265,14 @@ class Scheduler:
         return sequence.page_keys(count, self.page_size, self.policy.lookahead)
 
     def _final_pages(self, sequence: Sequence) -> int:
-        """How many hold only verified tokens that the host has seen."""
+        """How many of its pages hold only verified tokens that the host has seen."""
         return min(sequence.num_final_tokens, len(sequence.tokens) - self.policy.lookahead) // self.page_size
 
     def _publish(self, sequence: Sequence) -> None:
-        if (
-            self.policy.prefix_cache
-            and (full := self._final_pages(sequence)) > sequence.block_tables[0].published
-        ):
+        """Offers the sequence's final pages to the prefix index."""
+        if not self.policy.prefix_cache:
+            return
+        if (full := self._final_pages(sequence)) > sequence.block_tables[0].published:
             keys = self._keys(sequence, full)
             for group, block_table in zip(self.groups, sequence.block_tables, strict=True):
                 group.publish(block_table, keys, full)
@@ -283,9 +288,3 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.block_tables, sequence.scheduled = -1, [], 0
-
-    def _leave_cohort(self, sequence: Sequence) -> None:
-        if (members := self._unprefilled.get(sequence.request.cohort)) is not None:
-            members.discard(sequence.request.id)
-            if not members:
-                del self._unprefilled[sequence.request.cohort]

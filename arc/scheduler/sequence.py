@@ -9,7 +9,7 @@ from arc.types.request import Limits, Logprob, Output, Request
 
 
 class Sequence:
-    """The device runs ahead: `scheduled` and `unread` count launched steps, `tokens` only those read."""
+    """A request's progress. The device runs ahead: `tokens` has only those that the host has read."""
 
     def __init__(self, request: Request, limits: Limits) -> None:
         self.request = request
@@ -37,26 +37,26 @@ class Sequence:
         return len(self.tokens) + self.inflight_tokens
 
     @property
+    def length_bounds(self) -> tuple[int, int]:
+        """The least and the most that its row's length may be, now or after the launched steps."""
+        return min(self.scheduled, len(self.tokens) - 1), self.scheduled + self.inflight_drafts
+
+    @property
     def decoding(self) -> bool:
         return len(self.request.prompt) <= self.scheduled == self.length - 1
 
     @property
     def can_draft(self) -> bool:
-        """A grammar's mask is known for the next token only."""
+        """Whether its drafts can be accepted. A grammar's mask is known for the next token only."""
         return not self.skipped_drafter and self.request.grammar is None
 
     def page_keys(self, count: int, page_size: int, lookahead: int) -> list[bytes]:
-        """At least `count` keys. Each covers the salt and every token up to `lookahead` past its page."""
+        """At least `count` pages' hashes, each of the salt and every token to `lookahead` past its page."""
         while (done := len(self._keys)) < count:
-            parent = (
-                self._keys[-1] if done else _digest(self.request.cache_salt.encode(errors="surrogatepass"))
-            )
-            self._keys.append(
-                _digest(
-                    parent
-                    + array("i", self.tokens[done * page_size : (done + 1) * page_size + lookahead]).tobytes()
-                )
-            )
+            salt = self.request.cache_salt.encode(errors="surrogatepass")
+            tokens = self.tokens[done * page_size : (done + 1) * page_size + lookahead]
+            parent = self._keys[-1] if done else _digest(salt)
+            self._keys.append(_digest(parent + array("i", tokens).tobytes()))
         return self._keys
 
     def accept(self, tokens: list[int], logprobs: list[Logprob]) -> Output:

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from arc.engine.status import Status
 from arc.frontend.choice import Choice
-from arc.types.status import Status
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [step * 10.0**power for power in range(7) for step in (1, 2, 5)]

@@ -21,7 +21,7 @@ from arc.config.announce import announce
 from arc.config.options import EngineOptions
 from arc.config.resolve import EngineConfig, resolve
 from arc.engine.client import EngineClient
-from arc.engine.telemetry import difference, log_lines
+from arc.engine.telemetry import log_lines
 from arc.frontend.frontend import Frontend, load_codec
 from arc.server.app import App
 from arc.server.settings import ServerSettings
@@ -84,7 +84,7 @@ async def _serve(config: EngineConfig, settings: ServerSettings, listener: socke
         app.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
     )
     await runner.setup()
-    await engine.start(config.options, settings.log_format == "json")
+    await engine.start(config, settings.log_format == "json")
     working = asyncio.create_task(_open_and_report(app, engine, config, settings, listener))
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
@@ -132,6 +132,6 @@ async def _open_and_report(
     while True:
         await asyncio.sleep(settings.log_interval)
         now = engine.status().counters
-        for line in log_lines(difference(now, before)):
+        for line in log_lines(now.since(before)):
             log.info(line)
         before = now

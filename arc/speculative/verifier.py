@@ -5,27 +5,31 @@ and a draft is kept if it is that token. So speculation changes no draw: not its
 which token a seed gives.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from arc.cache.manager import Cache
 from arc.distributed.collectives import broadcast_from_rank0
-from arc.runner.rows import Rows
 from arc.speculative.drafter import Drafter
+
+Agreement = Callable[[Tensor, Tensor], Tensor]  # given the drafts and the model's draws, which may be kept
+
+
+def simulated_agreement(rate: float) -> Agreement:
+    """Keeps each draft by chance, so that a benchmark needs no trained drafter. The answers are wrong."""
+    return lambda drafts, drawn: torch.rand(drafts.shape, device=drafts.device) < rate
 
 
 class Verifier:
-    def __init__(
-        self, drafter: Drafter, cache: Cache, most: int, per_sequence: bool, simulated: float | None
-    ) -> None:
-        self.drafter, self.cache, self.most = drafter, cache, most
-        self.rows: Rows = drafter.rows
-        self.per_sequence, self.simulated = per_sequence, simulated
+    def __init__(self, drafter: Drafter, max_depth: int, per_sequence: bool, agrees: Agreement) -> None:
+        self.drafter, self.rows, self.cache = drafter, drafter.rows, drafter.cache
+        self.max_depth, self.per_sequence, self.agrees = max_depth, per_sequence, agrees
         # The model's draws [row in the step, query]. A graph reads its input from a fixed place.
-        self.drawn = self.rows.tokens.new_zeros(self.rows.padding, most + 1)
+        self.drawn = self.rows.tokens.new_zeros(self.rows.padding, max_depth + 1)
 
     def accept(self, rows: Tensor, depth: int) -> Tensor:
-        """Each row's new tokens [rows, depth + 1], filled up with -1. Its length already counts one."""
+        """Returns each row's new tokens [rows, depth + 1], padded with -1. Its length already counts one."""
         tables, drawn = self.rows, self.drawn[: len(rows), : depth + 1]
         lengths, positions = tables.lengths[rows], tables.span(rows, 0, depth + 1)
         drafts = tables.tokens[rows[:, None], positions]
@@ -38,10 +42,5 @@ class Verifier:
         tokens = torch.where(query < accepted[:, None], drafts, drawn)
         tables.tokens[rows[:, None], positions] = tokens
         tables.lengths.index_add_(0, rows, accepted)
-        self.cache.settle(rows, lengths, lengths + accepted)
+        self.cache.commit(rows, lengths, lengths + accepted)
         return tokens.masked_fill(query > accepted[:, None], -1)
-
-    def agrees(self, drafts: Tensor, drawn: Tensor) -> Tensor:
-        if self.simulated is None:
-            return drafts == drawn
-        return torch.rand(drafts.shape, device=drafts.device) < self.simulated

@@ -11,7 +11,9 @@ from typing import Any, ClassVar
 import pytest
 import torch
 
+from arc.cache.stores import CACHE_TYPES
 from arc.engine.engine import Engine
+from arc.engine.status import Counters
 from arc.testing.harness import (
     LENGTHS,
     distributions,
@@ -25,8 +27,6 @@ from arc.testing.harness import (
 )
 from arc.types.errors import ArcError
 from arc.types.request import Sampling
-from arc.types.status import Counters
-from arc.types.stream import CACHE_TYPES
 
 SAME = 1e-3  # in float32 with the unquantised cache, no logprob is further than this from transformers'
 AGREE = 2e-3  # in 16 bits or under a quantised type, two modes agree when their KL is below this

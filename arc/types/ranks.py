@@ -6,7 +6,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 MOST_RANKS = 64
-RANKS_KEY = "arc_ranks"  # under which the engine adds this process's `Ranks` to a model's config
 
 
 class Ranks(Struct, frozen=True):
@@ -17,6 +16,7 @@ class Ranks(Struct, frozen=True):
     joined: bool = False  # in a process group, whose collectives run even if it has one member
 
     def share(self, size: int) -> int:
+        """The length of each rank's part of `size`."""
         assert size % self.count == 0, f"{self.count} ranks do not divide {size}"
         return size // self.count
 
@@ -24,11 +24,11 @@ class Ranks(Struct, frozen=True):
         return slice(self.index * self.share(size), (self.index + 1) * self.share(size))
 
     def dividing(self, size: int) -> "Ranks":
-        """For what each rank can as well hold whole, if the ranks do not divide it."""
+        """These ranks if they divide `size`; otherwise each stands alone, and holds it whole."""
         return ALONE if size % self.count else self
 
     def at_most(self, count: int) -> "Ranks":
-        """For something with only `count` pieces: where the ranks are more, neighbours hold the same."""
+        """The ranks that share `count` pieces: where there are more, neighbours hold the same piece."""
         return self if self.count <= count else Ranks(self.index * count // self.count, count, self.joined)
 
 
@@ -36,7 +36,7 @@ ALONE = Ranks()
 
 
 class Cut(NamedTuple):
-    """A rank holds its span of this axis of a stored tensor."""
+    """The axis along which ranks split a stored tensor. Each holds its own span."""
 
     axis: int
     ranks: Ranks

@@ -34,6 +34,10 @@ class Segment(NamedTuple):
     scored: range = range(0)  # the positions whose logits score the prompt's next token
     decodes: bool = False  # it goes through the decode kernels, at the length that the device knows
 
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
 
 @dataclass
 class Step:
@@ -41,8 +45,8 @@ class Step:
     page_writes: list[PageWrite] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     drafts: int = 0  # for each segment that decodes
-    # For unpinned rings: the least and the most that each row's length may be before and after the step.
-    ring_bounds: list[tuple[int, int]] | None = None
+    # If a store needs them: the least and the most that each row's length may be before and after the step.
+    length_bounds: list[tuple[int, int]] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)  # added to the engine's counters when it is read
 
 

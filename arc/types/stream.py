@@ -1,5 +1,6 @@
 """What a layer remembers, and the formats in which the cache can hold it."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -8,11 +9,12 @@ from arc.types.ranks import ALONE, Ranks
 
 
 class Ring(Struct, frozen=True, kw_only=True):
-    """Float32 rows that wait in a buffer of the request's own, to be read together when a group closes."""
+    """Float32 entries that wait in a ring of the request's own, to be read together when a block closes."""
 
-    period: int  # a group closes after every so many tokens
-    groups: int  # it then reads this many: itself and those before it
-    margin: int  # the deepest rollback that the buffer must survive
+    period: int  # a block closes after every so many tokens
+    groups: int  # it then reads this many blocks: itself and those before it
+    margin: int  # the deepest rollback that the ring must survive
+    pinned: bool = True  # if not, it follows what the running sequences need, which rules out graphs
 
     @property
     def span(self) -> int:
@@ -20,24 +22,24 @@ class Ring(Struct, frozen=True, kw_only=True):
 
     @property
     def width(self) -> int:
-        """The most rows that the buffer holds: always, if it is pinned."""
+        """The most entries that the ring holds: always, if it is pinned."""
         return self.span + self.margin
 
     def needed(self, length: int) -> int:
-        """How many of a sequence's last rows are still to be read."""
+        """How many of a sequence's last entries are still to be read."""
         return self.span - self.period + length % self.period
 
 
 class Stream(Struct, frozen=True, kw_only=True):
-    """One thing that a layer remembers: a row for every `stride` tokens, addressed by position.
+    """One thing that a layer remembers: an entry for every `stride` tokens, addressed by position.
 
-    A row is one of:
+    `row` is the kind of entry:
     - `heads`: a key and a value per KV head, which `Batch.attend` reads;
     - `latent`: one vector that is both key and value, held as the cache type says;
     - `plain`: one vector that no cache type rounds.
 
-    Vectors are read by the model itself. They lie in pages, or with `ring` in a buffer per request; the pages
-    of that stream's `window` then hold only what a prefix hit needs to refill the buffer.
+    Vectors are read by the model itself. They lie in pages, or with `ring` in a ring per request; the pages
+    of that stream's `window` then hold only what a prefix hit needs to refill the ring.
     """
 
     query_heads: int = 1
@@ -61,11 +63,11 @@ class Stream(Struct, frozen=True, kw_only=True):
     def values_per_token(self) -> int:
         if self.row == "heads":
             return 2 * self.kv_heads * self.head_dim
-        return 0 if self.ring else -(-self.head_dim // self.stride)
+        return 0 if self.ring else math.ceil(self.head_dim / self.stride)
 
     @property
     def page_multiple(self) -> int:
-        """A page must end where a group does."""
+        """What the page size must be a multiple of, so that a page ends where a block does."""
         return self.ring.period if self.ring else self.stride
 
 
@@ -80,37 +82,3 @@ class CacheType(Struct, frozen=True):
     @property
     def packed(self) -> bool:
         return self.key_bits > 0
-
-
-CACHE_TYPES = {
-    cache_type.name: cache_type
-    for cache_type in (
-        CacheType("turboquant", "4-bit keys, 3-bit values", 4, 3),
-        CacheType("turboquant-4", "4-bit keys, 4-bit values", 4, 4),
-        CacheType("turboquant-3", "3-bit keys, 3-bit values", 3, 3),
-        CacheType("turboquant-aggressive", "3-bit keys, 2-bit values", 3, 2),
-        CacheType("f8e4m3", "8-bit floats"),
-        CacheType("auto", "unquantised"),
-    )
-}
-
-DEFAULT_PAGE_SIZE = 64
-PAGE_SIZES = (4, 8, 16, 32, 64, 128, 256)
-PACKED_PAGE_SIZES = (32, 64)
-PACKED_HEAD_DIMS = (64, 128, 256)
-PACKED_MAX_QUERY_GROUP = 16
-PACKED_LATENT_DIMS = (64, 128, 256, 512, 1024)
-
-
-def why_not_packed(stream: Stream, page_size: int) -> str | None:
-    """The reason that TurboQuant cannot hold this stream, or None if it can."""
-    if stream.row != "heads":
-        fits = stream.row == "plain" or stream.head_dim in PACKED_LATENT_DIMS
-        return None if fits else f"TurboQuant needs a row size in {PACKED_LATENT_DIMS}, not {stream.head_dim}"
-    if stream.head_dim not in PACKED_HEAD_DIMS:
-        return f"TurboQuant needs a head size in {PACKED_HEAD_DIMS}, and this model's is {stream.head_dim}"
-    if (group := stream.query_heads // stream.kv_heads) > PACKED_MAX_QUERY_GROUP:
-        return f"TurboQuant serves at most {PACKED_MAX_QUERY_GROUP} query heads per KV head, not {group}"
-    if page_size not in PACKED_PAGE_SIZES:
-        return f"TurboQuant needs a --pa-block-size in {PACKED_PAGE_SIZES}, not {page_size}"
-    return None

@@ -23,11 +23,11 @@ class Checkpoint:
     generation_config: dict[str, Any]
 
     @classmethod
-    def open(cls, model_id: str) -> "Checkpoint":
+    def open(cls, model_id: str, commit: str | None = None) -> "Checkpoint":
         """Reads the two configs. Weights are fetched only by `weight_files`."""
         if (folder := _as_folder(model_id)) is not None:
             return cls._read(model_id, folder, None)
-        if (config := hub.fetch(model_id, "config.json")) is None:
+        if (config := hub.fetch(model_id, "config.json", commit)) is None:
             raise ArcError(f"{model_id} has no config.json; Arc reads models in the Hugging Face layout")
         return cls._read(model_id, config.parent, commit=config.parent.name)
 
@@ -36,6 +36,10 @@ class Checkpoint:
         """Like `open`, without the network: None for a hub model whose config is not cached."""
         folder = _as_folder(model_id) or hub.cached_snapshot(model_id)
         return cls._read(model_id, folder, None) if folder else None
+
+    def reopen(self) -> "Checkpoint":
+        """Finds this machine's copy of the same files."""
+        return self if self.folder.is_dir() else self.open(self.model_id, self.commit)
 
     @classmethod
     def _read(cls, model_id: str, folder: Path, commit: str | None) -> "Checkpoint":

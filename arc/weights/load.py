@@ -115,7 +115,7 @@ def _convert(reader: "Reader", load: Load) -> int:
 
 
 class Reader:
-    """Each thread reads through one pinned buffer, so the host holds a few chunks however large the model."""
+    """Reads stored tensors through one pinned buffer a thread, so the host holds only a few chunks."""
 
     def __init__(self, stored: Mapping[str, StoredTensor]) -> None:
         self._stored, self._thread = stored, threading.local()
@@ -136,7 +136,9 @@ class Reader:
             return
         axis, ranks = source.cut or Cut(0, ALONE)
         row_bytes = self.size(name, source) // len(target)
-        stride, first = (row_bytes * ranks.count, row_bytes) if axis else (row_bytes, row_bytes * len(target))
+        # A rank holds some columns of every stored row, or else a run of whole rows.
+        stride = row_bytes * ranks.count if axis else row_bytes
+        first = row_bytes if axis else row_bytes * len(target)
         rows = max(1, CHUNK_BYTES // row_bytes)
         for start in range(0, len(target), rows):
             offset = tensor.offset + ranks.index * first + start * stride
@@ -169,7 +171,7 @@ class Reader:
 
 @torch.inference_mode()
 def fill_dummy(targets: dict[str, Tensor], seed: int) -> None:
-    """Random values, made on the device, at scales that keep activations finite at any depth."""
+    """Fills in random values, made on the device, at scales that keep activations finite at any depth."""
     for name, target in targets.items():
         # Seeded by name, so that the values do not depend on the order of the tensors.
         generator = torch.Generator(target.device).manual_seed(zlib.crc32(f"{seed}:{name}".encode()))

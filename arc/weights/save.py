@@ -15,7 +15,7 @@ SHARD_BYTES = 2 * 2**30
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """They are on the disk when this returns, so that a rename after it is safe even if the power fails."""
+    """Writes one file and syncs it, so that a rename after this is safe even if the power fails."""
     path.touch()
     mode = path.stat().st_mode  # what the umask allows; the library would leave the file to its owner alone
     try:
@@ -28,7 +28,7 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
 
 
 def save_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Shards and their index. It holds one shard at a time."""
+    """Writes shards and their index, holding one shard at a time."""
     files: dict[str, str] = {}
     for number, shard in enumerate(_shards(tensors), 1):
         name = f"model-{number:05}.safetensors"

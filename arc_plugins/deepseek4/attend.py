@@ -7,20 +7,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.cache.stores.vectors import VectorLayer
-from arc.kernels.attention.paged_vectors import VectorLayout, load_vectors
-from arc.kernels.attention.slots import padded
-from arc.kernels.attention.softmax import attend_tile, no_tiles
-from arc.kernels.dispatch import (
+from arc.plugins.kernels import (
     LOG2_E,
     NO_SCORE,
+    PROGRAMS,
+    VectorLayout,
+    attend_tile,
     dependent_launch,
     is_hopper,
     kernel_for,
+    load_vectors,
+    no_tiles,
+    padded,
     pdl_launch_dependents,
     pdl_wait,
 )
-from arc.kernels.gemm.gemm import PROGRAMS
+from arc.plugins.layers import VectorLayer
 
 REFERENCE_TOKENS = 32  # whose entries the reference gathers at once
 MAX_SPLITS = tl.constexpr(32)
@@ -136,7 +138,7 @@ def _tiling(queries: Tensor, layout: VectorLayout) -> Tiling:
 def attend(queries: Tensor, sinks: Tensor, memory: Memory) -> Tensor:
     tokens, heads, dim = queries.shape
     window, size, compressed, chosen = memory
-    layout, out = window.store.format.layout, torch.empty_like(queries)
+    layout, out = window.store.layout, torch.empty_like(queries)
     tiling = _tiling(queries, layout)
     top_k = 0 if chosen is None else chosen.shape[1]
     programs = tokens * triton.cdiv(heads, tiling.block_m)
@@ -150,7 +152,7 @@ def attend(queries: Tensor, sinks: Tensor, memory: Memory) -> Tensor:
         queries, sinks, window.tokens.rows, window.tokens.positions, window.pages, window.store.table,
         compressed and compressed.pages, store and store.table, chosen, parts, lse,
         window.store.table.stride(0), heads, size, store and store.stride, top_k, layout,
-        store and store.format.layout, tiling.block_m, tiling.block_n,
+        store and store.layout, tiling.block_m, tiling.block_n,
         num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=dependent_launch(),
     )  # fmt: skip
     if splits > 1:

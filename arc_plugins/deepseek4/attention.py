@@ -2,11 +2,9 @@
 
 from torch import Tensor, nn
 
-from arc.cache.batch import Batch
-from arc.kernels.gemm.quant_linear import diagonal_linear
-from arc.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
-from arc.layers.norm import RMSNorm
-from arc.types.ranks import Cut
+from arc.plugins import Cut
+from arc.plugins.kernels import diagonal_linear
+from arc.plugins.layers import Batch, ColumnParallelLinear, Linear, RMSNorm, RowParallelLinear
 from arc_plugins.deepseek4.attend import Memory, attend
 from arc_plugins.deepseek4.compressor import Compressor
 from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config
@@ -16,7 +14,7 @@ from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of
 
 
 class Attention(nn.Module):
-    """Its streams are those of `V4Config.streams`, numbered from `stream`.
+    """One layer's attention. Its streams are those of `V4Config.streams`, numbered from `stream`.
 
     Ranks share out the groups of query heads. Each computes and holds all that the layer remembers.
     """
@@ -25,15 +23,15 @@ class Attention(nn.Module):
         super().__init__()
         self.config, self.ratio, self.stream = config, ratio, stream
         hidden, heads, dim = config.hidden_size, config.num_attention_heads, config.head_dim
-        packing, ranks, mixed = config.packing, config.ranks, config.o_groups * config.o_lora_rank
-        self.first = Linear(hidden, {"wq_a": config.q_lora_rank, "wkv": dim}, packing=packing)
+        ranks, mixed = config.ranks, config.o_groups * config.o_lora_rank
+        self.first = Linear(hidden, {"wq_a": config.q_lora_rank, "wkv": dim}, role="dense")
         self.q_norm = RMSNorm(config.q_lora_rank, config.rms_norm_eps)
         self.kv_norm = RMSNorm(dim, config.rms_norm_eps)
-        self.wq_b = ColumnParallelLinear(config.q_lora_rank, heads * dim, packing=packing, ranks=ranks)
+        self.wq_b = ColumnParallelLinear(config.q_lora_rank, heads * dim)
         self.attn_sink = wide_parameter(ranks.share(heads))
         self.cuts = {"attn_sink": Cut(0, ranks)}
-        self.wo_a = ColumnParallelLinear(heads * dim // config.o_groups, mixed, packing=packing, ranks=ranks)
-        self.wo_b = RowParallelLinear(mixed, hidden, packing=packing, ranks=ranks)
+        self.wo_a = ColumnParallelLinear(heads * dim // config.o_groups, mixed)
+        self.wo_b = RowParallelLinear(mixed, hidden)
         self.compressor = Compressor(config, ratio, dim, stream + 1) if ratio else None
         self.indexer = Indexer(config, stream + 3) if ratio == INDEXED_RATIO else None
 
@@ -50,7 +48,7 @@ class Attention(nn.Module):
         chosen = self.indexer(x, low_rank, cos_sin, batch) if self.indexer else None
 
         queries = apply_rope(self.wq_b(low_rank).unflatten(1, (-1, config.head_dim)), cos_sin, Norm(eps))
-        stored, memory = window.store.format, Memory(window, config.sliding_window, compressed, chosen)
-        heads = stored.from_basis(attend(stored.to_basis(queries), self.attn_sink, memory))
-        # The values were turned as keys, so their sum is turned back by the query's position.
+        store, memory = window.store, Memory(window, config.sliding_window, compressed, chosen)
+        heads = store.from_basis(attend(store.to_basis(queries), self.attn_sink, memory))
+        # The values were rotated as keys, so their sum is rotated back by the query's position.
         return self.wo_b(diagonal_linear(apply_rope(heads, cos_sin, back=True).flatten(1), self.wo_a.matrix))

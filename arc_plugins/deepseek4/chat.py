@@ -5,9 +5,8 @@
 from itertools import groupby
 from typing import Any
 
-from arc.chat.format import ChatFormat, Conversation
-from arc.chat.template import Template
-from arc.types.errors import RequestError
+from arc.plugins import RequestError
+from arc.plugins.chat import ChatFormat, Conversation, Template
 from arc_plugins.deepseek4 import wording
 from arc_plugins.deepseek4.dsml import DSML, DsmlCalls, to_json, write_calls
 

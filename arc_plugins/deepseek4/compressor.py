@@ -5,11 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from arc.cache.batch import Batch
-from arc.cache.stores.ring import RingLayer
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.layers.linear import Linear
-from arc.layers.norm import RMSNorm
+from arc.plugins.kernels import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.plugins.layers import Batch, Linear, RingLayer, RMSNorm
 from arc_plugins.deepseek4.config import V4Config, xs_window
 from arc_plugins.deepseek4.precision import wide_parameter, wide_product
 from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of

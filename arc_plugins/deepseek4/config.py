@@ -1,18 +1,28 @@
 """V4's config.json, as DeepSeek or transformers writes it, and the streams that follow from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from arc.models.config import Rope, Size
-from arc.models.spec import ModelSpec, Routing, Weights
-from arc.types.errors import ArcError
-from arc.types.packing import BLOCK, EXPERTS_KEY, QuantFormat, Requantised
-from arc.types.ranks import ALONE, RANKS_KEY, Ranks, rank_counts
-from arc.types.stream import Ring, Stream
+from arc.plugins import (
+    BLOCK,
+    ArcError,
+    BuildContext,
+    ModelSpec,
+    Ranks,
+    Ring,
+    Rope,
+    Routing,
+    Size,
+    Stream,
+    Weights,
+    rank_counts,
+)
+from arc_plugins.deepseek4.pin import XS_PIN_WINDOW
 
-INDEXED_RATIO = 4  # its groups overlap, and an indexer chooses among its entries
+INDEXED_RATIO = 4  # its blocks overlap, and an indexer chooses among its entries
 ROLLBACK_MARGIN = 16
 _LAYER_RATIOS = {
     "sliding_attention": 0,
@@ -21,9 +31,11 @@ _LAYER_RATIOS = {
 }
 
 
-def xs_window(ratio: int) -> Ring:
-    """The raw rows that a compressor keeps. Its `width` is 24 at ratio 4, and 144 at ratio 128."""
-    return Ring(period=ratio, groups=2 if ratio == INDEXED_RATIO else 1, margin=ROLLBACK_MARGIN)
+def xs_window(ratio: int, pinned: bool = True) -> Ring:
+    """The ring of a compressor's raw inputs. Its `width` is 24 at ratio 4, and 144 at ratio 128."""
+    return Ring(
+        period=ratio, groups=2 if ratio == INDEXED_RATIO else 1, margin=ROLLBACK_MARGIN, pinned=pinned
+    )
 
 
 class V4Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,56 +79,56 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
     dspark_block_size: int | None = None  # its presence means that `mtp.*` is another drafter
     quantization_config: dict[str, Any] = {}
     expert_dtype: str = "fp4"  # early configs do not say
-    requantised: Requantised | None = msgspec.field(default=None, name=EXPERTS_KEY)
-    ranks: Ranks = msgspec.field(default=ALONE, name=RANKS_KEY)
+    context: BuildContext = BuildContext()
 
     @classmethod
-    def read(cls, raw: Mapping[str, Any]) -> "V4Config":
+    def read(cls, raw: Mapping[str, Any], context: BuildContext) -> "V4Config":
+        """Reads a config.json, or refuses it with the reason."""
         given = {key: value for key, value in raw.items() if value is not None}
         try:
-            config = msgspec.convert(given | _layer_kinds(given) | _rotaries(given), cls)
+            config = msgspec.convert(
+                given | _layer_kinds(given) | _rotaries(given) | {"context": context}, cls
+            )
         except KeyError as error:
             raise ArcError(f"Arc cannot serve this config.json: {error} is missing or unknown") from None
         except (msgspec.ValidationError, TypeError, ValueError, AttributeError) as error:
             raise ArcError(f"Arc cannot serve this config.json: {error}") from None
-        demands = {
-            "compress_ratios and mlp_layer_types need an entry for each layer": config.num_hidden_layers
-            <= min(len(config.compress_ratios), len(config.hashed)),
-            "num_attention_heads must be a multiple of o_groups": config.num_attention_heads % config.o_groups
-            == 0,
-            "qk_rope_head_dim exceeds a head": config.qk_rope_head_dim
-            <= min(config.head_dim, config.index_head_dim),
-            "num_experts_per_tok exceeds n_routed_experts": config.num_experts_per_tok
-            <= config.n_routed_experts,
-            f"requantised experts need widths that are multiples of {BLOCK}": not config.requantised
-            or config.hidden_size % BLOCK == config.moe_intermediate_size % BLOCK == 0,
-            "norm_topk_prob must be true": given.get("norm_topk_prob", True),
-            "biases are not supported": not (given.get("attention_bias") or given.get("mlp_bias")),
-            "tied embeddings are not supported": not config.tie_word_embeddings,
-            "weight_block_size must be [128, 128]": config.quantization_config.get(
-                "weight_block_size", [128, 128]
-            )
-            == [128, 128],
-        }
-        if unmet := [demand for demand, met in demands.items() if not met]:
-            raise ArcError(f"Arc cannot serve this config.json: {unmet[0]}")
-        return config
+        if obstacle := next(config._obstacles(given), None):
+            raise ArcError(f"Arc cannot serve this config.json: {obstacle}")
+        # Weights whose sides are not whole blocks are dequantised while loading.
+        dense = context.dense_format if config._in_blocks(1) else None
+        experts = "mxfp4" if dense and config.expert_dtype == "fp4" else dense
+        context = replace(context, dense_format=dense, stored_expert_format=experts)
+        return msgspec.structs.replace(config, context=context)
+
+    def _obstacles(self, given: Mapping[str, Any]) -> Iterator[str]:
+        if self.num_hidden_layers > min(len(self.compress_ratios), len(self.hashed)):
+            yield "compress_ratios and mlp_layer_types need an entry for each layer"
+        if self.num_attention_heads % self.o_groups:
+            yield "num_attention_heads must be a multiple of o_groups"
+        if self.qk_rope_head_dim > min(self.head_dim, self.index_head_dim):
+            yield "qk_rope_head_dim exceeds a head"
+        if self.num_experts_per_tok > self.n_routed_experts:
+            yield "num_experts_per_tok exceeds n_routed_experts"
+        if self.context.requantised and (self.hidden_size % BLOCK or self.moe_intermediate_size % BLOCK):
+            yield f"requantised experts need widths that are multiples of {BLOCK}"
+        if not given.get("norm_topk_prob", True):
+            yield "norm_topk_prob must be true"
+        if given.get("attention_bias") or given.get("mlp_bias"):
+            yield "biases are not supported"
+        if self.tie_word_embeddings:
+            yield "tied embeddings are not supported"
+        if self.quantization_config.get("weight_block_size", [128, 128]) != [128, 128]:
+            yield "weight_block_size must be [128, 128]"
 
     @property
     def ratios(self) -> tuple[int, ...]:
-        """The published list goes on past the trunk, with the MTP block's."""
+        """Each layer's compression ratio. The published list goes on with the MTP block's."""
         return self.compress_ratios[: self.num_hidden_layers]
 
     @property
-    def packing(self) -> QuantFormat | None:
-        """Of the projections that a quantised checkpoint holds in FP8. Odd widths expand instead."""
-        return "fp8" if self.quantization_config and self._in_blocks(1) else None
-
-    @property
-    def expert_packing(self) -> QuantFormat | None:
-        if self.requantised:
-            return self.requantised.packing
-        return "mxfp4" if self.packing and self.expert_dtype == "fp4" else self.packing
+    def ranks(self) -> Ranks:
+        return self.context.ranks
 
     def divides(self, ranks: int) -> bool:
         sizes = (self.o_groups, self.n_routed_experts, self.moe_intermediate_size)
@@ -125,7 +137,7 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def streams(self, ratio: int) -> list[Stream]:
-        """A layer's window; then its compressor's raw rows and entries; then the same of its indexer."""
+        """A layer's streams: its window, its compressor's raw inputs and entries, and its indexer's."""
         latent = Stream(row="latent", head_dim=self.head_dim, rotary_dim=self.qk_rope_head_dim)
         streams = [msgspec.structs.replace(latent, window=self.sliding_window)]
         if ratio:
@@ -136,10 +148,10 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         return streams
 
     def spec(self) -> ModelSpec:
-        """Parameter counts leave out norms, biases and routing tables, which are under a thousandth."""
+        """Describes the model. Counts leave out norms, biases and routing tables, under a thousandth."""
         table, notices = self.vocab_size * self.hidden_size, []
         head = table // self.ranks.dividing(self.vocab_size).count
-        if self.quantization_config and not self.packing:
+        if self.quantization_config and not self.context.dense_format:
             notices.append(
                 f"quantised weights are expanded to --dtype: their widths are not multiples of {BLOCK}"
             )
@@ -153,7 +165,7 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
             # The head is the trunk's: read, but not held again.
             weights=(
                 Weights(None, 0, head),
-                Weights(self.packing, projections, projections),
+                Weights(self.context.dense_format, projections, projections),
                 *self._weights(0),
             ),
         )
@@ -168,6 +180,7 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
             rank_counts=rank_counts(self.divides),
             mtp=mtp if self.num_nextn_predict_layers and self.dspark_block_size is None else None,
             default_cache_type=("auto", "its rows are compressed already"),
+            unused_flags=() if any(self.ratios) else (XS_PIN_WINDOW.name,),
             notices=tuple(notices),
         )
 
@@ -178,23 +191,25 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         return all(side % BLOCK == 0 for side in sides)
 
     def _raw(self, ratio: int, dim: int) -> Stream:
-        """A value and a score for each group that pools the token. A prefix hit needs them only where it
-        needs the attention window, so their tails share its short-lived pages."""
-        ring = xs_window(ratio)
+        """A compressor's raw inputs: a value and a score for each block that pools the token.
+
+        A prefix hit needs them only where it needs the attention window, so they share its short-lived pages.
+        """
+        ring = xs_window(ratio, self.context.flag(XS_PIN_WINDOW))
         return Stream(row="plain", head_dim=2 * ring.groups * dim, ring=ring, window=self.sliding_window)
 
     def _expert(self) -> Weights:
-        return Weights(self.expert_packing, 3 * self.hidden_size * self.moe_intermediate_size, 0)
+        return Weights(self.context.expert_format, 3 * self.hidden_size * self.moe_intermediate_size, 0)
 
     def _weights(self, ratio: int) -> list[Weights]:
-        """Of one layer."""
-        hidden, indexed, expert = self.hidden_size, ratio == INDEXED_RATIO, self._expert().held
+        """The parameters of one layer."""
+        hidden, expert = self.hidden_size, self._expert().held
         outputs = sum(stream.head_dim for stream in self.streams(ratio) if stream.ring)
-        outputs += (
-            2 * (2 + self.hc_mult) * self.hc_mult**2 + self.n_routed_experts + self.index_n_heads * indexed
-        )
+        outputs += 2 * (2 + self.hc_mult) * self.hc_mult**2 + self.n_routed_experts
         whole = hidden * (self.q_lora_rank + self.head_dim)
-        whole += self.index_n_heads * self.index_head_dim * self.q_lora_rank * indexed
+        if ratio == INDEXED_RATIO:
+            outputs += self.index_n_heads
+            whole += self.index_n_heads * self.index_head_dim * self.q_lora_rank
         split = self.num_attention_heads * self.head_dim * (self.q_lora_rank + self.o_lora_rank)
         split += self.o_groups * self.o_lora_rank * hidden + expert
         projections = whole + self.ranks.share(split)
@@ -203,8 +218,8 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         )
         return [
             Weights(None, hidden * outputs, hidden * outputs),
-            Weights(self.packing, projections, projections),
-            Weights(self.expert_packing, *routed),
+            Weights(self.context.dense_format, projections, projections),
+            Weights(self.context.expert_format, *routed),
         ]
 
 

@@ -8,9 +8,7 @@ from typing import Any
 
 import msgspec
 
-from arc.chat.format import ToolUse
-from arc.chat.grammar import json_rule
-from arc.chat.reader import Parse, Reader, Reply
+from arc.plugins.chat import Parse, Reader, Reply, ToolUse, json_rule
 
 DSML = "｜DSML｜"
 CALLS, END_CALLS = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"

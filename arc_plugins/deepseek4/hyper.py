@@ -9,10 +9,15 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from arc.kernels.attention.slots import padded
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.kernels.norm import rms_norm
-from arc.layers.norm import RMSNorm
+from arc.plugins.kernels import (
+    dependent_launch,
+    kernel_for,
+    padded,
+    pdl_launch_dependents,
+    pdl_wait,
+    rms_norm,
+)
+from arc.plugins.layers import RMSNorm
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.precision import wide_parameter
 

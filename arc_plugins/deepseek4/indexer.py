@@ -5,13 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from arc.cache.batch import Batch
-from arc.cache.stores.vectors import VectorLayer
-from arc.kernels.attention.paged_vectors import load_vectors
-from arc.kernels.attention.slots import padded
-from arc.kernels.dispatch import dependent_launch, in_order, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.kernels.gemm.gemm import PROGRAMS
-from arc.layers.linear import Linear
+from arc.plugins.kernels import (
+    PROGRAMS,
+    dependent_launch,
+    in_order,
+    kernel_for,
+    load_vectors,
+    padded,
+    pdl_launch_dependents,
+    pdl_wait,
+)
+from arc.plugins.layers import Batch, Linear, VectorLayer
 from arc_plugins.deepseek4.compressor import Compressor
 from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config
 from arc_plugins.deepseek4.precision import wide_product
@@ -25,7 +29,7 @@ class Indexer(nn.Module):
         super().__init__()
         self.heads, self.dim, self.top_k = config.index_n_heads, config.index_head_dim, config.index_topk
         self.compressor = Compressor(config, INDEXED_RATIO, self.dim, stream)
-        self.wq_b = Linear(config.q_lora_rank, self.heads * self.dim, packing=config.packing)
+        self.wq_b = Linear(config.q_lora_rank, self.heads * self.dim, role="dense")
         self.weights_proj = Linear(config.hidden_size, self.heads)
 
     def forward(self, x: Tensor, low_rank_queries: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
@@ -96,7 +100,7 @@ def score_entries(
     _score_entries[tokens, programs](
         scores, queries, weights, keys.pages, store.table, keys.tokens.rows[tile],
         keys.tokens.positions[tile], width, store.table.stride(0), queries.shape[1], store.stride, top_k,
-        store.format.layout, block, launch_pdl=dependent_launch(),
+        store.layout, block, launch_pdl=dependent_launch(),
     )  # fmt: skip
 
 

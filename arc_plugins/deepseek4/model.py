@@ -5,14 +5,13 @@ import re
 import torch
 from torch import Tensor, nn
 
-from arc.cache.batch import Batch
-from arc.layers.linear import Head, Linear
-from arc.layers.norm import RMSNorm
-from arc.models.causal_lm import CausalLM
+from arc.plugins import Step
+from arc.plugins.layers import Batch, CausalLM, Head, Linear, RMSNorm
 from arc_plugins.deepseek4.attention import Attention
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.hyper import Collapse, HyperConnection
 from arc_plugins.deepseek4.moe import MixtureOfExperts, Router
+from arc_plugins.deepseek4.pin import XS_PIN_WINDOW
 
 _NAMES = {r"^mtp\.(block\.)?": "mtp.0.", r"(hc_[a-z]+)\.": r"\1_", r"\.weight_scale_inv$": ".scale"}
 # What is left of transformers' own names in a folder that `save_pretrained` wrote.
@@ -47,7 +46,7 @@ class MtpBlock(nn.Module):
         self.config, hidden = config, config.hidden_size
         self._embed, self._head = embed.forward, head.forward  # the trunk's, so not registered again
         self.enorm, self.hnorm, self.norm = (RMSNorm(hidden, config.rms_norm_eps) for _ in range(3))
-        self.e_proj, self.h_proj = (Linear(hidden, hidden, packing=config.packing) for _ in range(2))
+        self.e_proj, self.h_proj = (Linear(hidden, hidden, role="dense") for _ in range(2))
         self.block = Block(config, ratio=0, hashed=False, stream=0)
         self.hc_head = Collapse(config)
 
@@ -67,15 +66,21 @@ class DeepseekV4(CausalLM):
         self.config = config
         self.embed = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
         self.layers, stream = nn.ModuleList(), 0
-        for ratio, hashed in zip(config.ratios, config.hashed, strict=False):
-            self.layers.append(Block(config, ratio, hashed, stream))
-            stream += len(config.streams(ratio))
-        self.hc_head = Collapse(config)
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.head = Head(config.hidden_size, config.vocab_size, config.ranks)
+        with config.context.active():  # V4 has settled the formats itself
+            for ratio, hashed in zip(config.ratios, config.hashed, strict=False):
+                self.layers.append(Block(config, ratio, hashed, stream))
+                stream += len(config.streams(ratio))
+            self.hc_head = Collapse(config)
+            self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+            self.head = Head(config.hidden_size, config.vocab_size)
+        self.pinned = config.context.flag(XS_PIN_WINDOW) and any(config.ratios)
 
     def attach_mtp(self) -> None:
-        self.mtp = MtpBlock(self.config, self.embed, self.head)
+        with self.config.context.active():
+            self.mtp = MtpBlock(self.config, self.embed, self.head)
+
+    def counts(self, step: Step) -> dict[str, int]:
+        return {XS_PIN_WINDOW.counter: int(self.pinned)}
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         streams = self.embed(tokens)[:, None].repeat(1, self.config.hc_mult, 1)
@@ -96,7 +101,6 @@ class DeepseekV4(CausalLM):
         return _renamed(name, _TRANSFORMERS_NAMES)
 
     def finish_dummy(self) -> None:
-        super().finish_dummy()
         for module in self.modules():
             if isinstance(module, Router):
                 module.mend_table()

@@ -6,11 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.kernels.gemm.linear import silu_gate
-from arc.kernels.moe.experts import best_places
-from arc.layers.experts import Experts
-from arc.layers.linear import ColumnParallelLinear, RowParallelLinear
+from arc.plugins.kernels import (
+    best_places,
+    dependent_launch,
+    kernel_for,
+    pdl_launch_dependents,
+    pdl_wait,
+    silu_gate,
+)
+from arc.plugins.layers import ColumnParallelLinear, Experts, RowParallelLinear
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.precision import wide_parameter, wide_product
 
@@ -44,10 +48,8 @@ class SharedExpert(nn.Module):
     def __init__(self, config: V4Config) -> None:
         super().__init__()
         hidden, width, self.limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit
-        self.gate_up = ColumnParallelLinear(
-            hidden, {"w1": width, "w3": width}, packing=config.packing, ranks=config.ranks
-        )
-        self.w2 = RowParallelLinear(width, hidden, packing=config.packing, ranks=config.ranks)
+        self.gate_up = ColumnParallelLinear(hidden, {"w1": width, "w3": width})
+        self.w2 = RowParallelLinear(width, hidden)
 
     def term(self, x: Tensor) -> Tensor:
         return self.w2.term(silu_gate(self.gate_up(x), self.limit))
@@ -57,10 +59,8 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, config: V4Config, hashed: bool) -> None:
         super().__init__()
         self.gate, self.shared_experts = Router(config, hashed), SharedExpert(config)
-        self.experts = Experts(
-            config.n_routed_experts, config.hidden_size, config.moe_intermediate_size, config.swiglu_limit,
-            config.expert_packing, ("w1", "w3", "w2"), config.ranks,
-        )  # fmt: skip
+        shape = (config.n_routed_experts, config.hidden_size, config.moe_intermediate_size)
+        self.experts = Experts(*shape, config.swiglu_limit, names=("w1", "w3", "w2"))
 
     def forward(self, x: Tensor, tokens: Tensor) -> Tensor:
         return self.experts(x, *self.gate(x, tokens), plus=self.shared_experts.term(x))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from arc.kernels.gemm.narrow_linear import narrow_linear
+from arc.plugins.kernels import narrow_linear
 
 
 def wide_parameter(*shape: int) -> nn.Parameter:

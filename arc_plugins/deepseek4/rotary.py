@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.cache.tokens import Tokens
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.layers.rotary import rotary_cos_sin
+from arc.plugins.kernels import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.plugins.layers import Tokens, rotary_cos_sin
 from arc_plugins.deepseek4.config import V4Config
 
 

@@ -1,20 +1,15 @@
 """Gemma 3n, for text."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from arc.plugins import hookimpl
-from arc.plugins.family import Family
+from arc.plugins import Family, hookimpl, import_on_use
 from arc_plugins.gemma3n.config import read_config
 
 if TYPE_CHECKING:
-    from arc.models.causal_lm import CausalLM
-
-
-def _build(config: Mapping[str, Any]) -> "CausalLM":
     from arc_plugins.gemma3n.model import Gemma3n
 
-    return Gemma3n(read_config(config))
+import_on_use(__name__)
 
 
 @hookimpl
@@ -23,8 +18,9 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
         Family(
             name="gemma3n",
             model_types=("gemma3n", "gemma3n_text"),
-            describe=lambda config: read_config(config).spec(),
-            build=_build,
+            describe=lambda config, context: read_config(config, context).spec(),
+            build=lambda config, context: Gemma3n(read_config(config, context)),
+            quantisations=(),
             parallel=True,
         )
     )

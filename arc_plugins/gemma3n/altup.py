@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.kernels.norm import rms_norm
+from arc.plugins.kernels import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, rms_norm
 
 WARPS = 8
 

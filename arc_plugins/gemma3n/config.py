@@ -3,9 +3,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from arc.models.config import DecoderConfig, Mlp, Rope, Size
-from arc.models.spec import ModelSpec, Weights
-from arc.types.errors import ArcError
+from arc.plugins import ArcError, BuildContext, DecoderConfig, Mlp, ModelSpec, Rope, Size, Weights
 
 STREAMS = 4  # AltUp's parallel residual streams; the layers work on the first
 
@@ -41,16 +39,16 @@ class Gemma3nConfig(DecoderConfig, frozen=True, kw_only=True):
 
     @property
     def owners(self) -> int:
-        """The first layers, which have keys and values of their own."""
+        """The number of leading layers that have keys and values of their own."""
         return self.num_hidden_layers - self.num_kv_shared_layers
 
     @property
     def text_vocab_size(self) -> int:
-        """Higher ids mark images and audio. They have no per-layer embedding, so Arc leaves them out."""
+        """The ids that Arc serves. Higher ones mark images and audio, and have no per-layer embedding."""
         return min(self.vocab_size, self.vocab_size_per_layer_input)
 
     def owner(self, layer: int) -> int:
-        """Whose stream a layer reads: its own, or that of the last owner of its kind."""
+        """The layer whose stream this one reads: its own, or that of the last owner of its kind."""
         alike = [other for other in range(self.owners) if self.layer_types[other] == self.layer_types[layer]]
         return layer if layer < self.owners else alike[-1]
 
@@ -79,7 +77,7 @@ class Gemma3nConfig(DecoderConfig, frozen=True, kw_only=True):
         )
 
 
-def read_config(raw: Mapping[str, Any]) -> Gemma3nConfig:
+def read_config(raw: Mapping[str, Any], context: BuildContext) -> Gemma3nConfig:
     multimodal = raw.get("model_type") == "gemma3n"
     try:
         text = dict(raw["text_config"] if multimodal else raw)
@@ -98,4 +96,4 @@ def read_config(raw: Mapping[str, Any]) -> Gemma3nConfig:
         }
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ArcError(f"Arc cannot serve this config.json: {error!r}") from None
-    return Gemma3nConfig.read(text)
+    return Gemma3nConfig.read(text, context)

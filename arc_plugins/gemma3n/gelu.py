@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.plugins.kernels import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 
 
 def gelu_gate_reference(gate: Tensor, up: Tensor, cutoff: float | None = None) -> Tensor:

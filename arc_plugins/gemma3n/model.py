@@ -3,15 +3,18 @@ from statistics import NormalDist
 import torch
 from torch import Tensor, nn
 
-from arc.cache.batch import Batch
-from arc.cache.readers import Readers
-from arc.distributed.collectives import all_reduce_sum
-from arc.layers.attention import Attention
-from arc.layers.linear import GatedMLP, Linear, tied_logits
-from arc.layers.norm import RMSNorm
-from arc.layers.rotary import rotary_cos_sin
-from arc.models.causal_lm import CausalLM
-from arc.types.ranks import Ranks
+from arc.plugins.layers import (
+    Attention,
+    Batch,
+    CausalLM,
+    GatedMLP,
+    Linear,
+    Readers,
+    RMSNorm,
+    all_reduce_sum,
+    rotary_cos_sin,
+    tied_logits,
+)
 from arc_plugins.gemma3n.altup import Normed, Router, correct, inject, join, predict
 from arc_plugins.gemma3n.config import STREAMS, Gemma3nConfig
 from arc_plugins.gemma3n.gelu import gelu_gate
@@ -43,9 +46,10 @@ class Laurel(nn.Module):
 
 
 class GeluMLP(GatedMLP):
-    def __init__(self, hidden: int, width: int, sparsity: float, ranks: Ranks) -> None:
-        super().__init__(hidden, width, ranks=ranks)
-        self.cutoff, self.ranks = NormalDist().inv_cdf(sparsity) if sparsity else None, ranks
+    def __init__(self, hidden: int, width: int, sparsity: float) -> None:
+        super().__init__(hidden, width)
+        self.cutoff = NormalDist().inv_cdf(sparsity) if sparsity else None
+        self.ranks = self.down_proj.ranks
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x).chunk(2, 1)
@@ -67,12 +71,10 @@ class Layer(nn.Module):
         self.input_layernorm, self.post_attention_layernorm = RMSNorm(hidden, eps), RMSNorm(hidden, eps)
         self.self_attn = Attention(
             hidden, config.stream(index), config.owner(index), config.attention_bias, head_norm_eps=eps,
-            scale=1.0, value_norm=True, queries_only=index >= config.owners, ranks=config.ranks,
+            scale=1.0, value_norm=True, queries_only=index >= config.owners,
         )  # fmt: skip
         self.pre_feedforward_layernorm = RMSNorm(hidden, eps)
-        self.mlp = GeluMLP(
-            hidden, config.mlp_widths[index], config.activation_sparsity_pattern[index], config.ranks
-        )
+        self.mlp = GeluMLP(hidden, config.mlp_widths[index], config.activation_sparsity_pattern[index])
         self.post_feedforward_layernorm = RMSNorm(hidden, eps)
         self.per_layer_input_gate, self.per_layer_projection = Linear(hidden, narrow), Linear(narrow, hidden)
         self.post_per_layer_input_norm = RMSNorm(hidden, eps)

@@ -1,21 +1,16 @@
 """Llama 2 and 3, and models of the same shape such as SmolLM2."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from arc.plugins import hookimpl
-from arc.plugins.family import Family
+from arc.plugins import Family, hookimpl, import_on_use
 from arc_plugins.llama.chat import chat_format
 from arc_plugins.llama.config import LlamaConfig
 
 if TYPE_CHECKING:
-    from arc.models.causal_lm import CausalLM
-
-
-def _build(config: Mapping[str, Any]) -> "CausalLM":
     from arc_plugins.llama.model import Llama
 
-    return Llama(LlamaConfig.read(config))
+import_on_use(__name__)
 
 
 @hookimpl
@@ -24,9 +19,8 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
         Family(
             name="llama",
             model_types=("llama",),
-            quantisations=("fp8", "awq"),
-            describe=lambda config: LlamaConfig.read(config).spec(),
-            build=_build,
+            describe=lambda config, context: LlamaConfig.read(config, context).spec(),
+            build=lambda config, context: Llama(LlamaConfig.read(config, context)),
             parallel=True,
             chat=chat_format,
         )

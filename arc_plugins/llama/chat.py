@@ -1,9 +1,6 @@
 """Checkpoints of this architecture share no chat format, so their template tells which they use."""
 
-from arc.chat.format import ChatFormat
-from arc.chat.generic import generic_format
-from arc.chat.json_calls import JsonCalls
-from arc.chat.template import Template
+from arc.plugins.chat import ChatFormat, JsonCalls, Template, generic_format
 
 
 def chat_format(template: Template) -> ChatFormat:

@@ -1,4 +1,4 @@
-from arc.models.config import DecoderConfig
+from arc.plugins import DecoderConfig
 
 
 class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):

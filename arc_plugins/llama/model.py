@@ -1,6 +1,4 @@
-from arc.layers.attention import Attention
-from arc.layers.linear import GatedMLP
-from arc.models.decoder import Decoder, DecoderLayer
+from arc.plugins.layers import Attention, Decoder, DecoderLayer, GatedMLP
 from arc_plugins.llama.config import LlamaConfig
 
 
@@ -10,9 +8,6 @@ class Llama(Decoder):
 
 
 def _layer(config: LlamaConfig, index: int) -> DecoderLayer:
-    hidden, packing, ranks = config.hidden_size, config.packing, config.ranks
-    attention = Attention(
-        hidden, config.stream(index), index, config.attention_bias, packing=packing, ranks=ranks
-    )
-    mlp = GatedMLP(hidden, config.intermediate_size, config.mlp_bias, packing, ranks)
+    attention = Attention(config.hidden_size, config.stream(index), index, config.attention_bias)
+    mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
     return DecoderLayer(config, attention, mlp)

@@ -1,21 +1,16 @@
 """Qwen3: the dense models and the mixtures of experts."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from arc.plugins import hookimpl
-from arc.plugins.family import Family
+from arc.plugins import Family, hookimpl, import_on_use
 from arc_plugins.qwen3.chat import chat_format
 from arc_plugins.qwen3.config import read_config
 
 if TYPE_CHECKING:
-    from arc.models.causal_lm import CausalLM
-
-
-def _build(config: Mapping[str, Any]) -> "CausalLM":
     from arc_plugins.qwen3.model import Qwen3
 
-    return Qwen3(read_config(config))
+import_on_use(__name__)
 
 
 @hookimpl
@@ -24,9 +19,8 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
         Family(
             name="qwen3",
             model_types=("qwen3", "qwen3_moe"),
-            quantisations=("fp8", "awq"),
-            describe=lambda config: read_config(config).spec(),
-            build=_build,
+            describe=lambda config, context: read_config(config, context).spec(),
+            build=lambda config, context: Qwen3(read_config(config, context)),
             parallel=True,
             chat=chat_format,
         )

@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from arc.chat.format import ChatFormat
-from arc.chat.generic import generic_format
-from arc.chat.template import Template
+from arc.plugins.chat import ChatFormat, Template, generic_format
 
 REASONING_TAGS = ("<think>", "</think>")
 

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from arc.models.config import DecoderConfig, Mlp, Size
+from arc.plugins import BuildContext, DecoderConfig, Mlp, Size
 
 
 class Qwen3Config(DecoderConfig, frozen=True, kw_only=True):
@@ -15,11 +15,10 @@ class Qwen3Config(DecoderConfig, frozen=True, kw_only=True):
             raise ValueError("layer_types must have one entry per layer")
 
     def window(self, layer: int) -> int | None:
-        slides = (
-            self.layer_types[layer] == "sliding_attention"
-            if self.layer_types
-            else layer >= self.max_window_layers
-        )
+        if self.layer_types:
+            slides = self.layer_types[layer] == "sliding_attention"
+        else:
+            slides = layer >= self.max_window_layers
         return self.sliding_window if self.use_sliding_window and slides else None
 
 
@@ -44,7 +43,8 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
         return Mlp(self.moe_intermediate_size, self.num_experts, self.num_experts_per_tok)
 
 
-def read_config(raw: Mapping[str, Any]) -> Qwen3Config:
+def read_config(raw: Mapping[str, Any], context: BuildContext) -> Qwen3Config:
     if raw.get("model_type") != "qwen3_moe":
-        return Qwen3Config.read(raw)
-    return Qwen3MoeConfig.read({"num_experts": raw.get("num_local_experts"), **raw})  # transformers 5's name
+        return Qwen3Config.read(raw, context)
+    # transformers 5 has another name for the number of experts.
+    return Qwen3MoeConfig.read({"num_experts": raw.get("num_local_experts"), **raw}, context)

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from msgspec import structs
-
 from arc.bench.driver.measure import measure
 from arc.bench.driver.target import EngineTarget
 from arc.config.resolve import resolve
+from arc.engine.status import CacheStatus, Counters, Status
 from arc.plugins.discovery import all_flags
 from arc.types.request import Limits, Output, Request
-from arc.types.status import CacheStatus, Counters, Status
 from flags import PER_SEQ_ADVANCE, RAGGED_ADMISSION
 
 PAGE = 16
@@ -65,7 +63,7 @@ class FakeEngine:
 
     def count(self, **amounts):
         for name, amount in amounts.items():
-            setattr(self.counters, name, getattr(self.counters, name) + amount)
+            self.counters[name] += amount
 
     def token(self, sequence):
         return (sequence.request.prompt[0] + len(sequence.tokens)) % 512
@@ -135,7 +133,7 @@ class FakeEngine:
                 page_bytes_per_token=1000.0,
                 bf16_bytes_per_token=4000,
             ),
-            counters=structs.replace(self.counters),
+            counters=Counters(self.counters),
             running=len(self.running),
             waiting=len(self.waiting),
             idle=self.idle,

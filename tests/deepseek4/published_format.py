@@ -6,6 +6,7 @@ import re
 import torch
 from safetensors.torch import save_file
 
+from arc.models.loading import checkpoint_tensors
 from arc.weights import load
 from tests.deepseek4.support import FLASH, PUBLISHED, TINY, random_model
 
@@ -37,7 +38,7 @@ def write_published(folder, base=False, shape=BLOCKS, **config):
     """Each tensor takes the type that its like has in V4-Flash. Returns the tensors that these stand for."""
     types, stored, exact = {kind_of(name): dtype for name, dtype, _ in listing()}, {}, {}
     torch.manual_seed(0)
-    for name, tensor in random_model(mtp=True, **shape).checkpoint_tensors().items():
+    for name, tensor in checkpoint_tensors(random_model(mtp=True, **shape)).items():
         dtype = types[kind_of(name)]
         if dtype not in ("I8", "F8_E4M3"):
             stored[name] = tensor.to(load.DTYPES[dtype], copy=True)

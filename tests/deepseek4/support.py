@@ -6,9 +6,12 @@ from pathlib import Path
 import torch
 
 from arc.cache.batch import Batch
+from arc.cache.inputs import Chunk, Decodes, Prefills
 from arc.cache.manager import Cache
-from arc.cache.stores.base import Chunk, Decodes, Prefills
+from arc.models.loading import checkpoint_tensors
+from arc.quant import declared_method
 from arc.testing.harness import engine_for
+from arc.types.context import BuildContext
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.model import DeepseekV4
 
@@ -65,19 +68,28 @@ def write_with_transformers(folder, **changes):
     return folder
 
 
+def read_config(raw, **flags):
+    """As the engine reads it on one rank."""
+    return V4Config.read(raw, BuildContext(dense_format=declared_method(raw).name, flags=flags))
+
+
+def stores_of(cache, kind):
+    return [store for store in cache.stores.values() if isinstance(store, kind)]
+
+
 def random_model(mtp=False, **changes):
-    model = DeepseekV4(V4Config.read(TINY | changes))
+    model = DeepseekV4(read_config(TINY | changes))
     if mtp:
         model.attach_mtp()
-    randomise(model.requires_grad_(False).checkpoint_tensors())
+    randomise(checkpoint_tensors(model.requires_grad_(False)))
     return model
 
 
 class Passes:
     """Batches made by hand, as speculation makes them, on a cache in which each row owns three pages."""
 
-    def __init__(self, streams, footprint, rows):
-        self.cache = Cache(streams, None, footprint, rows, 3 * 128, 0, torch.float32, torch.device("cpu"))
+    def __init__(self, streams, settings, rows):
+        self.cache = Cache(streams, None, settings, rows, 3 * 128, 0, torch.float32, torch.device("cpu"))
         self.cache.allocate([3 * rows] * len(self.cache.windows))
         self.cache.tables[:, :rows] = torch.arange(3 * rows).flip(0).view(rows, 3)
 

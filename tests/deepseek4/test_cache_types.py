@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from arc.cache.stores.vector_formats import format_of
+from arc.cache.manager import Cache
+from arc.cache.stores import CACHE_TYPES
+from arc.cache.stores.base import CacheSettings
 from arc.testing.harness import distributions, kl, prompts_of, requests_for
-from arc.types.footprint import Footprint
-from arc.types.stream import CACHE_TYPES
-from arc_plugins.deepseek4.config import V4Config
-from tests.deepseek4.support import FLASH, v4_engine, write_with_transformers
+from tests.deepseek4.support import FLASH, read_config, v4_engine, write_with_transformers
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +29,12 @@ def wide_v4(tmp_path_factory):
     ],
 )
 def test_a_row_s_size_and_error(name, size, least, most):
-    stream = V4Config.read(FLASH).streams(0)[0]
-    rows = format_of(stream, Footprint(CACHE_TYPES[name], 128, 4), torch.float32, torch.device("cpu"))
+    stream = read_config(FLASH).streams(0)[0]
+    settings = CacheSettings(CACHE_TYPES[name], 128, 4)
+    [rows] = Cache([stream], None, settings, 1, 128, 0, torch.float32, torch.device("cpu")).stores.values()
     x = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 2, 64)[:, None]
     x[:, 7] *= 10
-    pages = rows.zeros(1, 65)[0]
+    pages = rows.pages[0]
     pages[:64] = rows.encode(x)
     back = rows.from_basis(rows.gather(pages, torch.arange(65)))
     assert pages.shape[1] == size and not back[64].any()
@@ -44,7 +44,7 @@ def test_a_row_s_size_and_error(name, size, least, most):
 
 
 def test_divergence_from_the_unrounded_cache(wide_v4):
-    """docs/deepseek-v4.md quotes what this prints."""
+    """docs/measurements/v4-cache-types.json quotes what this prints."""
     prompts, divergences = prompts_of((300, 200, 260)), {}
     reference = distributions(v4_engine(wide_v4), prompts, 1)
     for name in ("f8e4m3", "turboquant", "turboquant-3"):

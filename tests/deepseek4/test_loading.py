@@ -10,20 +10,20 @@ from safetensors.torch import load_file
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
 from arc.kernels.gemm.weight_layout import dequantise_reference
+from arc.models.loading import checkpoint_tensors, plan_loads, projections
 from arc.testing.harness import prompts_of, requests_for, worst_error
 from arc.types.errors import ArcError, UsageError
 from arc.weights.shard import StoredTensor
-from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.model import DeepseekV4
 from tests.config.support import install_driver, model_folder
 from tests.deepseek4.published_format import BLOCKS, ODD, listing, save, write_published
-from tests.deepseek4.support import FLASH, TINY, v4_engine
+from tests.deepseek4.support import FLASH, TINY, read_config, v4_engine
 
 
 def values_of(model):
-    tensors = {name: x for name, x in model.checkpoint_tensors().items() if not name.endswith(".scales")}
+    tensors = {name: x for name, x in checkpoint_tensors(model).items() if not name.endswith(".scales")}
     return tensors | {
-        p.name("weight"): dequantise_reference(p.matrix, torch.float32) for p in model.projections()
+        p.name("weight"): dequantise_reference(p.matrix, torch.float32) for p in projections(model)
     }
 
 
@@ -39,7 +39,7 @@ def values_of(model):
 def test_a_published_checkpoint_matches_its_dequantised_twin(tmp_path, shape, base, packings):
     exact = write_published(tmp_path / "published", base, shape)
     engine = v4_engine(tmp_path / "published")
-    assert {part.matrix.layout for part in engine.model.projections()} == packings
+    assert {part.matrix.layout for part in projections(engine.model)} == packings
     assert any("expanded" in notice for notice in engine.config.spec.notices) == (shape is ODD)
     assert values_of(engine.model).keys() == {name for name in exact if not name.startswith("mtp.")}
     requests = requests_for(prompts_of((5, 131)), 4)
@@ -64,11 +64,11 @@ def test_another_drafter_is_skipped_and_damage_is_named(tmp_path):
 def test_every_published_tensor_is_accounted_for():
     stored = {name: StoredTensor(name, Path(), dtype, shape, 0, 0) for name, dtype, shape in listing()}
     assert len(stored) == 69_187
-    config = V4Config.read(FLASH)
+    config = read_config(FLASH)
     with torch.device("meta"):
         model = DeepseekV4(config)
         model.attach_mtp()
-    assert {name for load in model.loads("V4-Flash", stored) for name in load.sources} == stored.keys()
+    assert {name for load in plan_loads(model, "V4-Flash", stored) for name in load.sources} == stored.keys()
 
     spec = config.spec()
     weights = [x for name, x in stored.items() if not name.endswith(".scale")]
@@ -115,4 +115,4 @@ def test_defaults_on_a_gpu(tmp_path, monkeypatch):
 )
 def test_refused_configs(change, message):
     with pytest.raises(ArcError, match=message):
-        V4Config.read(TINY | change)
+        read_config(TINY | change)

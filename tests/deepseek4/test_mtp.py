@@ -3,9 +3,10 @@
 import torch
 import torch.nn.functional as F
 
+from arc.cache.stores import CACHE_TYPES
+from arc.cache.stores.base import CacheSettings
+from arc.models.loading import checkpoint_tensors
 from arc.testing.harness import prompts_of
-from arc.types.footprint import Footprint
-from arc.types.stream import CACHE_TYPES
 from tests.deepseek4.support import TINY, Passes, random_model
 
 
@@ -83,7 +84,7 @@ def test_the_block_matches_its_definition():
         [torch.tensor(text) for text in prompts_of([n + fed + 1 for n in lengths])],
     )
     assert all(stream.drafter for stream in spec.mtp.streams)
-    passes = Passes(spec.streams + spec.mtp.streams, Footprint(CACHE_TYPES["auto"], 128, 4), 2)
+    passes = Passes(spec.streams + spec.mtp.streams, CacheSettings(CACHE_TYPES["auto"], 128, 4), 2)
     sizes = [n + fed for n in lengths]
     trunk = model(torch.cat([text[:-1] for text in texts]), passes.prefill(sizes)).split(sizes)
 
@@ -96,7 +97,7 @@ def test_the_block_matches_its_definition():
             torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
 
     expected = [
-        by_definition(model.checkpoint_tensors(), t[1:], h, []) for t, h in zip(texts, trunk, strict=True)
+        by_definition(checkpoint_tensors(model), t[1:], h, []) for t, h in zip(texts, trunk, strict=True)
     ]
     run(passes.prefill(lengths, drafter=True))
     for step in (0, 2):

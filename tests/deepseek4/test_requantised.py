@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
+from arc.engine.build import load_model
 from arc.kernels.gemm.weight_layout import dequantise_reference
-from arc.models.loading import load_model
+from arc.models.loading import projections
 from arc.quant.rotated import requantise
 from arc.system.textfile import replacing
 from arc.testing.harness import (
@@ -77,11 +78,11 @@ def test_a_gpu_loads_and_rounds_as_the_cpu_does(published, tmp_path, bits):
     """But for a few codes that lie on the edge between two."""
 
     def weights(folder, device, bits):
-        config = config_for(folder, device=device, dtype="float32", expert_bits=bits)
-        model = load_model(config, config.family, config.own_checkpoint, with_mtp=True)
+        config = config_for(folder, device=device, dtype="float32", expert_bits=bits, mtp_depth=1)
+        model = load_model(config)
         assert {x.device.type for x in model.parameters()} == {device}
         return torch.cat(
-            [dequantise_reference(p.matrix, torch.float32).flatten().cpu() for p in model.projections()]
+            [dequantise_reference(p.matrix, torch.float32).flatten().cpu() for p in projections(model)]
         )
 
     source = published[0]
@@ -107,7 +108,7 @@ def test_fewer_bits_take_less_and_lose_more(published):
     assert 0 < kl(exact, three) < kl(exact, two)
     held = [held_bytes(engine.model) for engine in engines]
     assert held == sorted(held, reverse=True)
-    assert held == pytest.approx([engine.config.fit.weight_bytes for engine in engines], rel=0.02)
+    assert held == pytest.approx([engine.config.budget.weight_bytes for engine in engines], rel=0.02)
 
 
 @pytest.mark.parametrize("bits", [None, 3, 2])
@@ -169,7 +170,7 @@ def test_flash_is_refused_on_one_h200_with_the_options_that_would_fit(tmp_path, 
         ArcError, match=r"take 15\d\.\d GB.*--tp 2 \(.*--expert-bits 3 \(.*--expert-bits 2 \("
     ):
         resolve(EngineOptions(model_id=folder), {})
-    assert resolve(EngineOptions(model_id=folder, expert_bits=3), {}).fit.tokens > 1_000_000
+    assert resolve(EngineOptions(model_id=folder, expert_bits=3), {}).budget.tokens > 1_000_000
 
 
 def test_eval_compares_weight_formats_through_saved_logprobs(published, tmp_path):

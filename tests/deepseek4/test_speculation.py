@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from arc.cache.stores import CACHE_TYPES
+from arc.cache.stores.base import CacheSettings
+from arc.models.loading import checkpoint_tensors
 from arc.testing.conformance import ON_GPU
 from arc.testing.harness import prompts_of, requests_for, worst_error
 from arc.types.errors import UsageError
-from arc.types.footprint import Footprint
-from arc.types.stream import CACHE_TYPES
 from tests.deepseek4.support import PIN, Passes, random_model, v4_engine
 from tests.deepseek4.test_mtp import by_definition
 
@@ -69,10 +70,10 @@ def record_drafts(engine):
 def test_mtp_drafts_follow_the_definition(tiny_v4_with_mtp, device):
     model, prompts = random_model(mtp=True), prompts_of((3, 124, 140))
     plain = v4_engine(tiny_v4_with_mtp).generate(requests_for(prompts, 8))
-    tensors, expected = model.checkpoint_tensors(), {}
+    tensors, expected = checkpoint_tensors(model), {}
     for prompt, output in zip(prompts, plain, strict=True):
         text, remembered = torch.tensor(prompt + output.tokens), []
-        passes = Passes(model.config.spec().streams, Footprint(CACHE_TYPES["auto"], 128, 4), 1)
+        passes = Passes(model.config.spec().streams, CacheSettings(CACHE_TYPES["auto"], 128, 4), 1)
         trunk = model(text[:-1], passes.prefill([len(text) - 1]))
         states, logits = by_definition(tensors, text[1:], trunk, remembered)
         for newest in range(len(prompt), len(text)):

@@ -8,16 +8,19 @@ import pytest
 import torch
 
 from arc.bench.driver.guards import check_engagement
+from arc.cache.stores import CACHE_TYPES
+from arc.cache.stores.base import CacheSettings
+from arc.cache.stores.ring import RingStore
+from arc.cache.stores.vectors import VectorStore
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
 from arc.engine.engine import Engine
 from arc.testing.harness import engine_for, prompts_of, requests_for
-from arc.types.footprint import Footprint
-from arc.types.stream import CACHE_TYPES
-from arc_plugins.deepseek4.config import V4Config, xs_window
+from arc.types.step import Step
+from arc_plugins.deepseek4.config import xs_window
 from flags import CUDA_GRAPHS
 from tests.config.support import arc, install_driver
-from tests.deepseek4.support import FLASH, PIN, Passes, random_model, v4_engine
+from tests.deepseek4.support import FLASH, PIN, TINY, Passes, random_model, read_config, stores_of, v4_engine
 
 
 def trace(engine, lengths=(101, 105, 229), steps=45):
@@ -29,16 +32,16 @@ def trace(engine, lengths=(101, 105, 229), steps=45):
         engine.submit(request)
     while not engine.idle:
         engine.step()
-        for store in cache.rings.values():
-            widths[store.ring.period].add(store.buffer.shape[1] // engine.config.max_seqs)
+        for store in stores_of(cache, RingStore):
+            widths[store.ring.period].add(store.row_state.shape[1] // engine.config.max_seqs)
     # The last slot takes what is discarded.
-    entries = [store.pages[:, :-1] for stream, store in cache.vectors.items() if stream.stride > 1]
+    entries = [store.pages[:, :-1] for store in stores_of(cache, VectorStore) if store.stride > 1]
     return torch.cat(logits), entries, widths, engine.status()
 
 
 def test_the_widths():
     assert (xs_window(4).width, xs_window(128).width) == (24, 144)
-    assert V4Config.read(FLASH).spec().max_rollback == 16
+    assert read_config(FLASH).spec().max_rollback == 16
 
 
 @pytest.mark.flag("ARC_V4_XS_PIN_WINDOW", "on", "off")
@@ -85,15 +88,17 @@ def test_the_pin_does_not_void_a_benchmark_of_another_family(tiny_llama):
 def test_rejected_drafts_leave_no_trace(pinned, depth):
     """Rows keep random numbers of drafts, across both ratios' boundaries. The last row is padding."""
     model, rng, starts = random_model(), random.Random(0), [1, 110, 119, 240]
-    streams, texts = model.config.spec().streams, torch.tensor(prompts_of([384] * 4))
-    footprint = Footprint(CACHE_TYPES["auto"], 128, 4, rollback=depth, has_heads=False, pinned=pinned)
-    expected = model(texts.flatten(), Passes(streams, footprint, 4).prefill([384] * 4)).view(4, 384, -1)
+    streams, texts = read_config(TINY, **{PIN: pinned}).spec().streams, torch.tensor(prompts_of([384] * 4))
+    settings = CacheSettings(CACHE_TYPES["auto"], 128, 4, rollback=depth)
+    expected = model(texts.flatten(), Passes(streams, settings, 4).prefill([384] * 4)).view(4, 384, -1)
 
-    passes, lengths, resizes = Passes(streams, footprint, 4), torch.tensor(starts), 0
+    passes, lengths, step = Passes(streams, settings, 4), torch.tensor(starts), Step()
     model(torch.cat([text[:n] for text, n in zip(texts, starts, strict=True)]), passes.prefill(starts))
     while (lengths - torch.tensor(starts)).min() < 24:
-        if not pinned:
-            resizes += passes.cache.resize_rings([(n, n + depth + 1) for n in lengths.tolist()], lengths)
+        step.length_bounds = [(n, n + depth + 1) for n in lengths.tolist()]
+        for store in passes.cache.stores.values():
+            if store.needs_length_bounds:
+                store.begin_step(step, lengths)
         positions = lengths[:, None] + torch.arange(depth + 1)
         kept = torch.tensor([rng.choice([1, 1, 2, 3, depth + 1]) for _ in starts])
         right = positions < (lengths + kept)[:, None]
@@ -106,4 +111,4 @@ def test_rejected_drafts_leave_no_trace(pinned, depth):
         torch.testing.assert_close(hidden[right], wanted[right], atol=1e-4, rtol=0)
         assert right.all() or (hidden - wanted).abs().max() > 0.1
         lengths += kept
-    assert (resizes > 0) != pinned
+    assert (step.counts["ring_resizes"] > 0) != pinned

@@ -6,13 +6,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from arc.cache.stores import CACHE_TYPES
 from arc.config.resolve import resolve
 from arc.engine.engine import Engine
 from arc.layers.attention import Attention
 from arc.testing import checkpoints
 from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for
 from arc.types.request import Sampling
-from arc.types.stream import CACHE_TYPES
 
 PROMPTS = prompts_of((330, 400, 290))
 SCORE_FROM = 250

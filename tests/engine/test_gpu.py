@@ -4,11 +4,11 @@ import pytest
 import torch
 import triton
 
+from arc.cache.stores import CACHE_TYPES
 from arc.testing import checkpoints
 from arc.testing.conformance import AGREE
 from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for
 from arc.types.request import Sampling
-from arc.types.stream import CACHE_TYPES
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from arc.config.resolve import resolve
 from arc.engine.engine import Engine
 from arc.runner.readback import Readback
-from arc.speculative.verifier import Verifier
 from arc.testing import checkpoints
 from arc.testing.conformance import AGREE
 from arc.testing.harness import distributions, engine_for, kl, oracle, prompts_of, requests_for
@@ -233,10 +232,11 @@ def test_the_sampled_distribution_is_the_models_and_a_wrong_rule_is_noticed(
         for second, q in zip(allowed, chances([*prompt, first]).tolist(), strict=True)
     }
 
-    def chi_square():
+    def chi_square(agrees=torch.eq):
         engine = engine_for(tiny_qwen3, draft=str(tiny_llama), mtp_depth=1, max_seqs=64, pa_block_size=8)
-        head = engine.runner.verifier.drafter.model.logits
-        monkeypatch.setattr(engine.runner.verifier.drafter, "_logits", lambda h: head(h) + favoured)
+        engine.runner.verifier.agrees = agrees
+        head = engine.runner.verifier.drafter.network.logits
+        monkeypatch.setattr(engine.runner.verifier.drafter.network, "logits", lambda h: head(h) + favoured)
         samplings = [
             Sampling(temperature=1, seed=i, logit_bias=dict.fromkeys(allowed, 50)) for i in range(count)
         ]
@@ -248,8 +248,7 @@ def test_the_sampled_distribution_is_the_models_and_a_wrong_rule_is_noticed(
     favoured = torch.zeros(512).index_fill(0, torch.tensor(allowed), 50)
     limit = 15 + 4 * math.sqrt(2 * 15)  # four deviations above the mean, for 15 degrees of freedom
     assert chi_square() < limit
-    monkeypatch.setattr(Verifier, "agrees", lambda self, drafts, drawn: drafts <= drawn)
-    assert chi_square() > limit
+    assert chi_square(agrees=torch.le) > limit
 
 
 def test_an_adaptive_depth_may_drop_to_zero_and_return(tiny_qwen3, cousin):

@@ -15,6 +15,7 @@ from arc.testing.harness import (
     requests_for,
     worst_error,
 )
+from arc.types.context import BuildContext
 from arc.types.errors import ArcError, RequestError
 from arc_plugins.gemma3n.config import read_config
 
@@ -128,4 +129,4 @@ def test_image_and_audio_markers_are_refused_and_never_drawn(tmp_path):
 )
 def test_refused_configs(checkpoint, changes, message):
     with pytest.raises(ArcError, match=message):
-        read_config(json.loads((checkpoint / "config.json").read_text()) | changes)
+        read_config(json.loads((checkpoint / "config.json").read_text()) | changes, BuildContext())

@@ -59,8 +59,8 @@ def test_turboquant_balances_keys_as_the_twin_does(packed):
 def test_it_takes_the_memory_that_its_config_promises(packed):
     twin, engine = engine_for(packed.parent), engine_for(packed)
     held = held_bytes(engine.model)
-    assert held == pytest.approx(engine.config.fit.weight_bytes, rel=0.02)
-    assert held < 0.45 * twin.config.fit.weight_bytes
+    assert held == pytest.approx(engine.config.budget.weight_bytes, rel=0.02)
+    assert held < 0.45 * twin.config.budget.weight_bytes
     assert engine.status().weight_bytes_per_step < 0.45 * twin.status().weight_bytes_per_step
 
 

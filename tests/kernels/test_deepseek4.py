@@ -4,17 +4,18 @@ import pytest
 import torch
 
 from arc.cache.batch import Batch
+from arc.cache.inputs import Chunk, Decodes, Prefills
 from arc.cache.manager import Cache
-from arc.cache.stores.base import Chunk, Decodes, Prefills
+from arc.cache.stores import CACHE_TYPES
+from arc.cache.stores.base import CacheSettings
+from arc.cache.stores.ring import RingStore
+from arc.cache.stores.vectors import VectorStore
 from arc.layers.norm import RMSNorm
-from arc.types.footprint import Footprint
-from arc.types.stream import CACHE_TYPES
 from arc_plugins.deepseek4.attention import Attention
-from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.hyper import Collapse, HyperConnection
 from arc_plugins.deepseek4.indexer import choose_entries
 from arc_plugins.deepseek4.moe import Router
-from tests.deepseek4.support import FLASH, TINY, randomise
+from tests.deepseek4.support import FLASH, TINY, randomise, read_config, stores_of
 from tests.kernels.conftest import TARGET, on_gpu_only
 
 SMALL = TINY | {"sliding_window": 40, "hidden_size": 160, "head_dim": 128}
@@ -34,7 +35,7 @@ def made(kind, *arguments, device, dtype):
 
 @pytest.mark.parametrize("tokens", [3, on_gpu_only(300)])
 def test_hyper_connections(device, half, tokens):
-    config = V4Config.read(CONFIG)
+    config = read_config(CONFIG)
     around, head = (made(kind, config, device=device, dtype=half) for kind in (HyperConnection, Collapse))
     norm = made(RMSNorm, config.hidden_size, 1e-6, device=device, dtype=half)
     streams = 3 * torch.randn(tokens, 4, config.hidden_size, device=device).to(half)
@@ -43,7 +44,7 @@ def test_hyper_connections(device, half, tokens):
 
 @pytest.mark.parametrize("hashed", [False, True])
 def test_router(device, half, hashed):
-    config = V4Config.read(CONFIG | {"vocab_size": 50, "num_experts_per_tok": 3, "n_routed_experts": 200})
+    config = read_config(CONFIG | {"vocab_size": 50, "num_experts_per_tok": 3, "n_routed_experts": 200})
     router = made(Router, config, hashed, device=device, dtype=half)
     x = (torch.randn(4, config.hidden_size) * torch.tensor([[1], [1], [9], [30]])).to(device, half)
     _, weights = router(x, torch.tensor([3, 49, 0, 7], dtype=torch.int32, device=device))
@@ -71,17 +72,17 @@ def test_choosing_entries(device, top):
 )
 def test_an_attention_layer(device, half, ratio, cache_type, lengths):
     """On a cache of noise: verifying two tokens a row beside a padding row, and then beside a chunk too."""
-    config, rows, pages = V4Config.read(CONFIG), len(lengths) + 1, max(lengths) // 128 + 2
+    config, rows, pages = read_config(CONFIG), len(lengths) + 1, max(lengths) // 128 + 2
     layer, streams = made(Attention, config, ratio, 0, device=device, dtype=half), config.streams(ratio)
-    footprint = Footprint(CACHE_TYPES[cache_type], 128, 2, 2, has_heads=False)
-    cache = Cache(streams, None, footprint, rows, pages * 128, 0, half, device)
+    settings = CacheSettings(CACHE_TYPES[cache_type], 128, 2, 2)
+    cache = Cache(streams, None, settings, rows, pages * 128, 0, half, device)
     cache.allocate([rows * pages] * len(cache.windows))
     cache.tables[:, :rows] = torch.randperm(rows * pages, device=device).view(rows, pages)
-    for store in cache.vectors.values():
-        noise = torch.randn(store.pages.shape[1] - 2, store.format.layout.dim, device=device)
-        store.pages[:, :-2] = torch.cat([store.format.encode(part) for part in noise.split(64)])
-    for ring in cache.rings.values():
-        ring.buffer[:, :-2].normal_()
+    for store in stores_of(cache, VectorStore):
+        noise = torch.randn(store.pages.shape[1] - 2, store.layout.dim, device=device)
+        store.pages[:, :-2] = torch.cat([store.encode(part) for part in noise.split(64)])
+    for ring in stores_of(cache, RingStore):
+        ring.row_state[:, :-2].normal_()
 
     positions = torch.tensor([[n, n + 1] for n in lengths] + [[-1, -1]], device=device)
     decoding = torch.tensor([*range(len(lengths)), rows], device=device)

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from arc.cache.batch import Batch
+from arc.cache.inputs import Chunk, Decodes, Prefills
 from arc.cache.manager import Cache
-from arc.cache.stores.base import Chunk, Decodes, Prefills
+from arc.cache.stores import CACHE_TYPES
+from arc.cache.stores.base import CacheSettings
 from arc.kernels.attention.decode_dense import TILE, dense_attention
 from arc.kernels.attention.decode_packed import PackedLayer, packed_attention
 from arc.kernels.attention.decode_plan import Reads, plan_splits
@@ -15,9 +17,8 @@ from arc.kernels.kv_quant.pages import PageJobs, pack_pages
 from arc.kernels.norm import add_rms_norm
 from arc.kernels.sampling.lookup import look_up
 from arc.kernels.sampling.sample import sample
-from arc.types.footprint import Footprint
 from arc.types.layouts import PageLayout
-from arc.types.stream import CACHE_TYPES, Stream
+from arc.types.stream import Stream
 from tests.kernels.conftest import TARGET, on_gpu_only
 
 
@@ -53,11 +54,11 @@ def poison(tensor):
 )
 def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, group, page, window, dtype):
     stream, dtype = Stream(query_heads=2 * group, kv_heads=2, head_dim=dim, window=window), dtype or half
-    footprint = Footprint(CACHE_TYPES[cache_type], page, dtype.itemsize)
+    settings = CacheSettings(CACHE_TYPES[cache_type], page, dtype.itemsize)
     cache = Cache(
         [stream] * 2,
         lambda _: torch.rand(2, dim, device=device) + 0.5,
-        footprint,
+        settings,
         3,
         512,
         1024,
@@ -92,7 +93,7 @@ def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, gro
         if TARGET and cache_type.startswith("turboquant"):
             store.rings[1] = store.rings[0]  # the layer that was skipped to save time
         if decoding:
-            cache.settle(rows, before, before + 1)
+            cache.commit(rows, before, before + 1)
         for row, size in (dict.fromkeys(decoding, 1) | chunks).items():
             lengths[row] += size * (row < 3)
 

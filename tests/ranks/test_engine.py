@@ -81,15 +81,6 @@ def test_a_failed_start_is_reported_and_leaves_no_worker(tiny_qwen3, tmp_path, m
         engine_for(tiny_qwen3, tp=2)
 
 
-@pytest.fixture
-def in_the_foreground():
-    """A shell starts a background job with SIGINT ignored, and the engine would respect that."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
-@pytest.mark.usefixtures("in_the_foreground")
 def test_ctrl_c_waits_for_the_step_and_an_error_in_one_waits_for_no_rank(tiny_qwen3, monkeypatch):
     requests = requests_for(RAGGED)
     with closing(engine_for(tiny_qwen3, tp=2)) as engine:

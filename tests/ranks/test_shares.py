@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from arc.config.machine import resolve_setup
+from arc.config.machine import resolve_machine
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve, resolve_model
 from arc.distributed.launch import Launch
+from arc.engine.build import load_model
 from arc.kernels.gemm.weight_layout import dequantise_reference
-from arc.models.loading import load_model
+from arc.models.loading import projections
 from arc.testing import checkpoints
 from arc.testing.harness import held_bytes
 from arc.types.errors import UsageError
@@ -41,16 +42,18 @@ def write(folder, kind):
 def test_each_rank_reads_and_holds_half_of_what_is_split(tmp_path, monkeypatch, kind):
     folder, reads, copy = write(tmp_path, kind), [], Reader._copy
     monkeypatch.setattr(Reader, "_copy", lambda *arguments: reads.append(size := copy(*arguments)) or size)
-    setup = resolve_setup(EngineOptions(model_id=str(folder), expert_bits=3 if "bits" in kind else None), {})
+    setup = resolve_machine(
+        EngineOptions(model_id=str(folder), expert_bits=3 if "bits" in kind else None), {}
+    )
 
     def load(ranks):
         reads.clear()
         config = resolve_model(replace(setup, ranks=ranks), Checkpoint.open(str(folder)))
-        model = load_model(config, config.family, config.own_checkpoint)
-        assert held_bytes(model) == pytest.approx(config.fit.weight_bytes, rel=0.03)
+        model = load_model(config)
+        assert held_bytes(model) == pytest.approx(config.budget.weight_bytes, rel=0.03)
         values = {
             p.name("weight"): (dequantise_reference(p.matrix, torch.float32), p.cut)
-            for p in model.projections()
+            for p in projections(model)
         }
         return values, sum(reads)
 

@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 
 from arc.scheduler.depth import Depth
-from arc.scheduler.group import Group
+from arc.scheduler.group import CacheGroup
 from arc.scheduler.pages import ContiguousPool, PagePool
 from arc.scheduler.policy import Policy
 from arc.scheduler.scheduler import Scheduler
@@ -97,7 +97,7 @@ def simulate(seed, scheduler_type=Scheduler):
     pool = ContiguousPool if eager else PagePool
     windows = rng.choice([[None], [None], [None, 6], [9]])
     drafts, lookahead = rng.choice([0, 0, 3]), rng.randint(0, 1)
-    groups = [Group(pool(head + rng.randint(12 + drafts, 24)), PAGE, window, head) for window in windows]
+    groups = [CacheGroup(pool(head + rng.randint(12 + drafts, 24)), PAGE, window, head) for window in windows]
     policy = Policy(
         max_seqs=rng.randint(1, 8),
         step_tokens=rng.choice([1 + drafts, 5, 16, 100]),
@@ -201,7 +201,7 @@ def test_the_simulation_notices_a_page_that_is_indexed_too_soon():
 
 @pytest.mark.parametrize("ragged", [True, False])
 def test_an_endless_stream_of_short_requests_starves_no_long_one(ragged):
-    groups = [Group(PagePool(12), PAGE)]
+    groups = [CacheGroup(PagePool(12), PAGE)]
     scheduler = Scheduler(Policy(max_seqs=4, step_tokens=8, scratch_tokens=48, ragged=ragged), LIMITS, groups)
     device = Device(groups)
     for number in range(200):
@@ -218,7 +218,7 @@ def test_an_endless_stream_of_short_requests_starves_no_long_one(ragged):
 
 @pytest.mark.parametrize(("ragged", "together"), [(True, 6), (False, 2)])
 def test_a_cohort_starts_decoding_together_and_lengths_take_turns_only_in_the_control_arm(ragged, together):
-    groups = [Group(PagePool(60), PAGE)]
+    groups = [CacheGroup(PagePool(60), PAGE)]
     scheduler = Scheduler(
         Policy(max_seqs=6, step_tokens=16, scratch_tokens=99, ragged=ragged), LIMITS, groups
     )
@@ -239,7 +239,7 @@ def test_a_cohort_starts_decoding_together_and_lengths_take_turns_only_in_the_co
     [(None, (), [30, 10]), *((12, ids, [12, 12, 12, 4]) for ids in ((), ["first"]))],
 )
 def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, paused, sizes):
-    groups = [Group(PagePool(40), PAGE)]
+    groups = [CacheGroup(PagePool(40), PAGE)]
     policy = Policy(max_seqs=2, step_tokens=31, mixed_tokens=mixed_tokens, scratch_tokens=99)
     scheduler, device, chunks = Scheduler(policy, LIMITS, groups), Device(groups), []
     scheduler.add(Request(id="first", prompt=[1] * 25, max_tokens=20, ignore_eos=True))
@@ -253,7 +253,7 @@ def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, paus
 
 
 def test_a_paused_request_holds_up_none_behind_it():
-    groups = [Group(PagePool(20), PAGE)]
+    groups = [CacheGroup(PagePool(20), PAGE)]
     scheduler, device = (
         Scheduler(Policy(max_seqs=2, step_tokens=9, scratch_tokens=48), LIMITS, groups),
         Device(groups),

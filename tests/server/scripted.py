@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 
+from arc.engine.status import CacheStatus, Counters, Status
 from arc.types.request import Limits, Logprob, Output
-from arc.types.status import CacheStatus, Counters, Status
 from tests.chat.tiny_tokenizer import EOS, ids
 
 
@@ -42,7 +42,7 @@ class ScriptedEngine:
         self.live[request.id] = request, chain(steps, repeat(ids("a"))), []
 
     def cancel(self, request_id):
-        self.counters.cancellations += self.live.pop(request_id, None) is not None
+        self.counters["cancellations"] += self.live.pop(request_id, None) is not None
 
     def step(self):
         time.sleep(0.002)
@@ -63,13 +63,13 @@ class ScriptedEngine:
         for output in outputs:
             if output.finish_reason:
                 del self.live[output.id]
-        self.counters.steps += 1
-        self.counters.decode_steps += 1
+        self.counters["steps"] += 1
+        self.counters["decode_steps"] += 1
         return outputs
 
     def emit(self, request, tokens, made):
         made += tokens
-        self.counters.generated_tokens += len(tokens)
+        self.counters["generated_tokens"] += len(tokens)
         reason = "stop" if tokens[-1] == EOS else "length" if len(made) == request.max_tokens else None
         output = Output(id=request.id, tokens=tokens, finish_reason=reason)
         if request.logprobs is not None:

@@ -1,13 +1,11 @@
 """The reasons to distrust a cell. docs/benchmarking.md explains each."""
 
-from msgspec import structs
-
 from arc.bench.cells import Cell
 from arc.bench.record import ArmRecord, Result, Verdict
+from arc.cache.stores import CACHE_TYPES
+from arc.engine.status import Counters, Status
 from arc.engine.telemetry import summarise
 from arc.plugins.discovery import all_flags
-from arc.types.status import Counters, Status
-from arc.types.stream import CACHE_TYPES
 from flags import show
 
 # `fail`: the cell did not measure what it names. `cannot-answer`: the evidence to tell is missing.
@@ -100,20 +98,20 @@ def _mechanisms(status: Status) -> dict[str, tuple[str, bool]]:
 
 
 def engaged(status: Status, window: Counters) -> tuple[str, ...]:
-    return tuple(name for name, (counter, _) in _mechanisms(status).items() if getattr(window, counter, 0))
+    return tuple(name for name, (counter, _) in _mechanisms(status).items() if window.get(counter))
 
 
 def check_engagement(status: Status, window: Counters) -> None:
-    counts, occasions = structs.asdict(window), {flag.name: flag.occasion for flag in all_flags()}
+    occasions = {flag.name: flag.occasion for flag in all_flags()}
     for name, (counter, expected) in _mechanisms(status).items():
-        if not counts[occasions.get(name, "decode_steps")]:
+        if not window.get(occasions.get(name, "decode_steps")):
             continue
-        if counter not in counts:
+        if counter not in window:
             raise Void("counters", f"no counter known here shows whether {name} engaged")
-        if bool(counts[counter]) != expected:
+        if bool(window[counter]) != expected:
             raise Void(
                 "engagement",
-                f"{name} is {show(expected)}, but {counter} moved by {counts[counter]} "
+                f"{name} is {show(expected)}, but {counter} moved by {window[counter]} "
                 f"in {window.decode_steps} decode steps",
             )
 

@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from arc.bench.driver.guards import Void
 from arc.bench.driver.target import Flight, clock
+from arc.engine.status import Status
 from arc.frontend.frontend import SAMPLING_DEFAULTS
-from arc.types.status import Status
+from arc.system.messages import construct
 
 POLL_SECONDS = 0.002  # between two looks at the flights; tokens are stamped as they arrive, not then
 READ_BYTES = 1 << 15
@@ -70,7 +71,7 @@ class HttpTarget:
             hint = "; give --api-key" if code == 401 else ""
             raise Void("counters" if code == 404 else "engine", f"/v1/arc/status answered {code}{hint}")
         try:
-            return msgspec.json.decode(body, type=Status)
+            return msgspec.json.decode(body, type=Status, dec_hook=construct)
         except msgspec.DecodeError as error:
             raise Void("counters", f"/v1/arc/status is not an Arc's: {error}") from None
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from arc.bench.cells import CLOSED_LOOP_ROUNDS, Task, arrivals
 from arc.bench.driver.guards import Void
 from arc.bench.driver.target import FIRST_DECODED, Flight, Target, clock
-from arc.types.status import Counters, Status
+from arc.engine.status import Counters, Status
 
 HEARTBEAT_SECONDS = 1.0
 HTTP_STATUS_SECONDS = 0.25

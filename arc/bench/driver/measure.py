@@ -13,8 +13,8 @@ from arc.bench.driver.load import LoadGenerator
 from arc.bench.driver.target import Target
 from arc.bench.record import Percentiles, Result
 from arc.config.options import DTYPE_BYTES
-from arc.engine.telemetry import difference, summarise
-from arc.types.status import Counters, Status
+from arc.engine.status import Counters, Status
+from arc.engine.telemetry import summarise
 
 
 def empty_result(task: Task) -> Result:
@@ -33,9 +33,9 @@ def measure(target: Target, task: Task, heartbeat: Callable[[], None] = lambda: 
             target.cancel_all()
             result = _with_evidence(result, load, before)
         after = load.drain()
-        window = difference(load.end_counters, load.start_counters)
+        window = load.end_counters.since(load.start_counters)
         guards.check_accounts(
-            difference(after.counters, before.counters),
+            after.counters.since(before.counters),
             prompt_tokens_sent=sum(len(flight.request.prompt) for flight in load.flights[: load.sent]),
             tokens_received=sum(len(flight.tokens) for flight in load.flights),
         )
@@ -49,13 +49,13 @@ def measure(target: Target, task: Task, heartbeat: Callable[[], None] = lambda: 
 def _with_evidence(result: Result, load: LoadGenerator, status: Status) -> Result:
     # A cell that ended early has no closing reading, and so no window.
     closed = load.end_counters.steps >= load.start_counters.steps
-    window = difference(load.end_counters, load.start_counters) if closed else Counters()
+    window = load.end_counters.since(load.start_counters) if closed else Counters()
     return structs.replace(
         result,
         **structs.asdict(summarise(window)),
         peak_pages=load.peak_pages,
         engaged=guards.engaged(status, window),
-        counters={name: count for name, count in structs.asdict(window).items() if count},
+        counters={name: count for name, count in window.items() if count},
     )
 
 

@@ -18,10 +18,10 @@ from arc.bench.driver.watch import GpuWatch
 from arc.bench.plan import Plan
 from arc.bench.record import ArmRecord, Bandwidth, Record, Result
 from arc.config.resolve import EngineConfig
+from arc.engine.status import Status
 from arc.system.cpu import cpu_name
 from arc.system.progress import progress_bar
 from arc.system.revision import revision
-from arc.types.status import Status
 
 log = structlog.get_logger()
 

@@ -1,12 +1,12 @@
 """Starting, using and ending the engine of one arm."""
 
+import math
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import Pipe
 from typing import Any, Protocol
 
 from arc.bench.arms import Arm, as_arguments
@@ -14,11 +14,12 @@ from arc.bench.cells import Task
 from arc.bench.driver.guards import Void
 from arc.bench.driver.http import HttpTarget
 from arc.bench.driver.measure import measure
+from arc.bench.driver.worker import Order, Reply
 from arc.bench.plan import Plan
 from arc.bench.record import Result
-from arc.types.status import Status
+from arc.engine.status import Status
+from arc.system.messages import STDERR, Link, spawn
 
-STDERR = 2  # a child's stdout goes there too, since ours is for results
 SMALLEST_VOCABULARY = 256  # a running server does not say how large its own is
 SERVER_EXIT_SECONDS = 20
 
@@ -34,47 +35,44 @@ class Session(Protocol):
 
 
 def open_session(arm: Arm, plan: Plan) -> Session:
-    return WorkerSession(arm) if arm.transport == "in-process" else HttpSession(arm, plan)
+    return WorkerSession(arm, plan) if arm.transport == "in-process" else HttpSession(arm, plan)
 
 
 class WorkerSession:
-    def __init__(self, arm: Arm) -> None:
-        self.arm = arm
-        self.pipe, theirs = Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "arc.bench.driver.worker", str(theirs.fileno())],
-                env=arm.environ,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=STDERR,
-            )
+    """An engine in a process of its own, with the load that drives it."""
+
+    def __init__(self, arm: Arm, plan: Plan) -> None:
+        self.config = plan.configs[arm.name]
+        self.process, connection = spawn([sys.executable, "-m", "arc.bench.driver.worker"], arm.environ)
+        self.link = Link(connection, Reply)
 
     def start(self) -> Status:
         # No time limit: starting may include a download.
-        return self._ask(self.arm.options, None, lambda: None)
+        return self._ask(Order(config=self.config), math.inf, lambda: None)
 
     def measure(self, task: Task, heartbeat: Callable[[], None]) -> Result:
-        return self._ask(task, task.patience, heartbeat)
+        return self._ask(Order(task=task), task.patience, heartbeat)
 
-    def _ask(self, question: object, patience: float | None, heartbeat: Callable[[], None]) -> Any:
+    def _ask(self, order: Order, patience: float, heartbeat: Callable[[], None]) -> Any:
+        self.link.send(order)
+        heard = time.monotonic()
         try:
-            self.pipe.send(question)
-            while self.pipe.poll(patience):
-                answer = self.pipe.recv()
-                if isinstance(answer, str):
-                    raise Void("engine", answer)
-                if answer is not None:
-                    return answer
-                heartbeat()
-        except (EOFError, ConnectionError):
+            while (left := heard + patience - time.monotonic()) > 0:
+                for reply in self.link.receive(min(left, 1)):
+                    if reply.error:
+                        raise Void("engine", reply.error)
+                    if answer := reply.status or reply.result:
+                        return answer
+                    heard = time.monotonic()
+                    heartbeat()
+        except EOFError:
             raise Void("engine", f"its process ended with status {self.process.wait()}") from None
         raise Void("stall", f"a step has not returned after {patience:g} s")
 
     def close(self) -> None:
         self.process.kill()  # it holds nothing worth an orderly exit, which takes seconds on a GPU
         self.process.wait()
-        self.pipe.close()
+        self.link.socket.close()
 
 
 class HttpSession:

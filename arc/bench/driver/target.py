@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from arc.bench.driver.guards import Void
+from arc.engine.status import Status
 from arc.types.errors import RequestError
 from arc.types.request import Request
-from arc.types.status import Status
 
 if TYPE_CHECKING:
     from arc.engine.engine import Engine

@@ -4,40 +4,63 @@ import os
 import signal
 import sys
 import traceback
-from multiprocessing.connection import Connection
 
+from msgspec import Struct
+
+from arc.bench.cells import Task
 from arc.bench.driver.measure import measure
 from arc.bench.driver.target import EngineTarget
+from arc.bench.record import Result
 from arc.config.announce import announce
-from arc.config.resolve import resolve
+from arc.config.resolve import EngineConfig
+from arc.engine.status import Status
 from arc.system.logs import configure_logging
+from arc.system.messages import Link
 from arc.types.errors import ArcError
 
 
-def serve(parent: Connection) -> None:
-    """Receives options and answers with a status; then answers each task with heartbeats and a result."""
-    config = resolve(parent.recv())
-    announce(config)
-    from arc.engine.engine import Engine  # imports torch, which takes seconds
+class Order(Struct):
+    """The first has a configuration, and each later one a task."""
 
-    target = EngineTarget(Engine(config))
-    parent.send(target.status())
+    config: EngineConfig | None = None
+    task: Task | None = None
+
+
+class Reply(Struct):
+    """An empty one is a heartbeat."""
+
+    status: Status | None = None
+    result: Result | None = None
+    error: str | None = None
+
+
+def serve(parent: Link) -> None:
+    """Answers a configuration with a status, and then each task with heartbeats and a result."""
     while True:
-        parent.send(measure(target, parent.recv(), heartbeat=lambda: parent.send(None)))
+        for order in parent.receive(1):
+            if order.config:
+                announce(order.config)
+                from arc.engine.engine import Engine  # imports torch, which takes seconds
+
+                target = EngineTarget(Engine(order.config))
+                parent.send(Reply(status=target.status()))
+            else:
+                parent.send(Reply(result=measure(target, order.task, heartbeat=lambda: parent.send(Reply()))))
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent saves its record, then ends this process
     configure_logging()
-    parent = Connection(int(sys.argv[1]))
+    parent = Link.to_parent(Order)
     try:
         serve(parent)
-    except (EOFError, ConnectionError):
+    except EOFError:
         pass
+    except ArcError as error:
+        parent.send(Reply(error=str(error)))
     except Exception as error:
-        if not isinstance(error, ArcError):
-            traceback.print_exc()
-        parent.send(str(error) if isinstance(error, ArcError) else f"{type(error).__name__}: {error}")
+        traceback.print_exc()
+        parent.send(Reply(error=f"{type(error).__name__}: {error}"))
     sys.stderr.flush()
     os._exit(0)  # tearing down a broken CUDA context can hang
 

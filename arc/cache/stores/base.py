@@ -1,107 +1,102 @@
-"""What every cache format does with a step's tokens."""
+"""What a kind of cache storage answers for."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
+from arc.types.step import Step
+from arc.types.stream import CacheType, Stream
 
-from arc.cache.transfer import upload
-from arc.kernels.attention.decode_plan import Reads
-from arc.kernels.attention.heads import Heads
-from arc.kernels.attention.prefill import Contexts
-from arc.types.stream import Stream
-
-DecodePlan = TypeVar("DecodePlan")
-PrefillPlan = TypeVar("PrefillPlan")
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class Decodes(NamedTuple):
-    """Rows that each feed the same few tokens: one, or more with drafts. Only the device knows where.
+@dataclass(frozen=True)
+class CacheSettings:
+    cache_type: CacheType
+    page_size: int
+    itemsize: int  # of the model's dtype
+    rollback: int = 0  # how far a row may be written past a position that is then fed again
 
-    A position may be fed again, after a draft there was rejected, so nothing may depend on what lies beyond
-    a row's queries.
+
+class Shared(NamedTuple):
+    """What the cache lends a store."""
+
+    table: Tensor  # its group's block tables [rows + 1, pages]; the last row is padding
+    head_pages: int  # the table's columns that come before the tokens' pages
+    scratch: Tensor  # in the model's dtype; each layer gathers its prefill contexts here in turn
+    key_balance: Callable[[int], Tensor]  # see `Attention.key_balance`
+
+
+class Store(ABC):
+    """The memory of all the layers that declare one stream. It knows its sizes before it is opened.
+
+    Entries are addressed by position, so rolling back is feeding a position again.
     """
 
-    rows: Tensor
-    positions: Tensor  # [rows, queries], consecutive; a negative one is padding, and writes nowhere
-    resumed: Tensor  # where each row was admitted: it computed nothing before that
+    cache_types: ClassVar[tuple[CacheType, ...]] = ()  # the values of `--pa-cache-type` that it adds
+    head_pages = 0  # pages that a sequence needs ahead of its tokens'
+    replayed_pages = 0  # full pages that a prefix hit must compute again before it resumes
+    prefill_differs = False  # past its first page, a chunk reads more exactly than decoding would
+    needs_length_bounds = False  # see `Step.length_bounds`
 
+    pages: Tensor  # [layers, ...], laid out page by page along the second axis
+    row_state: Tensor | None = None  # [layers, slots, ...]: a ring of `ring_slots` for each row
+    ring_slots = 0
 
-class Chunk(NamedTuple):
-    """A prefill chunk. Position p of its context is gathered into scratch slot `base + p`."""
+    def __init__(self, stream: Stream, layers: list[int], settings: CacheSettings) -> None:
+        """`layers` are its places in the model's spec."""
+        self.stream, self.layers, self.settings, self.page_size = stream, layers, settings, settings.page_size
+        self.page_slots = settings.page_size // stream.stride  # a page's length along that axis
 
-    row: int
-    start: int
-    end: int
-    resumed: int
-    base: int
-    logits_from: int | None = None  # the first position whose hidden state is used; by default, the last
+    @staticmethod
+    @abstractmethod
+    def holds(stream: Stream, cache_type: CacheType) -> bool:
+        """Whether this is the storage of such a stream under this cache type."""
 
+    def obstacle(self) -> str | None:
+        """Why it cannot serve the stream's shape, if it cannot."""
+        return None
 
-class Prefills(NamedTuple):
-    chunks: list[Chunk]
-    rows: Tensor  # these three have one entry per token
-    positions: Tensor
-    scratch_slots: Tensor
+    @property
+    @abstractmethod
+    def page_bytes(self) -> int:
+        """What one layer keeps in one page."""
 
-    @classmethod
-    def of(cls, spans: Iterable[tuple[Chunk, int, int]], device: torch.device) -> "Prefills":
-        """The positions from `start` to `end` of each (chunk, start, end)."""
-        chunks, tokens = [], []
-        for chunk, start, end in spans:
-            positions = np.arange(start, end)
-            chunks.append(chunk)
-            tokens.append(np.stack([np.full_like(positions, chunk.row), positions, chunk.base + positions]))
-        return cls(chunks, *upload(np.concatenate(tokens, 1), device))
+    @property
+    def row_bytes(self) -> int:
+        """What one layer keeps for each of `--max-seqs`, beside the pages."""
+        return 0
 
+    @abstractmethod
+    def open(self, shared: Shared) -> None:
+        """Takes all its device memory but the pages."""
 
-class Store(ABC, Generic[DecodePlan, PrefillPlan]):
-    """The memory of all layers that declare the same stream. A plan is made once a step, for all of them."""
-
-    pages: Tensor
-
-    def __init__(self, stream: Stream, layers: int, page_size: int, table: Tensor, scratch: Tensor) -> None:
-        self.stream, self.layers, self.page_size, self.table = stream, layers, page_size, table
-        self.scratch = scratch.flatten()[: len(scratch) * stream.values_per_token].view(
-            -1, stream.kv_heads, 2, stream.head_dim
-        )
-        self.device = table.device
+    @abstractmethod
+    def allocate(self, pages: int) -> None:
+        """Replaces its pages by so many new ones."""
 
     @property
     def bytes(self) -> int:
-        return self.pages.nbytes
+        """The memory that it has really taken."""
+        return self.pages.nbytes + (0 if self.row_state is None else self.row_state.nbytes)
 
-    @abstractmethod
-    def allocate(self, pages: int) -> None: ...
+    def begin_step(self, step: Step, lengths: Tensor) -> None:  # noqa: B027
+        """Runs on the host before each step, if it `needs_length_bounds`. `lengths` are the rows'."""
 
-    @abstractmethod
-    def plan_decode(self, decodes: Decodes) -> DecodePlan: ...
+    def resume(self, rows: Tensor, lengths: Tensor) -> None:  # noqa: B027
+        """Prepares rows that were just admitted, with this many tokens already in their pages."""
 
-    @abstractmethod
-    def decode(self, layer: int, heads: Heads, plan: DecodePlan, scale: float) -> Tensor: ...
+    def commit(self, rows: Tensor, before: Tensor, after: Tensor) -> None:  # noqa: B027
+        """Learns that decoding has verified the rows' positions from `before` to `after`, a page at most."""
 
-    def settle(self, rows: Tensor, before: Tensor, after: Tensor) -> None:
-        """Decoding has verified the rows' positions from `before` to `after`, at most a page of them."""
-
-    @abstractmethod
-    def plan_prefill(self, prefills: Prefills) -> PrefillPlan: ...
-
-    @abstractmethod
-    def prefill(self, layer: int, heads: Heads, plan: PrefillPlan, scale: float) -> Tensor: ...
-
-    def first_seen(self, position: int) -> int:
-        return max(0, position - self.stream.window + 1) if self.stream.window else 0
-
-    def reads(self, decodes: Decodes, ends: Tensor) -> Reads:
-        positions, window = decodes.positions, self.stream.window
-        begins = (positions - (window - 1)).clamp_min(0) if window else torch.zeros_like(positions)
-        return Reads(decodes.rows, positions, begins, ends)
-
-    def contexts(self, chunks: list[Chunk]) -> Contexts:
-        sizes = [chunk.end - chunk.start for chunk in chunks]
-        firsts = np.cumsum(sizes) - sizes
-        spans = [(first, size, c.base, c.start) for first, size, c in zip(firsts, sizes, chunks, strict=True)]
-        return Contexts(upload(spans, self.device), max(sizes), self.stream.window)
+    def views(self, row: int, pages: list[int]) -> list[Tensor]:
+        """A sequence's memory: its pages, and its row's state. Copy from these to save it, and to them to
+        restore it."""
+        views = [self.pages.narrow(1, page * self.page_slots, self.page_slots) for page in pages]
+        if self.row_state is not None:
+            views.append(self.row_state.narrow(1, row * self.ring_slots, self.ring_slots))
+        return views

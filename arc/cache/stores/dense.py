@@ -1,16 +1,25 @@
 """Pages that hold each token as it comes: unquantised, or rounded to e4m3."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
 
-from arc.cache.stores.base import Decodes, Prefills, Store
-from arc.kernels.attention import decode_dense
-from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
-from arc.kernels.attention.heads import Heads, Writes, finish_heads
-from arc.kernels.attention.prefill import Contexts, prefill_attention
-from arc.kernels.attention.slots import copy_slots
+from arc.cache.stores.heads import HeadStore
+from arc.system.lazy import import_on_use
+from arc.types.stream import CacheType, Stream
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from arc.cache.inputs import Decodes, Prefills
+    from arc.kernels.attention import decode_dense
+    from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
+    from arc.kernels.attention.heads import Heads, Writes, finish_heads
+    from arc.kernels.attention.prefill import Contexts, prefill_attention
+    from arc.kernels.attention.slots import copy_slots
+
+import_on_use(__name__)
 
 
 class DecodePlan(NamedTuple):
@@ -26,20 +35,25 @@ class PrefillPlan(NamedTuple):
     contexts: Contexts
 
 
-class DenseStore(Store[DecodePlan, PrefillPlan]):
+class DenseStore(HeadStore):
+    cache_types = (CacheType("auto", "unquantised"),)
+
+    @staticmethod
+    def holds(stream: Stream, cache_type: CacheType) -> bool:
+        return stream.row == "heads" and cache_type in DenseStore.cache_types
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_size * self.stream.values_per_token * self.settings.itemsize
+
     def allocate(self, pages: int) -> None:
-        self.pages = self._empty(self.layers, pages * self.page_size, *self.scratch.shape[1:])
+        self.pages = self._empty(len(self.layers), pages * self.page_size, *self.scratch.shape[1:])
 
     def plan_decode(self, decodes: Decodes) -> DecodePlan:
-        slots = (
-            self._slots(decodes.rows[:, None], decodes.positions)
-            .masked_fill_(decodes.positions < 0, -1)
-            .flatten()
-        )
+        slots = self._slots(decodes.rows[:, None], decodes.positions).masked_fill_(decodes.positions < 0, -1)
         reads = self.reads(decodes, decodes.positions + 1)
-        return DecodePlan(
-            slots, reads, plan_splits(reads, decode_dense.TILE, decode_dense.PROGRAMS // self.stream.kv_heads)
-        )
+        splits = plan_splits(reads, decode_dense.TILE, decode_dense.PROGRAMS // self.stream.kv_heads)
+        return DecodePlan(slots.flatten(), reads, splits)
 
     def decode(self, layer: int, heads: Heads, plan: DecodePlan, scale: float) -> Tensor:
         pages = self.pages[layer]
@@ -66,11 +80,20 @@ class DenseStore(Store[DecodePlan, PrefillPlan]):
         return self.scratch.new_empty(shape)
 
     def _slots(self, rows: Tensor, positions: Tensor) -> Tensor:
-        return torch.add(
-            positions % self.page_size, self.table[rows, positions // self.page_size], alpha=self.page_size
-        )
+        pages = self.table[rows, positions // self.page_size]
+        return torch.add(positions % self.page_size, pages, alpha=self.page_size)
 
 
 class Fp8Store(DenseStore):
+    cache_types = (CacheType("f8e4m3", "8-bit floats"),)
+
+    @staticmethod
+    def holds(stream: Stream, cache_type: CacheType) -> bool:
+        return stream.row == "heads" and cache_type in Fp8Store.cache_types
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_size * self.stream.values_per_token
+
     def _empty(self, *shape: int) -> Tensor:
         return self.scratch.new_empty(shape, dtype=torch.uint8)

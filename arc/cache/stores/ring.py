@@ -1,18 +1,25 @@
-"""Rows that wait for their group to close, in a buffer per request: position p lies at p % width."""
+"""Entries that wait for their block to close, in a ring per request: position p lies at p % its width."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import Tensor
-
+from arc.cache.stores.base import CacheSettings, Shared, Store
 from arc.cache.stores.vectors import BLANK, DISCARD
-from arc.cache.tokens import Tokens
-from arc.kernels.attention.heads import Writes
-from arc.kernels.put_rows import put_rows
-from arc.types.footprint import Footprint
-from arc.types.stream import Ring
+from arc.system.lazy import import_on_use
+from arc.types.step import Step
+from arc.types.stream import CacheType, Stream
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from arc.cache.tokens import Tokens
+    from arc.kernels.attention.heads import Writes
+    from arc.kernels.put_rows import put_rows
+
+import_on_use(__name__)
 
 
 class RingPlan(NamedTuple):
@@ -24,52 +31,68 @@ class RingPlan(NamedTuple):
     tail_slots: Tensor
 
 
-class RingStore:
-    """A page keeps the tail of rows that the group after it reads, so that a prefix hit can resume there."""
+class RingStore(Store):
+    """Holds float32 entries. A page keeps the tail that the next block reads, so a prefix hit can resume."""
 
-    def __init__(self, ring: Ring, dim: int, layers: int, footprint: Footprint, table: Tensor) -> None:
-        self.ring, self.table = ring, table[:, footprint.head_pages :]
-        self.page_size, self.tail = footprint.page_size, ring.needed(0)
-        self.rollback = min(footprint.rollback, ring.margin)  # any more is a drafter's, which has no rings
-        self.rows, self.width = len(table) - 1, ring.width  # the table's last row is padding
-        self.buffer = table.new_zeros(layers, self.rows * self.width + 2, dim, dtype=torch.float32)
+    row_state: Tensor
+
+    def __init__(self, stream: Stream, layers: list[int], settings: CacheSettings) -> None:
+        super().__init__(stream, layers, settings)
+        assert stream.ring
+        self.ring, self.ring_slots, self.page_slots = stream.ring, stream.ring.width, stream.ring.needed(0)
+        self.rollback = min(settings.rollback, self.ring.margin)  # more is a drafter's, which has no rings
+        self.needs_length_bounds = not self.ring.pinned
+
+    @staticmethod
+    def holds(stream: Stream, cache_type: CacheType) -> bool:
+        return stream.ring is not None
 
     @property
-    def bytes(self) -> int:
-        return self.pages.nbytes + self.buffer.nbytes
+    def page_bytes(self) -> int:
+        return self.page_slots * 4 * self.stream.head_dim
+
+    @property
+    def row_bytes(self) -> int:
+        copies = 1 if self.ring.pinned else 2  # while it is resized, the old ring and the new one both exist
+        return copies * self.ring.width * 4 * self.stream.head_dim
+
+    def open(self, shared: Shared) -> None:
+        self.table, self.rows = shared.table[:, shared.head_pages :], len(shared.table) - 1
+        self.row_state = self._zeros(self.rows * self.ring_slots)
 
     def allocate(self, pages: int) -> None:
-        layers, _, dim = self.buffer.shape
-        self.pages: Tensor = self.buffer.new_zeros(layers, pages * self.tail + 2, dim)
+        self.pages = self._zeros(pages * self.page_slots)
+
+    def _zeros(self, slots: int) -> Tensor:
+        """So many slots, and then `BLANK` and `DISCARD`."""
+        return self.table.new_zeros(len(self.layers), slots + 2, self.stream.head_dim, dtype=torch.float32)
 
     def resume(self, rows: Tensor, lengths: Tensor) -> None:
-        if self.tail:
-            rows, positions = rows[:, None], lengths[:, None] + self._range(-self.tail, 0)
+        if self.page_slots:
+            rows, positions = rows[:, None], lengths[:, None] + self._range(-self.page_slots, 0)
             tails = self.pages[:, self._tail_slots(rows, positions, BLANK)]
-            self.buffer[:, self._slots(rows, positions, DISCARD)] = tails
+            self.row_state[:, self._slots(rows, positions, DISCARD)] = tails
 
-    def resize(self, bounds: Sequence[tuple[int, int]], lengths: Tensor) -> bool:
-        """Takes the least width that serves every length within these inclusive bounds; True if it is new.
-
-        `lengths` are the rows' true ones, whose last positions move to the new buffer.
-        """
+    def begin_step(self, step: Step, lengths: Tensor) -> None:
+        """Takes the least width that serves every length within the step's bounds."""
         period = self.ring.period
-        fullest = (min(high, low - low % period + period - 1) for low, high in bounds)
+        fullest = (min(high, low - low % period + period - 1) for low, high in step.length_bounds)
         width = max(1, max(map(self.ring.needed, fullest), default=0) + self.rollback)
-        if width == self.width:
-            return False
-        last = lengths[: self.rows, None] - 1
-        positions = last - (last - self._range(0, width)) % width
-        sources = self._slots(self._range(0, self.rows)[:, None], positions, BLANK).flatten()
-        self.buffer, self.width = self.buffer[:, torch.cat([sources, self._range(BLANK, 0)])], width
-        return True
+        if width != self.ring_slots:
+            last = lengths[: self.rows, None] - 1
+            positions = last - (last - self._range(0, width)) % width
+            sources = self._slots(self._range(0, self.rows)[:, None], positions, BLANK).flatten()
+            self.row_state = self.row_state[:, torch.cat([sources, self._range(BLANK, 0)])]
+            self.ring_slots = width
+            step.counts["ring_resizes"] += 1
 
     def plan(self, tokens: Tokens) -> RingPlan:
-        (starts, ends), closing = tokens.extents(len(self.table)), tokens.closing(self.ring.period)
+        starts, ends = tokens.extents(len(self.table))
+        closing = tokens.closing(self.ring.period)
         back = self._range(1 - self.ring.span, 1)
         positions = closing.positions[:, None] + back
         # A long chunk laps the buffer, so only its last tokens are written there.
-        kept = tokens.positions.masked_fill(tokens.positions < ends - self.width, -1)
+        kept = tokens.positions.masked_fill(tokens.positions < ends - self.ring_slots, -1)
         return RingPlan(
             (positions >= starts[closing.places, None]) & (positions >= 0),
             (closing.places[:, None] + back).clamp_min_(0),
@@ -79,12 +102,12 @@ class RingStore:
         )
 
     def _slots(self, rows: Tensor, positions: Tensor, absent: int) -> Tensor:
-        return (rows * self.width + positions % self.width).masked_fill_(positions < 0, absent)
+        return (rows * self.ring_slots + positions % self.ring_slots).masked_fill_(positions < 0, absent)
 
     def _tail_slots(self, rows: Tensor, positions: Tensor, absent: int) -> Tensor:
         pages = self.table[rows, positions.clamp_min(0) // self.page_size].long()
-        offsets = positions % self.page_size - (self.page_size - self.tail)
-        return (pages * self.tail + offsets).masked_fill_((positions < 0) | (offsets < 0), absent)
+        offsets = positions % self.page_size - (self.page_size - self.page_slots)
+        return (pages * self.page_slots + offsets).masked_fill_((positions < 0) | (offsets < 0), absent)
 
     def _range(self, start: int, end: int) -> Tensor:
         return torch.arange(start, end, device=self.table.device)
@@ -104,17 +127,18 @@ class RingLayer:
 
     @property
     def buffer(self) -> Tensor:
-        return self.store.buffer[self.layer]
+        return self.store.row_state[self.layer]
 
-    def spans(self, rows: Tensor) -> Tensor:
-        """Given a row per token, the last `span` rows at each of `tokens.closing(period)`.
+    def spans(self, entries: Tensor) -> Tensor:
+        """Given an entry per token, the last `span` entries at each of `tokens.closing(period)`.
 
         They are [closing tokens, span, dim], oldest first, and zeros before position 0.
         """
         plan = self.plan
-        return torch.where(plan.fed[..., None], rows[plan.step_index], self.buffer[plan.read_slots])
+        return torch.where(plan.fed[..., None], entries[plan.step_index], self.buffer[plan.read_slots])
 
-    def write(self, rows: Tensor) -> None:
-        """Remembers a row per token. It may overwrite what this step's spans read, so it comes after them."""
-        tails = Writes(self.store.pages[self.layer], self.plan.tail_slots) if self.store.tail else None
-        put_rows(rows, Writes(self.buffer, self.plan.write_slots), tails)
+    def write(self, entries: Tensor) -> None:
+        """Caches an entry per token. That may overwrite what this step's spans read, so call it after."""
+        store = self.store
+        tails = Writes(store.pages[self.layer], self.plan.tail_slots) if store.page_slots else None
+        put_rows(entries, Writes(self.buffer, self.plan.write_slots), tails)

@@ -1,45 +1,81 @@
 """Pages of vectors, one for every `stride` tokens, which the model's own kernels read."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+from arc.cache.stores.base import Shared, Store
+from arc.compat import released
+from arc.system.lazy import import_on_use
+from arc.types.stream import CacheType, Stream
 
-from arc.cache.stores.vector_formats import format_of
-from arc.cache.tokens import Tokens
-from arc.kernels.attention.heads import Writes
-from arc.kernels.put_rows import put_rows
-from arc.types.footprint import Footprint
-from arc.types.stream import Stream
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from arc.cache.tokens import Tokens
+    from arc.kernels.attention.heads import Writes
+    from arc.kernels.attention.paged_vectors import VectorLayout
+    from arc.kernels.put_rows import put_rows
+
+import_on_use(__name__)
+
 
 # Two slots follow the pages, so that no shape depends on which tokens are padding.
 BLANK, DISCARD = -2, -1  # one always reads as zeros; a write to the other is skipped, or never read
 TILE_BYTES = 256 * 2**20
 
 
-class VectorStore:
-    """Entry j of a sequence stands for its tokens from j * stride on, and is written by the last of them."""
+@released
+class VectorStore(Store):
+    """Holds vectors unrounded, in the model's dtype. In every format, zero bytes read as zeros.
 
-    def __init__(
-        self, stream: Stream, layers: int, footprint: Footprint, table: Tensor, dtype: torch.dtype
-    ) -> None:
-        self.stride, self.layers, self.table = stream.stride, layers, table[:, footprint.head_pages :]
-        self.format = format_of(stream, footprint, dtype, table.device)
-        self.per_page = self.format.layout.per_page
+    Entry j of a sequence stands for its tokens from j * stride on, and is written by the last of them.
+    """
+
+    @staticmethod
+    def holds(stream: Stream, cache_type: CacheType) -> bool:
+        return stream.row != "heads"
 
     @property
-    def bytes(self) -> int:
-        return self.pages.nbytes
+    def entry_bytes(self) -> int:
+        return self.settings.itemsize * self.stream.head_dim
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_slots * self.entry_bytes
+
+    def open(self, shared: Shared) -> None:
+        self.table, self.dtype = shared.table[:, shared.head_pages :], shared.scratch.dtype
+        self.stride = self.stream.stride
+        self.layout = VectorLayout(self.stream.head_dim, self.entry_bytes, self.page_slots)
 
     def allocate(self, pages: int) -> None:
         # In fours, so that every layer starts on 16 bytes: a kernel is compiled for each alignment.
-        self.pages: Tensor = self.format.zeros(self.layers, (pages * self.per_page + 5) // 4 * 4)
+        slots = (pages * self.page_slots + 5) // 4 * 4
+        self.pages = self.table.new_zeros(len(self.layers), slots, self.entry_bytes, dtype=torch.uint8)
+
+    def encode(self, vectors: Tensor) -> Tensor:
+        """The bytes of each vector's entry."""
+        return vectors.to(self.dtype).contiguous().view(torch.uint8)
+
+    def gather(self, pages: Tensor, slots: Tensor) -> Tensor:
+        """Decodes the entries in these slots."""
+        return pages.view(self.dtype)[slots]
+
+    def to_basis(self, x: Tensor) -> Tensor:
+        """Takes queries to the orthonormal basis in which `gather` gives vectors."""
+        return x
+
+    def from_basis(self, x: Tensor) -> Tensor:
+        return x
 
     def slots(self, rows: Tensor, entries: Tensor, absent: int) -> Tensor:
-        """A negative entry gets the slot `absent`."""
-        pages = self.table[rows, entries.clamp_min(0) // self.per_page].long()
-        return (pages * self.per_page + entries % self.per_page).masked_fill_(entries < 0, absent)
+        """Where these entries lie in the pages. A negative one gets the slot `absent`."""
+        pages = self.table[rows, entries.clamp_min(0) // self.page_slots].long()
+        return (pages * self.page_slots + entries % self.page_slots).masked_fill_(entries < 0, absent)
 
 
 @dataclass(frozen=True)
@@ -52,20 +88,22 @@ class VectorLayer:
 
     @property
     def pages(self) -> Tensor:
-        """With `store.table` and `store.format.layout`, what `load_vectors` reads."""
+        """The layer's pages, which `load_vectors` reads with `store.table` and `store.layout`."""
         return self.store.pages[self.layer]
 
     def write(self, vectors: Tensor) -> None:
-        """Takes one vector for each of `tokens.closing(stride)`."""
-        store, (_, rows, positions) = self.store, self.tokens.closing(self.store.stride)
-        slots = self.tokens.once(store, lambda: store.slots(rows, positions // store.stride, DISCARD))
+        """Caches one vector for each of `tokens.closing(stride)`."""
+        store, last = self.store, self.tokens.closing(self.store.stride)
+        slots = self.tokens.once(
+            store, lambda: store.slots(last.rows, last.positions // store.stride, DISCARD)
+        )
         if len(vectors):
-            put_rows(store.format.encode(vectors), Writes(self.pages, slots))
+            put_rows(store.encode(vectors), Writes(self.pages, slots))
 
     def read(self, tile: slice, entries: Tensor) -> Tensor:
-        """Entries [tokens, n] of each token's sequence, in the format's basis. A negative one is zeros."""
+        """Gathers entries [tokens, n] of each token's sequence, in the store's basis; zeros if negative."""
         slots = self.store.slots(self.tokens.rows[tile, None], entries, BLANK)
-        return self.store.format.gather(self.pages, slots)
+        return self.store.gather(self.pages, slots)
 
     def complete(self, tile: slice) -> Tensor:
         """For each token, the entries closed up to it, and then -1. It waits for the device."""
@@ -79,7 +117,7 @@ class VectorLayer:
         The caller needs `entry_bytes` for each token and each entry that it can see.
         """
         store = self.store
-        for run, longest in self.tokens.parts(store.table.shape[1] * store.per_page * store.stride):
+        for run, longest in self.tokens.parts(store.table.shape[1] * store.page_slots * store.stride):
             entries = longest // store.stride
             size = max(1, TILE_BYTES // max(1, entries * entry_bytes))
             for start in run[::size]:

@@ -11,10 +11,10 @@ from arc.cli.config_file import config_option
 from arc.cli.options import device_option, model_option
 from arc.cli.output import warn
 from arc.config.budget import gigabytes
-from arc.config.describe import saved_expert_bits
-from arc.config.machine import resolve_setup
+from arc.config.machine import resolve_machine
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve_model
+from arc.quant.rotated import saved_expert_bits
 from arc.system.signals import stopping_as_interrupts
 from arc.system.textfile import draft_prefix
 from arc.types.errors import ArcError, UsageError
@@ -41,11 +41,12 @@ def command(folder: Path, **fields: Any) -> None:
 
     configure_logging()
     options = EngineOptions(**fields)
-    setup = resolve_setup(options)
+    machine = resolve_machine(options)
     nearest = _check_folder(folder)
-    if saved_expert_bits(checkpoint := Checkpoint.open(options.model_id)):
+    checkpoint = Checkpoint.open(options.model_id)
+    if saved_expert_bits(checkpoint.config, options.model_id):
         raise UsageError(f"the experts of {options.model_id} are requantised already")
-    config = resolve_model(setup, checkpoint)
+    config = resolve_model(machine, checkpoint)
     size = sum(spec.weight_bytes(2) for spec in (config.spec, config.spec.mtp) if spec)
     if size > (free := shutil.disk_usage(nearest).free):
         raise ArcError(f"{folder} would take {gigabytes(size)}, and {gigabytes(free)} is free there")
@@ -64,7 +65,7 @@ def command(folder: Path, **fields: Any) -> None:
 
 
 def _check_folder(folder: Path) -> Path:
-    """Returns the nearest of its parents that exists."""
+    """Refuses a folder that cannot be written, and returns the nearest of its parents that exists."""
     try:
         if folder.exists() and (any(folder.iterdir()) or folder.is_mount()):
             raise UsageError(f"{folder} exists already, and is not an empty folder that can be replaced")

@@ -9,18 +9,19 @@ from typing import Any
 
 import click
 
+from arc.cache.stores import CACHE_TYPES
 from arc.cli.commands.plugins import describe_plugins
 from arc.cli.options import engine_options
 from arc.cli.output import print_json, print_table
-from arc.config.budget import gigabytes, host_memory_bytes
-from arc.config.machine import packing_obstacle, resolve_setup
+from arc.config.budget import Budget, gigabytes, host_memory_bytes
+from arc.config.cache import cache_obstacle
+from arc.config.machine import resolve_machine
 from arc.config.options import EngineOptions
 from arc.config.resolve import EngineConfig, resolve_model
 from arc.plugins.discovery import failures
 from arc.system.gpu import NoGpu, torch_build, usable_gpu, visible_gpu
 from arc.system.revision import revision
 from arc.types.errors import ArcError
-from arc.types.stream import CACHE_TYPES
 from arc.weights import hub
 from arc.weights.checkpoint import Checkpoint
 
@@ -43,9 +44,9 @@ def command(as_json: bool, options: EngineOptions) -> None:
     report = _machine(options, problems)
     report["model"] = None
     try:
-        setup = resolve_setup(options)
-        report["warnings"] = [warning for warning in setup.warnings if warning not in problems]
-        report["model"] = _model(resolve_model(setup, Checkpoint.open(options.model_id)), problems)
+        machine = resolve_machine(options)
+        report["warnings"] = [warning for warning in machine.warnings if warning not in problems]
+        report["model"] = _model(resolve_model(machine, Checkpoint.open(options.model_id)), problems)
     except ArcError as error:
         problems.append(str(error))
     report["problems"] = problems
@@ -90,19 +91,19 @@ def _machine(options: EngineOptions, problems: list[str]) -> dict[str, Any]:
 
 
 def _model(config: EngineConfig, problems: list[str]) -> dict[str, Any]:
-    obstacles = list(filter(None, [config.obstacle(), config.fit.crowding()]))
+    obstacles = list(filter(None, [config.obstacle(), config.budget.crowding()]))
     problems += obstacles
     caches = []
     for cache_type in CACHE_TYPES.values():
-        fit = replace(config.fit, cache_type=cache_type)
-        obstacle = (cache_type.packed and packing_obstacle(config, config.spec.streams)) or fit.obstacle()
+        budget = Budget(config, config.spec, replace(config.budget.settings, cache_type=cache_type))
+        obstacle = cache_obstacle(cache_type, config.spec.streams, config.page_size) or budget.obstacle()
         caches.append(
             {
                 "type": cache_type.name,
-                "tokens": None if obstacle else fit.tokens,
-                "page_bytes_per_token": None if obstacle else fit.page_bytes / config.page_size,
-                "max_seqs": fit.max_seqs,
-                "obstacle": obstacle or None,
+                "tokens": None if obstacle else budget.tokens,
+                "page_bytes_per_token": None if obstacle else budget.page_bytes / config.page_size,
+                "max_seqs": budget.max_seqs,
+                "obstacle": obstacle,
             }
         )
     return {
@@ -111,7 +112,7 @@ def _model(config: EngineConfig, problems: list[str]) -> dict[str, Any]:
         "device": config.device,
         "dtype": config.dtype,
         "parameters": config.spec.parameters,
-        "weight_bytes": config.fit.weight_bytes,
+        "weight_bytes": config.budget.weight_bytes,
         "max_seq_len": config.max_seq_len,
         "fits": not obstacles,
         "cache_type": config.cache_type.name,
@@ -124,12 +125,8 @@ def _show(report: dict[str, Any]) -> None:
     if gpu := report["gpu"]:
         rows.append(("GPU", f"{gpu.name}, {gigabytes(gpu.memory_bytes)}, {gigabytes(gpu.free_bytes)} free"))
         cuda = ".".join(map(str, gpu.driver_cuda))
-        rows.append(
-            (
-                "driver",
-                f"{gpu.driver}, up to CUDA {cuda}; torch is built for {report['torch_cuda'] or 'the CPU'}",
-            )
-        )
+        built_for = report["torch_cuda"] or "the CPU"
+        rows.append(("driver", f"{gpu.driver}, up to CUDA {cuda}; torch is built for {built_for}"))
     else:
         rows.append(("GPU", f"none: {report['why_no_gpu']}"))
     rows.append(("memory", gigabytes(report["host_memory_bytes"])))

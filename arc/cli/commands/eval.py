@@ -8,12 +8,12 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from arc.cache.stores import CACHE_TYPES
 from arc.cli.options import engine_options, on_command_line
 from arc.cli.output import FILE, check_outputs, print_json, print_table, write_json
 from arc.config.options import EngineOptions, option_name
 from arc.system.textfile import is_special
 from arc.types.errors import UsageError
-from arc.types.stream import CACHE_TYPES
 from flags import suggestion
 
 INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

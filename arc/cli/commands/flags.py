@@ -9,7 +9,8 @@ from click.core import ParameterSource
 
 from arc.cli.options import engine_options
 from arc.cli.output import print_json, print_table, warn
-from arc.config.machine import choose_cache, resolve_setup
+from arc.config.cache import choose_cache
+from arc.config.machine import resolve_machine
 from arc.config.options import EngineOptions, option_name
 from arc.config.resolve import resolve_model
 from arc.plugins.discovery import all_flags, find_flag
@@ -27,18 +28,18 @@ def command(name: str | None, explain: bool, as_json: bool, options: EngineOptio
 
     Give it the options that you give arc serve: it reports from the resolver that configures the engine.
     """
-    setup = resolve_setup(options, os.environ)
+    machine = resolve_machine(options, os.environ)
     checkpoint = Checkpoint.open_local(options.model_id)
     if checkpoint:
-        setup = config = resolve_model(setup, checkpoint)
+        machine = config = resolve_model(machine, checkpoint)
         cache = config.cache
     else:
-        cache = choose_cache(setup, None)
-    for warning in setup.warnings:
+        cache = choose_cache(machine)
+    for warning in machine.warnings:
         warn(warning)
 
     flags = all_flags() if name is None else [find_flag(name)]
-    states = [setup.flags.state(flag) for flag in flags]
+    states = [machine.flags.state(flag) for flag in flags]
 
     if as_json:
         print_json(states)
@@ -54,8 +55,10 @@ def command(name: str | None, explain: bool, as_json: bool, options: EngineOptio
     if name is None and (given := _given_options(options)):
         click.echo()
         print_table([("OPTION", "VALUE", "SOURCE"), *given])
-    kind = "paged" if setup.paged else "eager"
-    click.echo(f"\nThe {kind} cache on {setup.device} is {cache.type.name} ({cache.source}): {cache.reason}")
+    kind = "paged" if machine.paged else "eager"
+    click.echo(
+        f"\nThe {kind} cache on {machine.device} is {cache.type.name} ({cache.source}): {cache.reason}"
+    )
 
 
 def _given_options(options: EngineOptions) -> list[tuple[str, str, str]]:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from arc.frontend.frontend import Frontend
+from arc.quant import METHODS
 from arc.server.openai.wire import MAX_STOPS
 from arc.server.protocol import Service
-from arc.types.packing import BITS
 from arc.types.request import MAX_TOP_LOGPROBS
 
 # The schema has no name for 3 or 2 bits, so those models state none.
@@ -39,8 +39,8 @@ def openrouter_models(service: Service) -> dict[str, Any]:
     """The listing in version 2.4 of OpenRouter's provider schema, which rejects any unknown key."""
     frontend, settings = service.frontend, service.settings
     options = frontend.config.options
-    packings = [part.packing for part in frontend.config.spec.weights if part.packing]
-    coarsest = min(packings, key=BITS.__getitem__) if packings else frontend.config.dtype
+    formats = [part.packing for part in frontend.config.spec.weights if part.packing]
+    coarsest = min(formats, key=lambda name: METHODS[name].bits) if formats else frontend.config.dtype
     context = frontend.limits.max_seq_len
 
     def pricing(**prices: str | None) -> dict[str, Any]:

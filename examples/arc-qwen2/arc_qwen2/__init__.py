@@ -1,18 +1,13 @@
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from arc.plugins import hookimpl
-from arc.plugins.family import Family
+from arc.plugins import Family, hookimpl, import_on_use
 from arc_qwen2.config import Qwen2Config
 
 if TYPE_CHECKING:
-    from arc.models.causal_lm import CausalLM
+    from arc_qwen2.model import Qwen2
 
-
-def build(config: Mapping[str, Any]) -> "CausalLM":
-    from arc_qwen2.model import Qwen2  # only now, since it imports torch
-
-    return Qwen2(Qwen2Config.read(config))
+import_on_use(__name__)  # so the model, and torch with it, is imported only when one is built
 
 
 @hookimpl
@@ -21,9 +16,8 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
         Family(
             name="qwen2",
             model_types=("qwen2",),
-            quantisations=("fp8", "awq"),
-            describe=lambda config: Qwen2Config.read(config).spec(),
-            build=build,
+            describe=lambda config, context: Qwen2Config.read(config, context).spec(),
+            build=lambda config, context: Qwen2(Qwen2Config.read(config, context)),
             parallel=True,
         )
     )

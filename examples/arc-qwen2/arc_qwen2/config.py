@@ -1,6 +1,6 @@
 from typing import Literal
 
-from arc.models.config import DecoderConfig
+from arc.plugins import DecoderConfig
 
 
 class Qwen2Config(DecoderConfig, frozen=True, kw_only=True):

@@ -1,6 +1,4 @@
-from arc.layers.attention import Attention
-from arc.layers.linear import GatedMLP
-from arc.models.decoder import Decoder, DecoderLayer
+from arc.plugins.layers import Attention, Decoder, DecoderLayer, GatedMLP
 from arc_qwen2.config import Qwen2Config
 
 
@@ -10,9 +8,5 @@ class Qwen2(Decoder):
 
 
 def layer(config: Qwen2Config, index: int) -> DecoderLayer:
-    hidden, packing, ranks = config.hidden_size, config.packing, config.ranks
-    attention = Attention(
-        hidden, config.stream(index), index, bias=True, output_bias=False, packing=packing, ranks=ranks
-    )
-    mlp = GatedMLP(hidden, config.intermediate_size, packing=packing, ranks=ranks)
-    return DecoderLayer(config, attention, mlp)
+    attention = Attention(config.hidden_size, config.stream(index), index, bias=True, output_bias=False)
+    return DecoderLayer(config, attention, GatedMLP(config.hidden_size, config.intermediate_size))

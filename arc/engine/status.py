@@ -1,0 +1,101 @@
+"""What an engine says about itself."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from arc.models.spec import Routing
+from flags import FlagState
+
+
+class Counters(dict[str, int]):
+    """Cumulative counts by name, which are attributes too. Plugins add theirs to the engine's, listed here.
+
+    A step's share is added when its result is read, so all describe the same moment.
+    """
+
+    __slots__ = ()
+
+    steps: int
+    generated_tokens: int
+    prompt_tokens: int  # of admitted requests, each counted once
+    prefill_tokens: int  # computed rather than found in the prefix cache, recomputation included
+    partial_chunks: int  # prefill chunks that stopped short of their prompt's end
+    prefix_query_tokens: int
+    prefix_hit_tokens: int
+    preemptions: int
+    cancellations: int
+
+    decode_steps: int  # steps in which any sequence decoded
+    mixed_steps: int  # those of them that also held a prefill chunk
+    # Sums over decode steps: divide their differences by that of `decode_steps`.
+    offered_sequences: int  # ready to decode
+    decoded_sequences: int  # really in the step
+    length_buckets: int  # sets of sequences that had to take turns; 1 under ragged admission
+    context_tokens: int  # the lengths of the decoded sequences
+    expert_reads: int  # distinct experts, summed over the layers, of the decode steps that are not mixed
+
+    draft_tokens: int
+    accepted_tokens: int
+    per_seq_steps: int
+
+    # Each shows that a mechanism ran.
+    ragged_steps: int  # decode steps that were planned without regard to lengths
+    graph_steps: int  # decode steps that were replayed
+    graph_chunks: int  # prefill chunks that were
+    overlapped_steps: int  # launched before the step ahead of them was read
+    turboquant_steps: int  # on TurboQuant storage, paged or eager
+    eager_turboquant_steps: int
+    parallel_steps: int  # shared by a group of ranks
+    ring_resizes: int  # times that an unpinned ring took another width
+
+    def __init__(self, counts: Mapping[str, int] = {}) -> None:
+        super().__init__(dict.fromkeys(Counters.__annotations__, 0), **counts)
+
+    def __getattr__(self, name: str) -> int:
+        if name not in self:
+            raise AttributeError(f"there is no counter {name}")
+        return self[name]
+
+    def since(self, before: "Counters") -> "Counters":
+        return Counters({name: count - before.get(name, 0) for name, count in self.items()})
+
+
+class CacheStatus(Struct, frozen=True, kw_only=True):
+    """The cache in use. Sizes are those of the tensors really allocated."""
+
+    type: str
+    paged: bool
+    page_size: int
+    pages_total: int
+    pages_used: int  # held by live requests
+    tokens: int  # how many the cache holds
+    bytes: int  # pages with their side data, and every row's exact window
+    bytes_per_token: float  # bytes / tokens
+    page_bytes_per_token: float  # the pages' share, which is what a long context reads
+    bf16_bytes_per_token: int
+    rings: Literal["PINNED", "RESIZING"] | None = None  # None if no stream of the model is a ring
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """The body of `GET /v1/arc/status`, read between two steps."""
+
+    revision: str
+    model: str
+    dummy_weights: bool
+    simulated_acceptance: float | None = None
+    device: str  # "cpu", or the GPU's name
+    dtype: str
+    max_seqs: int
+    tp: int = 1  # the weights, the routing and the cache are those of the first rank
+    expert_bits: int | None = None
+    weight_bytes_per_step: int  # with one token's experts
+    routing: Routing | None = None
+    flags: list[FlagState]
+    unused_flags: tuple[str, ...] = ()  # those that have no bearing on this model
+    cache: CacheStatus
+    counters: Counters
+    running: int
+    waiting: int
+    idle: bool  # no request is known and no step is in flight

@@ -1,0 +1,15 @@
+"""The public base classes and blocks that a family's model is built from."""
+
+from arc.cache.batch import Batch
+from arc.cache.readers import Readers
+from arc.cache.stores.ring import RingLayer
+from arc.cache.stores.vectors import VectorLayer
+from arc.cache.tokens import Tokens
+from arc.distributed.collectives import all_reduce_sum
+from arc.layers.attention import Attention
+from arc.layers.experts import Experts
+from arc.layers.linear import ColumnParallelLinear, GatedMLP, Head, Linear, RowParallelLinear, tied_logits
+from arc.layers.norm import RMSNorm
+from arc.layers.rotary import rotary_cos_sin
+from arc.models.causal_lm import CausalLM
+from arc.models.decoder import Decoder, DecoderLayer

@@ -1,0 +1,50 @@
+"""What the drafters have in common that run a network once for each draft."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any
+
+from arc.speculative.drafter import Drafter
+from arc.system.lazy import import_on_use
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from arc.cache.batch import Batch
+
+import_on_use(__name__)
+
+
+class AutoregressiveDrafter(Drafter):
+    """A network with streams of its own, in the same pages as the model's.
+
+    It runs before the model does, so its cache lacks some of the tokens that the last step accepted. How
+    many is known only on the device: its first pass therefore feeds the `lookback` newest positions again.
+    """
+
+    network: Any  # whose `logits` reads what `run` gives
+
+    @abstractmethod
+    def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        """Makes one pass. `hidden` is its output for the position before, if it has just drafted from it."""
+
+    def propose(self, rows: Tensor, depth: int) -> None:
+        lengths = self.rows.lengths[rows]
+        first, count, hidden = -self.lookback, self.lookback + 1 - self.lookahead, None
+        for draft in range(1, depth + 1):
+            batch = Batch(self.cache, self.rows.decodes(rows, first, count), None, drafter=True)
+            hidden = self.run(batch, hidden)[count - 1 :: count].contiguous()
+            if draft == 1:
+                self.cache.commit(rows, lengths - self.lookback, lengths, drafter=True)
+            positions = lengths + draft
+            # A row that decoded without the drafter has gaps in its cache, which may hold NaNs.
+            logits = self.network.logits(hidden).nan_to_num()
+            # The draw uses the noise that the model's will, so similar distributions give the same token.
+            self.rows.tokens[rows, positions] = self.rows.draw(logits, rows, positions)
+            first, count = draft - self.lookahead, 1
+
+    def tokens(self, batch: Batch) -> Tensor:
+        """The token ids that a pass feeds."""
+        positions = batch.positions + self.lookahead if self.lookahead else batch.positions
+        return self.rows.tokens[batch.rows, positions]

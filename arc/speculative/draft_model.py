@@ -1,0 +1,62 @@
+"""`--draft MODEL`: a smaller model with the same vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from arc.speculative.autoregressive import AutoregressiveDrafter
+from arc.speculative.drafter import DraftPlan, DraftRequest
+from arc.system.lazy import import_on_use
+from arc.types.errors import UsageError
+from arc.weights.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from torch import Tensor
+
+    from arc.cache.batch import Batch
+    from arc.models.causal_lm import CausalLM
+
+import_on_use(__name__)
+
+
+class DraftModel(AutoregressiveDrafter):
+    name = "model"
+
+    @staticmethod
+    def plan(request: DraftRequest) -> DraftPlan:
+        checkpoint = Checkpoint.open(request.name)
+        spec, option = request.describe(checkpoint), f"--draft {request.name}"
+        if spec.vocab_size != request.spec.vocab_size:
+            raise UsageError(
+                f"{option} has another vocabulary: {spec.vocab_size} tokens, not {request.spec.vocab_size}"
+            )
+        if not request.dummy_weights and _tokens_differ(request.target, checkpoint):
+            raise UsageError(f"{option} has another vocabulary: its tokenizer gives other ids")
+        if any(stream.ring for stream in spec.streams) or spec.shares_streams:
+            raise UsageError(f"{option} cannot be a draft model: it has rings or layers that share a cache")
+        return DraftPlan(spec=spec, checkpoint=checkpoint, lookback=1)
+
+    def __init__(self, plan: DraftPlan, target: CausalLM, load: Callable[[Checkpoint], CausalLM]) -> None:
+        super().__init__(plan, target, load)
+        assert plan.checkpoint
+        self.network = load(plan.checkpoint)
+
+    def key_balance(self, layer: int, first: int) -> Tensor:
+        return self.network.key_balance(layer - first)
+
+    def observe(self, batch: Batch, hidden: Tensor) -> None:
+        if batch.prefills:
+            self.run(Batch(self.cache, None, batch.prefills, drafter=True), None)
+
+    def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        return self.network(self.tokens(batch), batch)
+
+
+def _tokens_differ(first: Checkpoint, second: Checkpoint) -> bool:
+    paths = [checkpoint.file("tokenizer.json") for checkpoint in (first, second)]
+    if not all(paths):
+        return False
+    ours, theirs = (Tokenizer.from_file(str(path)).get_vocab(with_added_tokens=False) for path in paths)
+    return ours != theirs
