@@ -22,8 +22,8 @@ from arc.kernels.gemm.weight_layout import (
     E2M1,
     Matrix,
     dequantise_reference,
-    pack_codes,
-    pack_scales,
+    interleave_codes,
+    interleave_scales,
     rotation,
 )
 from arc.quant import METHODS
@@ -55,7 +55,7 @@ def in_groups(rounding: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 def through_bits(bits: int, weight: Tensor) -> Tensor:
     codes, scales = requantise(weight, bits)
     return dequantise_reference(
-        Matrix(pack_codes(codes, bits), pack_scales(scales), ROTATED[bits]), weight.dtype
+        Matrix(interleave_codes(codes, bits), interleave_scales(scales), ROTATED[bits]), weight.dtype
     )
 
 

@@ -134,7 +134,7 @@ def arrivals(cell: Cell, trace: list[Arrival]) -> list[Arrival]:
     return [Arrival(0.0, lengths[i % cell.batch % len(lengths)], cell.max_tokens) for i in range(count)]
 
 
-class Task(Struct, frozen=True, kw_only=True):
+class Measurement(Struct, frozen=True, kw_only=True):
     """One measurement of one cell."""
 
     arm: str

@@ -6,7 +6,7 @@ import structlog
 from msgspec import structs
 
 from arc.bench.arms import Arm
-from arc.bench.cells import Arrival, Cell, Task, arrivals
+from arc.bench.cells import Arrival, Cell, Measurement, arrivals
 from arc.config.resolve import EngineConfig, resolve
 from arc.system.gpu import Gpu
 from arc.types.errors import UsageError
@@ -36,8 +36,8 @@ class Plan:
     def cells_of(self, arm: Arm) -> list[Cell]:
         return list(dict.fromkeys([*self.ladder.get(arm.name, []), *self.isolate]))
 
-    def task(self, arm: Arm, cell: Cell, repeat: int = 0) -> Task:
-        return Task(
+    def task(self, arm: Arm, cell: Cell, repeat: int = 0) -> Measurement:
+        return Measurement(
             arm=arm.name,
             cell=cell,
             repeat=repeat,

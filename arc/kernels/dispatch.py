@@ -65,7 +65,7 @@ def pdl_launch_dependents() -> None:
 
 
 @triton.jit
-def in_order(x: tl.tensor) -> tl.tensor:
+def sortable_keys(x: tl.tensor) -> tl.tensor:
     """Maps float32s to int32 keys that sort in the same order."""
     bits = x.to(tl.int32, bitcast=True)
     return bits ^ bits >> 31 & 0x7FFFFFFF

@@ -2,20 +2,20 @@
 
 from arc.kernels.attention.paged_vectors import VectorLayout, load_vectors
 from arc.kernels.attention.slots import padded
-from arc.kernels.attention.softmax import attend_tile, no_tiles
+from arc.kernels.attention.softmax import attend_tile, init_softmax
 from arc.kernels.dispatch import (
     LOG2_E,
     NO_SCORE,
     dependent_launch,
-    in_order,
     is_hopper,
     kernel_for,
     pdl_launch_dependents,
     pdl_wait,
+    sortable_keys,
 )
 from arc.kernels.gemm.gemm import PROGRAMS
 from arc.kernels.gemm.linear import silu_gate
 from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear
-from arc.kernels.moe.experts import best_places, choose_experts
+from arc.kernels.moe.experts import choose_experts, top_k_ranks
 from arc.kernels.norm import rms_norm

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm.weight_layout import pack_codes, pack_scales
+    from arc.kernels.gemm.weight_layout import interleave_codes, interleave_scales
     from arc.weights.load import Source
 
 import_on_use(__name__)
@@ -45,7 +45,7 @@ class Awq(QuantMethod):
     def repack(self, *stored: Tensor) -> tuple[Tensor, ...]:
         codes, scales, zeros = stored
         scales_with_zeros = scales.T.view(torch.int32) & -16 | _nibbles(zeros)
-        return pack_codes(_nibbles(codes), 4), pack_scales(scales_with_zeros)
+        return interleave_codes(_nibbles(codes), 4), interleave_scales(scales_with_zeros)
 
     def finish_dummy(self, words: Tensor, scales: Tensor, rms: float) -> None:
         scale = torch.tensor(rms / 4.6, dtype=torch.float32)

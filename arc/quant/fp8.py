@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm.weight_layout import pack_codes
+    from arc.kernels.gemm.weight_layout import interleave_codes
     from arc.weights.load import Source
 
 import_on_use(__name__)
@@ -42,7 +42,7 @@ class BlockFp8(QuantMethod):
 
     def repack(self, *stored: Tensor) -> tuple[Tensor, ...]:
         codes, scales = stored
-        return pack_codes(codes.view(torch.uint8), 8), scales
+        return interleave_codes(codes.view(torch.uint8), 8), scales
 
     def dequantise(self, *stored: Tensor) -> Tensor:
         codes, scales = stored

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm.weight_layout import e2m1_values, pack_codes, pack_scales, powers_of_two
+    from arc.kernels.gemm.weight_layout import e2m1_values, interleave_codes, interleave_scales, powers_of_two
     from arc.kernels.kv_quant.page_format import from_planes
     from arc.weights.load import Source
 
@@ -39,7 +39,7 @@ class Mxfp4(QuantMethod):
 
     def repack(self, *stored: Tensor) -> tuple[Tensor, ...]:
         codes, scales = (tensor.view(torch.uint8) for tensor in stored)
-        return pack_codes(from_planes(codes, 4), 4), pack_scales(scales.view(torch.int32))
+        return interleave_codes(from_planes(codes, 4), 4), interleave_scales(scales.view(torch.int32))
 
     def dequantise(self, *stored: Tensor) -> Tensor:
         codes, scales = stored

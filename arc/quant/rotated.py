@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm.weight_layout import pack_codes, pack_scales, rotation
+    from arc.kernels.gemm.weight_layout import interleave_codes, interleave_scales, rotation
     from arc.kernels.kv_quant.page_format import levels_of, quantise_reference, regroup
     from arc.weights.load import Source
 
@@ -45,7 +45,7 @@ class Rotated(QuantMethod):
 
     def repack(self, *stored: Tensor) -> tuple[Tensor, ...]:
         codes, scales = stored
-        return pack_codes(regroup(codes, 8, self.bits), self.bits), pack_scales(scales)
+        return interleave_codes(regroup(codes, 8, self.bits), self.bits), interleave_scales(scales)
 
     def quantise(self, weight: Tensor) -> tuple[Tensor, ...]:
         codes, scales = requantise(weight, self.bits)

@@ -14,10 +14,10 @@ from arc.plugins.kernels import (
     VectorLayout,
     attend_tile,
     dependent_launch,
+    init_softmax,
     is_hopper,
     kernel_for,
     load_vectors,
-    no_tiles,
     padded,
     pdl_launch_dependents,
     pdl_wait,
@@ -71,7 +71,7 @@ def _attend(
     channel = tl.arange(0, padded(DIM))
     mask = (head < HEADS)[:, None] & (channel < DIM)[None, :]
     scale = DIM**-0.5 * LOG2_E
-    acc, row_max, row_sum = no_tiles(BLOCK_M, DIM)
+    acc, row_max, row_sum = init_softmax(BLOCK_M, DIM)
     row_max = tl.where(split == 0, tl.load(Sinks + head, head < HEADS, 0.0) * LOG2_E, row_max)
     row_sum += (split == 0).to(tl.float32)
     pdl_wait()

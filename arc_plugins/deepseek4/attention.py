@@ -9,7 +9,7 @@ from arc_plugins.deepseek4.attend import Memory, attend
 from arc_plugins.deepseek4.compressor import Compressor
 from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config
 from arc_plugins.deepseek4.indexer import Indexer
-from arc_plugins.deepseek4.precision import wide_parameter
+from arc_plugins.deepseek4.precision import fp32_parameter
 from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of
 
 
@@ -28,7 +28,7 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(config.q_lora_rank, config.rms_norm_eps)
         self.kv_norm = RMSNorm(dim, config.rms_norm_eps)
         self.wq_b = ColumnParallelLinear(config.q_lora_rank, heads * dim)
-        self.attn_sink = wide_parameter(ranks.share(heads))
+        self.attn_sink = fp32_parameter(ranks.share(heads))
         self.cuts = {"attn_sink": Cut(0, ranks)}
         self.wo_a = ColumnParallelLinear(heads * dim // config.o_groups, mixed)
         self.wo_b = RowParallelLinear(mixed, hidden)
@@ -51,4 +51,6 @@ class Attention(nn.Module):
         store, memory = window.store, Memory(window, config.sliding_window, compressed, chosen)
         heads = store.from_basis(attend(store.to_basis(queries), self.attn_sink, memory))
         # The values were rotated as keys, so their sum is rotated back by the query's position.
-        return self.wo_b(diagonal_linear(apply_rope(heads, cos_sin, back=True).flatten(1), self.wo_a.matrix))
+        return self.wo_b(
+            diagonal_linear(apply_rope(heads, cos_sin, inverse=True).flatten(1), self.wo_a.matrix)
+        )

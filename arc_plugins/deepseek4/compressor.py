@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from arc.plugins.kernels import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.plugins.layers import Batch, Linear, RingLayer, RMSNorm
 from arc_plugins.deepseek4.config import V4Config, xs_window
-from arc_plugins.deepseek4.precision import wide_parameter, wide_product
+from arc_plugins.deepseek4.precision import fp32_linear, fp32_parameter
 from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of
 
 
@@ -20,12 +20,12 @@ class Compressor(nn.Module):
         self.config, self.ratio, self.raw, self.entries = config, ratio, stream, stream + 1
         width = xs_window(ratio).groups * dim
         self.proj = Linear(config.hidden_size, {"wkv": width, "wgate": width})
-        self.ape = wide_parameter(ratio, width)
+        self.ape = fp32_parameter(ratio, width)
         self.norm = RMSNorm(dim, config.rms_norm_eps)
 
     def forward(self, x: Tensor, batch: Batch) -> None:
         """Writes an entry for each block that these tokens close."""
-        ring, raw = batch.ring(self.raw), wide_product(x, self.proj.weight)
+        ring, raw = batch.ring(self.raw), fp32_linear(x, self.proj.weight)
         if len(batch.tokens.closing(self.ratio).rows):
             cos_sin = cos_sin_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
             pooled = pool(raw, ring, self.ape, x.dtype)

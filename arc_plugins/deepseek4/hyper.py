@@ -19,7 +19,7 @@ from arc.plugins.kernels import (
 )
 from arc.plugins.layers import RMSNorm
 from arc_plugins.deepseek4.config import V4Config
-from arc_plugins.deepseek4.precision import wide_parameter
+from arc_plugins.deepseek4.precision import fp32_parameter
 
 BLOCK_K = 256  # channels of a token's streams whose mixes one program sums
 
@@ -39,9 +39,9 @@ class Collapse(nn.Module):
     def __init__(self, config: V4Config, more_mixes: int = 0, more_scales: int = 0) -> None:
         super().__init__()
         self.config = config
-        self.fn = wide_parameter(config.hc_mult + more_mixes, config.hc_mult * config.hidden_size)
-        self.base = wide_parameter(config.hc_mult + more_mixes)
-        self.scale = wide_parameter(1 + more_scales)
+        self.fn = fp32_parameter(config.hc_mult + more_mixes, config.hc_mult * config.hidden_size)
+        self.base = fp32_parameter(config.hc_mult + more_mixes)
+        self.scale = fp32_parameter(1 + more_scales)
 
     def collapse(self, streams: Tensor, norm: RMSNorm) -> tuple[Tensor, Tensor]:
         """Returns the one stream and the mixes' logits. The streams may be flattened."""

@@ -8,17 +8,17 @@ from torch import Tensor, nn
 from arc.plugins.kernels import (
     PROGRAMS,
     dependent_launch,
-    in_order,
     kernel_for,
     load_vectors,
     padded,
     pdl_launch_dependents,
     pdl_wait,
+    sortable_keys,
 )
 from arc.plugins.layers import Batch, Linear, VectorLayer
 from arc_plugins.deepseek4.compressor import Compressor
 from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config
-from arc_plugins.deepseek4.precision import wide_product
+from arc_plugins.deepseek4.precision import fp32_linear
 from arc_plugins.deepseek4.rotary import apply_rope
 
 REFERENCE_TOKENS = 32  # whose keys the reference gathers at once
@@ -38,7 +38,7 @@ class Indexer(nn.Module):
         keys = batch.vectors(self.compressor.entries)
         queries = apply_rope(self.wq_b(low_rank_queries).unflatten(1, (self.heads, self.dim)), cos_sin)
         # The published scale of these weights is positive, so it cannot change the order.
-        weights = wide_product(x, self.weights_proj.weight)
+        weights = fp32_linear(x, self.weights_proj.weight)
         chosen = []
         for tile, max_entries in keys.tiles(entry_bytes=4):
             scores = weights.new_empty(tile.stop - tile.start, max_entries + 16 - max_entries % 16)
@@ -117,7 +117,7 @@ def choose_entries_reference(scores: Tensor, positions: Tensor, top_k: int) -> T
 @triton.jit
 def _leading_bits(Scores: tl.tensor, mask: tl.tensor, dropped: tl.tensor) -> tl.tensor:
     """Loads scores as unsigned keys in the same order, without their `dropped` lowest bits."""
-    keys = in_order(tl.load(Scores, mask, 0.0)) ^ -(2**31)
+    keys = sortable_keys(tl.load(Scores, mask, 0.0)) ^ -(2**31)
     return keys.to(tl.uint32, bitcast=True) >> dropped.to(tl.uint32)
 
 

@@ -7,16 +7,16 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from arc.plugins.kernels import (
-    best_places,
     dependent_launch,
     kernel_for,
     pdl_launch_dependents,
     pdl_wait,
     silu_gate,
+    top_k_ranks,
 )
 from arc.plugins.layers import ColumnParallelLinear, Experts, RowParallelLinear
 from arc_plugins.deepseek4.config import V4Config
-from arc_plugins.deepseek4.precision import wide_parameter, wide_product
+from arc_plugins.deepseek4.precision import fp32_linear, fp32_parameter
 
 
 class Router(nn.Module):
@@ -28,10 +28,10 @@ class Router(nn.Module):
         self.weight = nn.Parameter(torch.empty(config.n_routed_experts, config.hidden_size))
         table = torch.empty(config.vocab_size, config.num_experts_per_tok, dtype=torch.int64)
         self.tid2eid = nn.Parameter(table, requires_grad=False) if hashed else None
-        self.bias = None if hashed else wide_parameter(config.n_routed_experts)
+        self.bias = None if hashed else fp32_parameter(config.n_routed_experts)
 
     def forward(self, x: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        logits, config = wide_product(x, self.weight), self.config
+        logits, config = fp32_linear(x, self.weight), self.config
         return route(
             logits, tokens, self.tid2eid, self.bias, config.num_experts_per_tok, config.routed_scaling_factor
         )
@@ -97,7 +97,7 @@ def _route(
     if Table is None:
         experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
         scores = _root_of_softplus(tl.load(Logits + token * EXPERTS + experts, experts < EXPERTS, 0.0))
-        places = best_places(scores + tl.load(Bias + experts, experts < EXPERTS, 0.0), EXPERTS, COUNT)
+        places = top_k_ranks(scores + tl.load(Bias + experts, experts < EXPERTS, 0.0), EXPERTS, COUNT)
     else:
         places = tl.arange(0, triton.next_power_of_2(COUNT))
         experts = tl.load(Table + tl.load(Tokens + token) * COUNT + places, places < COUNT, 0)

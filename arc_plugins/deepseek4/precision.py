@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from arc.plugins.kernels import narrow_linear
 
 
-def wide_parameter(*shape: int) -> nn.Parameter:
+def fp32_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=torch.float32))
 
 
-def wide_product(x: Tensor, weight: Tensor) -> Tensor:
+def fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
     return narrow_linear(x, weight, unrounded=True)

@@ -29,7 +29,7 @@ def cos_sin_of(tokens: Tokens, config: V4Config, ratio: int, stride: int = 1) ->
 
 
 def apply_rope_reference(
-    x: Tensor, cos_sin: Tensor | None, norm: Norm | None = None, back: bool = False
+    x: Tensor, cos_sin: Tensor | None, norm: Norm | None = None, inverse: bool = False
 ) -> Tensor:
     """Applies the norm and RoPE to [tokens, (heads,) dim], which may be some columns of a wider tensor."""
     x32 = x.float()
@@ -39,7 +39,7 @@ def apply_rope_reference(
         kept, pairs = x32.tensor_split([-2 * cos_sin.shape[1]], -1)
         freqs_cis = torch.view_as_complex(cos_sin).view(len(x), *[1] * (x.dim() - 2), cos_sin.shape[1])
         pairs = torch.view_as_complex(pairs.unflatten(-1, (-1, 2)).clone())
-        rotated = pairs * (freqs_cis.conj() if back else freqs_cis)
+        rotated = pairs * (freqs_cis.conj() if inverse else freqs_cis)
         x32 = torch.cat([kept, torch.view_as_real(rotated).flatten(-2)], -1)
     return x32.to(x.dtype).contiguous()
 
@@ -72,13 +72,13 @@ def _apply_rope(
 
 
 @kernel_for(apply_rope_reference)
-def apply_rope(x: Tensor, cos_sin: Tensor | None, norm: Norm | None = None, back: bool = False) -> Tensor:
+def apply_rope(x: Tensor, cos_sin: Tensor | None, norm: Norm | None = None, inverse: bool = False) -> Tensor:
     out, heads = x.new_empty(x.shape), x.shape[1] if x.dim() == 3 else 1
     eps, weight = norm or (None, None)
     block = min(4, heads & -heads)
     _apply_rope[len(x), heads // block](
         x, cos_sin, weight, out, x.stride(0), heads, x.shape[-1],
-        0 if cos_sin is None else 2 * cos_sin.shape[1], eps, -1 if back else 1, block,
+        0 if cos_sin is None else 2 * cos_sin.shape[1], eps, -1 if inverse else 1, block,
         launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out

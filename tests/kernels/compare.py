@@ -15,7 +15,7 @@ from arc.kernels.kv_quant.vectors import gather_packed
 TOLERANCE = 0.01
 PACKED_ATTENTION_TOLERANCE = 0.03  # it rounds its query and probabilities to int8
 ROTATED_EXPERTS_TOLERANCE = 0.025  # they round their inputs to int8, twice over
-EXACT = {"choose_entries", "copy_slots", "look_up", "plan_splits", "put_rows", "sample"}
+EXACT = {"choose_entries", "copy_slots", "look_up", "plan_splits", "put_entries", "sample"}
 
 
 def run_and_compare(op, *args, **kwargs):

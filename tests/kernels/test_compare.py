@@ -13,7 +13,7 @@ from arc.kernels.dispatch import Op
 from arc.kernels.kv_quant.page_format import SINKS
 from arc.kernels.kv_quant.pages import pack_pages
 from arc.kernels.kv_quant.vectors import pack_vectors
-from arc.kernels.put_rows import put_rows
+from arc.kernels.put_entries import put_entries
 from tests.kernels.compare import run_and_compare
 from tests.kernels.test_kv_quant import DIM, LAYOUT, two_pages, unrotated_heads
 
@@ -105,4 +105,4 @@ def test_copied_bytes_must_be_exact():
 
     entries = torch.randint(256, (4, 200), dtype=torch.uint8)
     with pytest.raises(AssertionError, match="bytes differ"):
-        run_damaged(put_rows, damage, entries, Writes(torch.zeros_like(entries), torch.arange(4)))
+        run_damaged(put_entries, damage, entries, Writes(torch.zeros_like(entries), torch.arange(4)))

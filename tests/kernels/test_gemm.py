@@ -8,7 +8,7 @@ from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear, quant_linear
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
 from arc.kernels.gemm.weight_codes import dequantise
-from arc.kernels.gemm.weight_layout import Matrix, pack_codes, pack_scales
+from arc.kernels.gemm.weight_layout import Matrix, interleave_codes, interleave_scales
 from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
 from arc.types.layouts import BITS
 from tests.kernels.conftest import KERNELS_RUN, TARGET, on_gpu_only
@@ -20,7 +20,9 @@ def random_matrix(rows, inputs, layout, dtype, device):
     codes = torch.randint(2 ** BITS[layout], (rows, inputs), dtype=torch.uint8, device=device)
     scales = (torch.rand(rows, inputs // 128, device=device) + 0.5) / inputs**0.5
     if layout == "fp8":
-        return Matrix(pack_codes(codes.masked_fill(codes % 128 == 127, 0), 8), scales[::128] / 100, layout)
+        return Matrix(
+            interleave_codes(codes.masked_fill(codes % 128 == 127, 0), 8), scales[::128] / 100, layout
+        )
     if layout == "awq":
         scales = (scales / 6).view(torch.int32) & -16 | torch.randint_like(scales, 16, dtype=torch.int32)
     elif layout == "mxfp4":
@@ -28,7 +30,7 @@ def random_matrix(rows, inputs, layout, dtype, device):
         scales = exponents.view(torch.int32)
     else:
         scales = scales.bfloat16()
-    return Matrix(pack_codes(codes, BITS[layout]), pack_scales(scales), layout)
+    return Matrix(interleave_codes(codes, BITS[layout]), interleave_scales(scales), layout)
 
 
 @pytest.mark.parametrize("layout", ["fp8", "awq"])

@@ -5,7 +5,7 @@ import uuid
 from bisect import bisect_right
 from collections.abc import Callable
 
-from arc.bench.cells import CLOSED_LOOP_ROUNDS, Task, arrivals
+from arc.bench.cells import CLOSED_LOOP_ROUNDS, Measurement, arrivals
 from arc.bench.driver.guards import Void
 from arc.bench.driver.target import FIRST_DECODED, Flight, Target, clock
 from arc.engine.status import Counters, Status
@@ -17,7 +17,7 @@ HTTP_STATUS_SECONDS = 0.25
 class LoadGenerator:
     """Sends the requests of one task. After `run`, the timed window is (`start`, `end`]."""
 
-    def __init__(self, target: Target, task: Task, heartbeat: Callable[[], None]) -> None:
+    def __init__(self, target: Target, task: Measurement, heartbeat: Callable[[], None]) -> None:
         self.target, self.task, self.heartbeat = target, task, heartbeat
         self.flights = [Flight(request) for request in task.requests(target.vocab_size, uuid.uuid4().hex)]
         self.sent = self.finished = self.peak_pages = 0

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from arc.bench.cells import Task
+from arc.bench.cells import Measurement
 from arc.bench.driver import guards
 from arc.bench.driver.load import LoadGenerator
 from arc.bench.driver.target import Target
@@ -17,11 +17,11 @@ from arc.engine.status import Counters, Status
 from arc.engine.telemetry import summarise
 
 
-def empty_result(task: Task) -> Result:
+def empty_result(task: Measurement) -> Result:
     return Result(arm=task.arm, **structs.asdict(task.cell))
 
 
-def measure(target: Target, task: Task, heartbeat: Callable[[], None] = lambda: None) -> Result:
+def measure(target: Target, task: Measurement, heartbeat: Callable[[], None] = lambda: None) -> Result:
     """Runs one task on the target, and returns its figures, or the reason why it is VOID."""
     load = LoadGenerator(target, task, heartbeat)
     result = empty_result(task)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from arc.bench.arms import Arm, as_arguments
-from arc.bench.cells import Task
+from arc.bench.cells import Measurement
 from arc.bench.driver.guards import Void
 from arc.bench.driver.http import HttpTarget
 from arc.bench.driver.measure import measure
@@ -29,7 +29,7 @@ class Session(Protocol):
 
     def start(self) -> Status: ...
 
-    def measure(self, task: Task, heartbeat: Callable[[], None]) -> Result: ...
+    def measure(self, task: Measurement, heartbeat: Callable[[], None]) -> Result: ...
 
     def close(self) -> None: ...
 
@@ -50,7 +50,7 @@ class WorkerSession:
         # No time limit: starting may include a download.
         return self._ask(Order(config=self.config), math.inf, lambda: None)
 
-    def measure(self, task: Task, heartbeat: Callable[[], None]) -> Result:
+    def measure(self, task: Measurement, heartbeat: Callable[[], None]) -> Result:
         return self._ask(Order(task=task), task.patience, heartbeat)
 
     def _ask(self, order: Order, patience: float, heartbeat: Callable[[], None]) -> Any:
@@ -105,7 +105,7 @@ class HttpSession:
             time.sleep(0.05)
         return self.target.status()
 
-    def measure(self, task: Task, heartbeat: Callable[[], None]) -> Result:
+    def measure(self, task: Measurement, heartbeat: Callable[[], None]) -> Result:
         result = measure(self.target, task, heartbeat)
         self._check_alive()
         return result

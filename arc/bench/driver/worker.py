@@ -7,7 +7,7 @@ import traceback
 
 from msgspec import Struct
 
-from arc.bench.cells import Task
+from arc.bench.cells import Measurement
 from arc.bench.driver.measure import measure
 from arc.bench.driver.target import EngineTarget
 from arc.bench.record import Result
@@ -23,7 +23,7 @@ class Order(Struct):
     """The first has a configuration, and each later one a task."""
 
     config: EngineConfig | None = None
-    task: Task | None = None
+    task: Measurement | None = None
 
 
 class Reply(Struct):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from arc.cache.tokens import Tokens
     from arc.kernels.attention.heads import Writes
-    from arc.kernels.put_rows import put_rows
+    from arc.kernels.put_entries import put_entries
 
 import_on_use(__name__)
 
@@ -141,4 +141,4 @@ class RingLayer:
         """Caches an entry per token. That may overwrite what this step's spans read, so call it after."""
         store = self.store
         tails = Writes(store.pages[self.layer], self.plan.tail_slots) if store.page_slots else None
-        put_rows(entries, Writes(self.buffer, self.plan.write_slots), tails)
+        put_entries(entries, Writes(self.buffer, self.plan.write_slots), tails)

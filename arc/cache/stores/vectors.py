@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from arc.cache.tokens import Tokens
     from arc.kernels.attention.heads import Writes
     from arc.kernels.attention.paged_vectors import VectorLayout
-    from arc.kernels.put_rows import put_rows
+    from arc.kernels.put_entries import put_entries
 
 import_on_use(__name__)
 
@@ -98,7 +98,7 @@ class VectorLayer:
             store, lambda: store.slots(last.rows, last.positions // store.stride, DISCARD)
         )
         if len(vectors):
-            put_rows(store.encode(vectors), Writes(self.pages, slots))
+            put_entries(store.encode(vectors), Writes(self.pages, slots))
 
     def read(self, tile: slice, entries: Tensor) -> Tensor:
         """Gathers entries [tokens, n] of each token's sequence, in the store's basis; zeros if negative."""

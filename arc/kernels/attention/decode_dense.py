@@ -8,7 +8,7 @@ from torch import Tensor
 from arc.kernels.attention import slots
 from arc.kernels.attention.decode_merge import merge
 from arc.kernels.attention.decode_plan import Partials, Reads, Splits, columns_of, split_at, store_partial
-from arc.kernels.attention.softmax import attend_tile, attention_reference, no_tiles
+from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
 from arc.kernels.dispatch import LOG2_E, dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 
 TILE = 64
@@ -50,7 +50,7 @@ def _dense_splits(
     if Storage.dtype.element_ty == tl.uint8:  # e4m3 widens to float16 in one instruction, unlike bfloat16
         queries = queries.to(tl.float16)
     lowest, highest = tl.min(begins), tl.max(ends)
-    acc, row_max, row_sum = no_tiles(BLOCK_M, DIM)
+    acc, row_max, row_sum = init_softmax(BLOCK_M, DIM)
     for start in range(first * TILE, tl.minimum(end * TILE, highest), BLOCK_N):
         position = start + tl.arange(0, BLOCK_N)
         mask = (position >= lowest) & (position < highest)

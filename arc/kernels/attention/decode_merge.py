@@ -10,7 +10,7 @@ from torch import Tensor
 
 from arc.kernels.attention.decode_plan import EXACT_PARTS, Partials, Reads, Splits, columns_of
 from arc.kernels.attention.slots import channels
-from arc.kernels.attention.softmax import no_tiles
+from arc.kernels.attention.softmax import init_softmax
 from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wait
 from arc.kernels.kv_quant.codes import rotate
 
@@ -45,7 +45,7 @@ def _merge(
     pdl_wait()
     pdl_launch_dependents()
 
-    acc, row_max, row_sum = no_tiles(COLUMNS, DIM)
+    acc, row_max, row_sum = init_softmax(COLUMNS, DIM)
     if Gains is not None:
         part = tl.arange(0, EXACT_PARTS)[None, :]
         exact_index = (sequence * exact_parts + part) * KV_HEADS * COLUMNS + column

@@ -25,7 +25,7 @@ from arc.kernels.attention.decode_plan import (
     store_partial,
 )
 from arc.kernels.attention.heads import Queries
-from arc.kernels.attention.softmax import attend_tile, attention_reference, no_tiles
+from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
 from arc.kernels.dispatch import (
     LOG2_E,
     NO_SCORE,
@@ -86,7 +86,7 @@ def _attend_exact(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Attends to one part of the exact window. The last part, which has least to do, takes the sinks too."""
     DIM: tl.constexpr = queries.shape[1]
-    acc, row_max, row_sum = no_tiles(queries.shape[0], DIM)
+    acc, row_max, row_sum = init_softmax(queries.shape[0], DIM)
     oldest, newest = tl.maximum(begins, ends), tl.max(positions)
     for start in range(tl.min(oldest) + part * BLOCK_N, newest + 1, parts * BLOCK_N):
         position = start + tl.arange(0, BLOCK_N)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.attention.slots import channels, without_repeats
-from arc.kernels.attention.softmax import attend_tile, attention_reference, no_tiles
+from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
 from arc.kernels.dispatch import LOG2_E, kernel_for
 
 
@@ -63,7 +63,7 @@ def _prefill_attention(
     SLOT: tl.constexpr = KV_HEADS * 2 * DIM
     Context = Scratch + tl.load(Span + 2).to(tl.int64) * SLOT + head // (HEADS // KV_HEADS) * 2 * DIM
     kv_offsets = key[:, None] * SLOT + channel
-    acc, row_max, row_sum = no_tiles(BLOCK_M, DIM)
+    acc, row_max, row_sum = init_softmax(BLOCK_M, DIM)
     scale *= LOG2_E
 
     if WINDOW is None:  # all queries see the tiles below the diagonal, which need no mask

@@ -19,7 +19,7 @@ def attention_reference(queries: Tensor, kv: Tensor, visible: Tensor, scale: flo
 
 
 @triton.jit
-def no_tiles(BLOCK_M: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def init_softmax(BLOCK_M: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Starts an online softmax: (acc, row_max, row_sum) before any tile."""
     acc = tl.zeros([BLOCK_M, padded(DIM)], tl.float32)
     return acc, tl.full([BLOCK_M], NO_SCORE, tl.float32), tl.zeros([BLOCK_M], tl.float32)

@@ -80,7 +80,7 @@ def _layout(bits: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (4, 2, 4, 4), (0, 3, 4, 2, 6, 5, 1, 7)
 
 
-def pack_codes(codes: Tensor, bits: int) -> Tensor:
+def interleave_codes(codes: Tensor, bits: int) -> Tensor:
     """Lays out uint8 codes [rows, inputs] as a quantised matrix's words."""
     strips, groups = len(codes) // 16, codes.shape[1] // BLOCK
     cuts, order = _layout(bits)
@@ -88,8 +88,8 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
     return (ordered if bits == 8 else to_planes(ordered, bits)).view(torch.int32)
 
 
-def unpack_codes(words: Tensor, bits: int) -> Tensor:
-    """Undoes `pack_codes`, giving [rows, groups, 128]."""
+def deinterleave_codes(words: Tensor, bits: int) -> Tensor:
+    """Undoes `interleave_codes`, giving [rows, groups, 128]."""
     strips, groups, _ = words.shape
     cuts, order = _layout(bits)
     codes, shape = words.view(torch.uint8), (strips, 2, 8, groups, *cuts)
@@ -97,7 +97,7 @@ def unpack_codes(words: Tensor, bits: int) -> Tensor:
     return codes.permute([order.index(axis) for axis in range(len(order))]).reshape(-1, groups, BLOCK)
 
 
-def pack_scales(scales: Tensor) -> Tensor:
+def interleave_scales(scales: Tensor) -> Tensor:
     """Lays out scales [rows, groups] in strips. A thread's two 16-bit scales share a word."""
     strips = scales.unflatten(0, (-1, 16)).transpose(1, 2)
     return (strips.unflatten(2, (2, 8)).mT if scales.itemsize == 2 else strips).contiguous()
@@ -112,7 +112,7 @@ def dequantise_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """Dequantises the matrix to plain [rows, inputs]."""
     if matrix.scales is None:
         return matrix.weight.to(dtype)
-    codes = unpack_codes(matrix.weight, matrix.bits)
+    codes = deinterleave_codes(matrix.weight, matrix.bits)
     if matrix.layout == "fp8":
         values = codes.view(torch.float8_e4m3fn).float() * matrix.scales.repeat_interleave(128, 0)[..., None]
         return values.flatten(1).to(dtype)

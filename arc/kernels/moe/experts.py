@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import dependent_launch, in_order, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, sortable_keys
 from arc.kernels.gemm.gemm import Routes, Tiling, gemm
 from arc.kernels.gemm.linear import silu_gate_reference
 from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
@@ -32,12 +32,12 @@ def choose_experts_reference(logits: Tensor, count: int, normalise: bool) -> tup
 
 
 @triton.jit
-def best_places(scores: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr) -> tl.tensor:
+def top_k_ranks(scores: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr) -> tl.tensor:
     """Each expert's place among the `TOP_K` best, or `TOP_K`. Of equal scores the first is the better."""
     expert = tl.arange(0, scores.shape[0])
     TAKEN: tl.constexpr = -(2**31)
     # Unlike floats, integers always have a maximum, so even NaNs choose experts.
-    keys = tl.where(expert < EXPERTS, tl.maximum(in_order(scores), TAKEN + 1), TAKEN)
+    keys = tl.where(expert < EXPERTS, tl.maximum(sortable_keys(scores), TAKEN + 1), TAKEN)
     places = tl.full(expert.shape, TOP_K, tl.int32)
     for place in tl.static_range(TOP_K):
         best = expert == tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
@@ -54,7 +54,7 @@ def _choose_experts(
     pdl_wait()
     pdl_launch_dependents()
     logits = tl.load(Logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
-    places = best_places(logits, EXPERTS, TOP_K)
+    places = top_k_ranks(logits, EXPERTS, TOP_K)
     weights = tl.exp(logits - tl.max(logits))
     weights /= tl.sum(tl.where(places < TOP_K, weights, 0.0) if NORMALISE else weights)
     tl.store(Chosen + token * TOP_K + places, expert, places < TOP_K)

@@ -8,13 +8,13 @@ from arc.kernels.attention.heads import Writes
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 
 
-def put_rows_reference(entries: Tensor, first: Writes, second: Writes | None = None) -> None:
+def put_entries_reference(entries: Tensor, first: Writes, second: Writes | None = None) -> None:
     for storage, slots in filter(None, (first, second)):
         storage[slots[slots >= 0]] = entries[slots >= 0]
 
 
 @triton.jit(do_not_specialize_on_alignment=["FirstSlots", "SecondSlots"])
-def _put_rows(
+def _put_entries(
     Entries: tl.tensor, First: tl.tensor, FirstSlots: tl.tensor, Second: tl.tensor, SecondSlots: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -29,9 +29,9 @@ def _put_rows(
         tl.store(Second + slot * WIDTH + channel, entry, (channel < WIDTH) & (slot >= 0))
 
 
-@kernel_for(put_rows_reference)
-def put_rows(entries: Tensor, first: Writes, second: Writes | None = None) -> None:
+@kernel_for(put_entries_reference)
+def put_entries(entries: Tensor, first: Writes, second: Writes | None = None) -> None:
     count, width = entries.shape
-    _put_rows[(count,)](
+    _put_entries[(count,)](
         entries.contiguous(), *first, *(second or (None, None)), width, launch_pdl=dependent_launch()
     )
