@@ -67,7 +67,8 @@ def test_graph_capture_gets_a_constant_width_with_the_flag_off(tiny_v4, monkeypa
     assert (state["requested"], state["effective"]) == (False, True) and "graph capture" in state["reason"]
 
     options = EngineOptions(model_id=str(tiny_v4), max_seqs=4, pa_context_len=1024, max_step_tokens=512)
-    assert not resolve(options, {PIN: "0", "ARC_CUDA_GRAPHS": "0"}).pinned
+    streams = resolve(options, {PIN: "0", "ARC_CUDA_GRAPHS": "0"}).spec.streams
+    assert {stream.ring.pinned for stream in streams if stream.ring} == {False}
     # What was resolved for capture, run here on the CPU. test_gpu.py captures it.
     config = resolve(options, {PIN: "0"})
     config = replace(config, device="cpu", gpu=None, flags=config.flags.override(CUDA_GRAPHS, False, ""))
