@@ -83,7 +83,7 @@ def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, gro
         decodes = Decodes(rows, before[:, None], torch.zeros_like(rows)) if decoding else None
         batch = Batch(cache, decodes, Prefills.of(spans, device) if spans else None)
         if padded:  # as in a graph; the step before left what this then skips
-            plan = batch._prefills[stream]
+            plan = batch._prefill_plans[store]
             (plan.old.firsts if hasattr(plan, "old") else plan.scratch_slots)[0] = -1
         for layer in range(2 if TARGET is None else 1):
             out = batch.attend(
