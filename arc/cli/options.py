@@ -1,5 +1,6 @@
 """The options that every command with an engine shares."""
 
+import json
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, get_args, get_type_hints
@@ -11,12 +12,27 @@ from arc.cli.config_file import FILE_FLAGS, config_option
 from arc.config.options import CACHE_SIZES, CHOICES, DEFAULT_MODEL, EngineOptions, option_name
 
 
+class JsonObject(click.ParamType):
+    name = "json"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            content = json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError) as error:
+            self.fail(f"this is not JSON ({error}); in a shell, put it in single quotes", param, ctx)
+        if not isinstance(content, dict):
+            self.fail('it takes a JSON object, such as {"key": true}', param, ctx)
+        return content
+
+
 def _option(field: str, help: str, metavar: str | None = None) -> Any:
     """The option for a field of `EngineOptions`, which gives it its type and its default."""
     kind = get_args(get_type_hints(EngineOptions)[field])[0]  # the T of `T | None`, or a literal
-    if field in CHOICES and kind is not int:
-        kind = click.Choice(CHOICES[field])
     default = getattr(EngineOptions(), field)
+    if isinstance(default, dict):
+        kind = JsonObject()
+    elif field in CHOICES and kind is not int:
+        kind = click.Choice(CHOICES[field])
     return click.option(option_name(field), type=kind, default=default, metavar=metavar, help=help)
 
 
@@ -28,9 +44,25 @@ model_option = click.option(
     metavar="MODEL",
     help="A hub name or a folder.",
 )
+revision_option = _option("revision", "A branch, tag or commit of a hub model. Default main.", "REVISION")
 device_option = _option("device", "auto, the default: a GPU if there is one.")
 ENGINE_OPTIONS = (
     model_option,
+    revision_option,
+    _option(
+        "tokenizer",
+        "A hub name or a folder, for the tokenizer and its chat template. Default: the model's.",
+        "MODEL",
+    ),
+    _option("chat_template", "A Jinja file to use in place of the model's chat template.", "FILE"),
+    _option(
+        "default_chat_template_kwargs",
+        "Variables for the chat template. A request's own chat_template_kwargs beat them.",
+        "JSON",
+    ),
+    _option(
+        "hf_overrides", "Keys to lay over config.json. Objects are merged, and null removes a key.", "JSON"
+    ),
     click.option(
         "--dummy-weights/--no-dummy-weights",
         help="Use random weights, made on the device. Needs only config.json.",

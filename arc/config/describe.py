@@ -3,7 +3,7 @@
 import msgspec
 
 from arc.config.machine import MachineConfig
-from arc.config.options import DTYPE_BYTES
+from arc.config.options import DTYPE_BYTES, EngineOptions
 from arc.models.spec import ModelSpec
 from arc.plugins.discovery import find_family
 from arc.plugins.family import Family
@@ -14,6 +14,10 @@ from arc.types.errors import ArcError, UsageError
 from arc.types.ranks import ALONE, Ranks
 from arc.weights.checkpoint import Checkpoint
 from flags import FlagSet
+
+
+def open_checkpoint(options: EngineOptions) -> Checkpoint:
+    return Checkpoint.open(options.model_id, options.revision, options.tokenizer, options.hf_overrides)
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -1,6 +1,6 @@
 """What the user asked of an engine. None means unset: `arc.config.resolve` then chooses, and says why."""
 
-from typing import Literal, get_args, get_type_hints
+from typing import Any, Literal, get_args, get_type_hints
 
 from msgspec import Struct
 
@@ -18,6 +18,11 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """An engine's options. Each field is the command-line option of the same name."""
 
     model_id: str = DEFAULT_MODEL
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None  # a file's path
+    default_chat_template_kwargs: dict[str, Any] = {}
+    hf_overrides: dict[str, Any] = {}
     dummy_weights: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -58,6 +63,9 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         for field, least in MINIMUMS.items():
             if (value := getattr(self, field)) is not None and value < least:
                 raise UsageError(f"{option_name(field)} must be at least {least}, not {value}")
+        for field in ("revision", "tokenizer", "chat_template"):
+            if (value := getattr(self, field)) is not None and not value.strip():  # an unset shell variable
+                raise UsageError(f"{option_name(field)} is empty")
         if self.pa_memory_fraction is not None and not 0 < self.pa_memory_fraction <= 1:
             raise UsageError(
                 f"--pa-memory-fraction must be above 0 and at most 1, not {self.pa_memory_fraction}"

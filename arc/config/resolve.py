@@ -11,7 +11,7 @@ from msgspec import structs
 from arc.cache.stores.base import CacheSettings
 from arc.config.budget import Budget, gigabytes
 from arc.config.cache import CacheChoice, choose_cache, choose_page_size
-from arc.config.describe import describe, describe_share, family_of
+from arc.config.describe import describe, describe_share, family_of, open_checkpoint
 from arc.config.drafting import Drafting, choose_drafting, with_drafter
 from arc.config.machine import MachineConfig, resolve_machine
 from arc.config.options import DTYPE_BYTES, EngineOptions
@@ -126,7 +126,7 @@ class EngineConfig(MachineConfig):
 
 def resolve(options: EngineOptions, environ: Mapping[str, str] = os.environ) -> EngineConfig:
     """Makes every choice, or refuses with a reason, before any weights are downloaded."""
-    config = resolve_model(resolve_machine(options, environ), Checkpoint.open(options.model_id))
+    config = resolve_model(resolve_machine(options, environ), open_checkpoint(options))
     if obstacle := config.obstacle():
         raise ArcError(obstacle)
     return config

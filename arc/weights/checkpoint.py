@@ -1,129 +1,161 @@
 """A model's files, in a folder or on the hub. Nothing here imports torch."""
 
-import json
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from arc.types.errors import ArcError
-from arc.weights import hub
+from arc.weights.end_tokens import config_end_tokens, tokenizer_end_tokens
+from arc.weights.repository import Repository
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+TEMPLATES_FOLDER = "additional_chat_templates"
 PARALLEL_DOWNLOADS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    model_id: str
-    folder: Path
-    commit: str | None  # every file of a hub model comes from this one; None for a folder
-    config: dict[str, Any]
-    generation_config: dict[str, Any]
+    model: Repository
+    tokenizer: Repository  # the same, unless --tokenizer names another
+    config: dict[str, Any]  # with --hf-overrides laid over it
 
     @classmethod
-    def open(cls, model_id: str, commit: str | None = None) -> "Checkpoint":
-        """Reads the two configs. Weights are fetched only by `weight_files`."""
-        if (folder := _as_folder(model_id)) is not None:
-            return cls._read(model_id, folder, None)
-        if (config := hub.fetch(model_id, "config.json", commit)) is None:
-            raise ArcError(f"{model_id} has no config.json; Arc reads models in the Hugging Face layout")
-        return cls._read(model_id, config.parent, commit=config.parent.name)
+    def open(
+        cls,
+        model_id: str,
+        revision: str | None = None,
+        tokenizer: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> "Checkpoint":
+        """Reads the config. Weights are fetched only by `weight_files`."""
+        checkpoint = cls._read(Repository.open(model_id, revision, "config.json"), overrides)
+        if tokenizer in (None, model_id):
+            return checkpoint
+        return replace(checkpoint, tokenizer=Repository.open(str(tokenizer), None, "tokenizer.json"))
 
     @classmethod
-    def open_local(cls, model_id: str) -> "Checkpoint | None":
+    def open_local(
+        cls, model_id: str, revision: str | None = None, overrides: Mapping[str, Any] | None = None
+    ) -> "Checkpoint | None":
         """Like `open`, without the network: None for a hub model whose config is not cached."""
-        folder = _as_folder(model_id) or hub.cached_snapshot(model_id)
-        return cls._read(model_id, folder, None) if folder else None
+        model = Repository.open_local(model_id, revision)
+        if model and model.commit is None:
+            return cls.open(model_id, overrides=overrides)
+        return cls._read(model, overrides) if model and (model.folder / "config.json").is_file() else None
+
+    @classmethod
+    def _read(cls, model: Repository, overrides: Mapping[str, Any] | None) -> "Checkpoint":
+        return cls(model=model, tokenizer=model, config=_merged(model.read("config.json"), overrides or {}))
 
     def reopen(self) -> "Checkpoint":
         """Finds this machine's copy of the same files."""
-        return self if self.folder.is_dir() else self.open(self.model_id, self.commit)
-
-    @classmethod
-    def _read(cls, model_id: str, folder: Path, commit: str | None) -> "Checkpoint":
-        if not (folder / "config.json").is_file():
-            raise ArcError(f"{folder} has no config.json; Arc reads models in the Hugging Face layout")
-        config = read_json(folder / "config.json")
-        checkpoint = cls(model_id=model_id, folder=folder, commit=commit, config=config, generation_config={})
-        generation = checkpoint.file("generation_config.json")
-        return replace(checkpoint, generation_config=read_json(generation)) if generation else checkpoint
+        model = self.model.reopen("config.json")
+        tokenizer = model if self.tokenizer == self.model else self.tokenizer.reopen("tokenizer.json")
+        return replace(self, model=model, tokenizer=tokenizer)
 
     @property
+    def model_id(self) -> str:
+        return self.model.name
+
+    @property
+    def folder(self) -> Path:
+        return self.model.folder
+
+    @property
+    def commit(self) -> str | None:
+        return self.model.commit
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.model.read("generation_config.json")
+
+    @cached_property
     def eos_token_ids(self) -> tuple[int, ...]:
-        """The end tokens of both configs: chat models often name their end-of-turn token in only one."""
-        ids: list[int] = []
-        for config in (self.generation_config, self.config, self.config.get("text_config") or {}):
-            value = config.get("eos_token_id")
-            if isinstance(value, int):
-                ids.append(value)
-            elif value:
-                ids += value
+        """The end tokens that any file names: chat models often have their end-of-turn token in only one."""
+        text = self.config.get("text_config")
+        text = text if isinstance(text, dict) else self.config
+        ids = config_end_tokens("generation_config.json", self.generation_config)
+        ids += config_end_tokens("config.json", self.config) + config_end_tokens("config.json", text)
+        size = text.get("vocab_size")
+        ids += [
+            each for each in tokenizer_end_tokens(self.tokenizer) if not isinstance(size, int) or each < size
+        ]
         return tuple(dict.fromkeys(ids))
 
     def file(self, name: str) -> Path | None:
-        """One small file, such as tokenizer.json, or None if the model does not have it."""
-        try:
-            return self._fetch(name)
-        except hub.HubUnreachable as error:
-            # A cache filled by another tool does not record which files a model lacks, and must still work.
-            import structlog
+        """One small file, or None if the model has none. --tokenizer has the say over a tokenizer's files."""
+        return self._repository(name).file(name)
 
-            structlog.get_logger().warning(f"going on without {name}", reason=str(error))
-            return None
+    def files(self, folder: str) -> list[Path]:
+        """The files of a subfolder, such as additional_chat_templates."""
+        return self._repository(folder).files(folder)
+
+    def tokenizer_files(self) -> list[Path]:
+        return [*filter(None, map(self.file, TOKENIZER_FILES)), *self.files(TEMPLATES_FOLDER)]
+
+    def weight_names(self) -> list[str]:
+        """The safetensors files that the index names, and no others."""
+        if (self.folder / SINGLE_FILE).is_file() or (index := self.model.file(INDEX_FILE)) is None:
+            return [SINGLE_FILE]
+        weight_map = self.model.read(INDEX_FILE).get("weight_map")
+        if not weight_map or not isinstance(weight_map, dict):
+            raise ArcError(f"{index} has no weight_map")
+        for name in weight_map.values():
+            if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+                raise ArcError(f"{index} names {name!r}, which is not a file of this model")
+        return sorted(set(weight_map.values()))
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files that the index names, and no others; downloaded if need be."""
-        index = None if (self.folder / SINGLE_FILE).is_file() else self.file(INDEX_FILE)
-        names = _shard_names(index) if index else [SINGLE_FILE]
+        """The weights, downloaded if need be. Only then does the cache's branch move to this commit."""
+        names, fetch = self.weight_names(), self.model.file
         with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             # Ctrl-C reaches only the main thread, so a lone file is fetched there.
-            paths = list(pool.map(self._fetch, names)) if len(names) > 1 else [self._fetch(names[0])]
-        if None not in paths:
-            return [path for path in paths if path]
-        if index:
-            raise ArcError(f"{self.model_id} lacks {names[paths.index(None)]}, which {INDEX_FILE} names")
-        raise ArcError(
+            paths = list(pool.map(fetch, names)) if len(names) > 1 else [fetch(names[0])]
+        if None in paths:
+            raise ArcError(self._lacking(names[paths.index(None)]))
+        for repository in {self.model, self.tokenizer}:
+            if repository.is_ahead_of_cache:
+                self.file("generation_config.json")
+                self.tokenizer_files()
+                repository.keep()
+        return [path for path in paths if path]
+
+    def _lacking(self, name: str) -> str:
+        if self.model.offline:
+            return f"{name} of {self.model_id} is not in the cache, and {self.model.offline}"
+        if name != SINGLE_FILE:
+            return f"{self.model_id} lacks {name}, which {INDEX_FILE} names"
+        return (
             f"{self.model_id} has neither {SINGLE_FILE} nor {INDEX_FILE}; Arc reads only safetensors. "
             "To run on random weights, pass --dummy-weights"
         )
 
-    def _fetch(self, name: str) -> Path | None:
-        if (path := self.folder / name).is_file():
-            return path
-        return hub.fetch(self.model_id, name, self.commit) if self.commit else None
+    def _repository(self, name: str) -> Repository:
+        return (
+            self.tokenizer if name.partition("/")[0] in (*TOKENIZER_FILES, TEMPLATES_FOLDER) else self.model
+        )
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ArcError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise ArcError(f"cannot read {path}: it does not hold a JSON object")
-    return content
-
-
-def _as_folder(model_id: str) -> Path | None:
-    """The folder that `model_id` names, or None if it may be a hub name."""
-    if not model_id.strip():
-        raise ArcError("the model's name is empty")
-    path = Path(model_id).expanduser()
-    if path.is_dir():
-        return path.absolute()
-    if path.exists():
-        raise ArcError(f"{model_id} is a file; give the folder that holds config.json and the safetensors")
-    if model_id.startswith(("/", ".", "~")):
-        raise ArcError(f"the folder {model_id} does not exist")
-    return None
-
-
-def _shard_names(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict):
-        raise ArcError(f"{index} has no weight_map")
-    for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ArcError(f"{index} names {name!r}, which is not a file of this model")
-    return sorted(set(weight_map.values()))
+def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Lays `overrides` over `base` as a JSON merge patch: objects are merged, and null removes a key."""
+    merged = dict(base)
+    for key, value in overrides.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = _merged(merged[key], value)
+        else:
+            merged[key] = value
+    return merged

@@ -1,18 +1,27 @@
 """Files from the Hugging Face hub, through its own cache, token and offline settings."""
 
 import errno
+import json
 import os
 import shutil
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from arc.system.textfile import replacing
 from arc.types.errors import ArcError
 
 
-class HubUnreachable(ArcError):
-    """A file is not in the cache, and the hub could not be asked for it."""
+class NoAnswer(ArcError):
+    """The hub could not be asked, or would not say. The message is the reason alone."""
+
+
+def is_switched_off() -> bool:
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+
+    return HF_HUB_OFFLINE
 
 
 def cache_space() -> tuple[Path, int]:
@@ -25,68 +34,164 @@ def cache_space() -> tuple[Path, int]:
 
 def cached_bytes(model_id: str) -> int:
     """How much of the model is in the cache, unfinished downloads included."""
-    from huggingface_hub import constants, file_download
-
-    name = file_download.repo_folder_name(repo_id=model_id, repo_type="model")
     sizes = {}  # by target, so that a link adds nothing
-    for path in Path(constants.HF_HUB_CACHE, name).rglob("*"):
+    for path in _cache(model_id).rglob("*"):
         with suppress(OSError):  # a broken link, or a download that has just been renamed
             sizes[path.resolve()] = path.stat().st_size
     return sum(sizes.values())
 
 
-def cached_snapshot(model_id: str) -> Path | None:
-    """The cache's folder for the model's main branch, if its config.json is there.
-
-    The hub's own `try_to_load_from_cache` imports its HTTP client, which `arc flags` is too quick for.
-    """
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repository = Path(HF_HUB_CACHE, "--".join(["models", *model_id.split("/")]))
-    try:
-        snapshot = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-    except OSError:
-        return None
-    return snapshot if (snapshot / "config.json").is_file() else None
+def snapshot(model_id: str, commit: str) -> Path:
+    return _cache(model_id) / "snapshots" / commit
 
 
-def fetch(model_id: str, name: str, commit: str | None = None) -> Path | None:
-    """Downloads one file unless it is cached, and returns its path; None if the model has no such file."""
-    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache, utils
+def cached_commit(model_id: str, revision: str) -> str | None:
+    """The commit that a branch, tag or commit stands for in the cache, if any of its files are there."""
+    with suppress(OSError, ValueError):
+        ref = _cache(model_id) / "refs" / revision
+        commit = ref.read_text().strip() if ref.is_file() else revision
+        if commit and snapshot(model_id, commit).is_dir():
+            return commit
+    return None
+
+
+def set_cached_commit(model_id: str, revision: str, commit: str) -> None:
+    """Points the cache's branch or tag at a commit, unless the cache is read-only."""
+    if cached_commit(model_id, revision) != commit:
+        with suppress(OSError, ArcError), replacing(_cache(model_id) / "refs" / revision) as draft:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(commit)
+
+
+def cached_listing(model_id: str, commit: str) -> list[str] | None:
+    """All the files of a commit, if `hf download` has left their names in the cache."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return list(json.loads((_cache(model_id) / "trees" / f"{commit}.json").read_bytes())["files"])
+    return None
+
+
+def is_known_absent(model_id: str, commit: str, name: str) -> bool:
+    """Whether the cache has a record that the commit lacks this file or folder."""
+    if (listing := cached_listing(model_id, commit)) is not None:
+        return not any(name in (path, path.partition("/")[0]) for path in listing)
+    return (_cache(model_id) / ".no_exist" / commit / name).is_file()
+
+
+def current_commit(model_id: str, revision: str, name: str) -> str | None:
+    """The commit that the hub gives for a revision; None if it lacks this file. Leaves the cache as it is."""
+    from huggingface_hub import errors
+
+    with _explained(model_id, name):
+        try:
+            return _ask(model_id, name, revision)
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.RevisionNotFoundError:
+            raise ArcError(
+                f"{model_id} has no branch, tag or commit {revision!r}: check --revision"
+            ) from None
+
+
+def download(model_id: str, commit: str, name: str) -> Path | None:
+    """Downloads one file, and returns its path; None if the hub says that there is no such file."""
+    from huggingface_hub import errors, hf_hub_download, utils
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
+    with _explained(model_id, name):
+        try:
+            _ask(model_id, name, commit)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code != 404:
+                raise
+            _note_absence(model_id, commit, name, error)
+            return None
+        return Path(hf_hub_download(model_id, name, revision=commit))
+
+
+def list_folder(model_id: str, commit: str, folder: str) -> list[str]:
+    """The paths of the files in one folder of a commit."""
+    from huggingface_hub import errors, hf_api, list_repo_tree
+
+    with _explained(model_id, folder):
+        try:
+            entries = list(list_repo_tree(model_id, folder, revision=commit))
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in (
+                403,
+                404,
+                405,
+                501,
+            ):  # as mirrors answer, which list nothing
+                raise
+            _note_absence(model_id, commit, folder, error)
+            return []
+    return [entry.path for entry in entries if isinstance(entry, hf_api.RepoFile)]
+
+
+def _cache(model_id: str) -> Path:
+    """The model's folder in the cache. The hub's own function imports an HTTP client, which is slow."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, "--".join(["models", *model_id.split("/")])).absolute()
+
+
+def _note_absence(model_id: str, commit: str, name: str, error: Exception) -> None:
+    """Records a missing file as the hub's client does. A mirror's bare 404 is too little to keep for good."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        with suppress(OSError):
+            record = _cache(model_id) / ".no_exist" / commit / name
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.touch()
+
+
+def _ask(model_id: str, name: str, revision: str) -> str:
+    """The commit that holds a file. Tries twice; left to itself, the client retries for half a minute."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(model_id, name, revision=revision)
+    if is_switched_off():
+        raise NoAnswer("HF_HUB_OFFLINE is set")
+    for is_last in (False, True):
+        try:
+            if commit := get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash:
+                return commit
+        except errors.HfHubHTTPError as error:
+            if is_last or error.response.status_code < 500:
+                raise
+        except Exception:  # those of whichever HTTP library the client is built on
+            pass
+        time.sleep(0 if is_last else 1)
+    raise NoAnswer(f"{constants.ENDPOINT} cannot be reached")
+
+
+@contextmanager
+def _explained(model_id: str, name: str) -> Iterator[None]:
+    """Turns the errors of the hub's client into one line."""
+    from huggingface_hub import constants, errors
+
     try:
-        # A commit never changes, so what the cache knows of it needs no network: that it lacks a file, too.
-        cached = try_to_load_from_cache(model_id, name, revision=commit)
-        if commit and cached is not None:
-            return Path(cached) if isinstance(cached, str) else None
-        offline = cached is None and not _is_reachable(model_id, name, commit)
-        return Path(hf_hub_download(model_id, name, revision=commit, local_files_only=offline))
-    except errors.RemoteEntryNotFoundError:
-        return None
+        yield
+    except ArcError:
+        raise
     except errors.HFValidationError:
         raise ArcError(f"{model_id!r} is neither a folder nor a hub name such as Qwen/Qwen3-8B") from None
     except errors.GatedRepoError:
-        raise ArcError(
-            f"{model_id} is gated: request access at {constants.ENDPOINT}/{model_id}, "
-            "then set HF_TOKEN to a token of that account"
+        raise NoAnswer(
+            f"the model is gated (request access at {constants.ENDPOINT}/{model_id}, "
+            "then set HF_TOKEN to a token of that account)"
         ) from None
     except errors.RepositoryNotFoundError:
-        raise ArcError(
-            f"{model_id} is neither a folder nor a model on the hub: check the spelling, "
-            "and if it is private, set HF_TOKEN"
+        raise NoAnswer(
+            "it is neither a folder nor a model on the hub (check the spelling, and if it is private, "
+            "set HF_TOKEN)"
         ) from None
-    except errors.LocalEntryNotFoundError as error:
-        if constants.HF_HUB_OFFLINE:
-            why = "HF_HUB_OFFLINE is set"
-        elif isinstance(cause := error.__cause__, errors.HfHubHTTPError):
-            if commit and cause.response.status_code == 404:  # a mirror, which does not say what is missing
-                return None
-            why = f"the hub answered {cause.response.status_code}: check the name, and HF_TOKEN"
-        else:
-            why = f"{constants.ENDPOINT} cannot be reached: check the network, or give a folder to -m"
-        raise HubUnreachable(f"{name} of {model_id} is not in the cache, and {why}") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        hint = " (check the name, and HF_TOKEN)" if status in (401, 403, 404) else ""
+        raise NoAnswer(f"the hub answered {status}{hint}") from None
     except Exception as error:
         # The hub's transfer back ends share no error type, and one has only the text of a full disk.
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
@@ -94,20 +199,4 @@ def fetch(model_id: str, name: str, commit: str | None = None) -> Path | None:
                 f"the disk that holds {constants.HF_HUB_CACHE} is full, so {name} of {model_id} could not be "
                 "downloaded: free some space, or set HF_HOME to a folder on a larger disk"
             ) from None
-        raise ArcError(f"could not download {name} of {model_id}: {' '.join(str(error).split())}") from error
-
-
-def _is_reachable(model_id: str, name: str, commit: str | None) -> bool:
-    """Whether the hub can be reached. Left to itself, its client retries aloud for half a minute a file."""
-    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
-
-    if constants.HF_HUB_OFFLINE:
-        return False
-    url = hf_hub_url(model_id, name, revision=commit)
-    for pause in (0, 1):
-        time.sleep(pause)
-        with suppress(Exception):  # those of whichever HTTP library the client is built on
-            with suppress(errors.HfHubHTTPError):  # a refusal is an answer
-                get_hf_file_metadata(url)
-            return True
-    return False
+        raise NoAnswer(f"the download failed: {' '.join(str(error).split())}") from error

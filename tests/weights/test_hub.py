@@ -117,17 +117,18 @@ def test_a_disk_that_fills_up_is_named(monkeypatch):
     def download(*arguments, **keywords):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(hub, "_is_reachable", lambda *arguments: True)
+    monkeypatch.setattr(hub, "_ask", lambda *arguments: "c" * 40)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(ArcError, match=r"is full.*HF_HOME"):
-        hub.fetch("org/model", "model.safetensors")
+        hub.download("org/model", "c" * 40, "model.safetensors")
 
 
 def test_a_disk_that_is_too_small_is_noticed_before_the_download(monkeypatch, tmp_path):
-    config = Path(model_folder(tmp_path), "config.json")
-    monkeypatch.setattr(
-        hub, "fetch", lambda model, name, commit=None: config if name == config.name else None
-    )
+    folder = Path(model_folder(tmp_path))
+    monkeypatch.setattr(hub, "current_commit", lambda *arguments: "c" * 40)
+    monkeypatch.setattr(hub, "snapshot", lambda *arguments: folder)
+    monkeypatch.setattr(hub, "download", lambda *arguments: None)
+    monkeypatch.setattr(hub, "set_cached_commit", lambda *arguments: None)
     monkeypatch.setattr(hub, "cache_space", lambda: (tmp_path, 1000))
     with pytest.raises(ArcError, match=r"more in .*HF_HOME"):
         resolve(EngineOptions(model_id="org/model", device="cpu"), {})

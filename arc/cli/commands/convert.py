@@ -8,9 +8,10 @@ from typing import Any
 import click
 
 from arc.cli.config_file import config_option
-from arc.cli.options import device_option, model_option
+from arc.cli.options import device_option, model_option, revision_option
 from arc.cli.output import warn
 from arc.config.budget import gigabytes
+from arc.config.describe import open_checkpoint
 from arc.config.machine import resolve_machine
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve_model
@@ -18,12 +19,12 @@ from arc.quant.rotated import saved_expert_bits
 from arc.system.signals import stopping_as_interrupts
 from arc.system.textfile import draft_prefix
 from arc.types.errors import ArcError, UsageError
-from arc.weights.checkpoint import Checkpoint
 
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @model_option
+@revision_option
 @click.option(
     "--expert-bits", type=int, required=True, metavar="3|2", help="Bits for each weight of an expert."
 )
@@ -43,7 +44,7 @@ def command(folder: Path, **fields: Any) -> None:
     options = EngineOptions(**fields)
     machine = resolve_machine(options)
     nearest = _check_folder(folder)
-    checkpoint = Checkpoint.open(options.model_id)
+    checkpoint = open_checkpoint(options)
     if saved_expert_bits(checkpoint.config, options.model_id):
         raise UsageError(f"the experts of {options.model_id} are requantised already")
     config = resolve_model(machine, checkpoint)

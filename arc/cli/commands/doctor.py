@@ -15,6 +15,7 @@ from arc.cli.options import engine_options
 from arc.cli.output import print_json, print_table
 from arc.config.budget import Budget, gigabytes, host_memory_bytes
 from arc.config.cache import cache_obstacle
+from arc.config.describe import open_checkpoint
 from arc.config.machine import resolve_machine
 from arc.config.options import EngineOptions
 from arc.config.resolve import EngineConfig, resolve_model
@@ -23,7 +24,6 @@ from arc.system.gpu import NoGpu, torch_build, usable_gpu, visible_gpu
 from arc.system.revision import revision
 from arc.types.errors import ArcError
 from arc.weights import hub
-from arc.weights.checkpoint import Checkpoint
 
 FORMAT = "arc-doctor/1"
 
@@ -46,7 +46,7 @@ def command(as_json: bool, options: EngineOptions) -> None:
     try:
         machine = resolve_machine(options)
         report["warnings"] = [warning for warning in machine.warnings if warning not in problems]
-        report["model"] = _model(resolve_model(machine, Checkpoint.open(options.model_id)), problems)
+        report["model"] = _model(resolve_model(machine, open_checkpoint(options)), problems)
     except ArcError as error:
         problems.append(str(error))
     report["problems"] = problems

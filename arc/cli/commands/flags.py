@@ -29,7 +29,7 @@ def command(name: str | None, explain: bool, as_json: bool, options: EngineOptio
     Give it the options that you give arc serve: it reports from the resolver that configures the engine.
     """
     machine = resolve_machine(options, os.environ)
-    checkpoint = Checkpoint.open_local(options.model_id)
+    checkpoint = Checkpoint.open_local(options.model_id, options.revision, options.hf_overrides)
     if checkpoint:
         machine = config = resolve_model(machine, checkpoint)
         cache = config.cache
