@@ -1,14 +1,15 @@
 """A checkpoint's tokenizer and chat format, loaded together."""
 
-import json
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from arc.chat.files import TokenizerFiles
 from arc.chat.format import ChatFormat, Conversation
 from arc.chat.template import Template
 from arc.chat.tokenizer import Tokenizer
-from arc.types.errors import ArcError
+from arc.types.errors import ArcError, RequestError
 from arc.weights.checkpoint import Checkpoint
 
 
@@ -16,41 +17,60 @@ from arc.weights.checkpoint import Checkpoint
 class Codec:
     tokenizer: Tokenizer
     format: ChatFormat
+    default_options: Mapping[str, Any] = field(default_factory=dict)  # under each conversation's own
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, choose_format: Callable[[Template], ChatFormat], vocab_size: int
+        cls,
+        checkpoint: Checkpoint,
+        choose_format: Callable[[Template], ChatFormat],
+        vocab_size: int,
+        template_path: str | None = None,
+        default_options: Mapping[str, Any] = {},
     ) -> "Codec | None":
         """Reads the checkpoint's tokenizer and template. None if it has no tokenizer.json."""
-
-        def read(name: str) -> str | None:
-            path = checkpoint.file(name)
-            return path.read_text(encoding="utf-8-sig") if path else None
-
-        try:
-            if (source := read("tokenizer.json")) is None:
-                return None
-            template = Template(
-                json.loads(read("tokenizer_config.json") or "{}"), read("chat_template.jinja")
-            )
-        except (OSError, ValueError, KeyError, AttributeError) as error:
-            raise ArcError(f"the tokenizer files of {checkpoint.model_id} cannot be read: {error}") from error
+        if (files := TokenizerFiles.read(checkpoint)) is None:
+            if template_path or default_options:
+                raise ArcError(f"{checkpoint.model_id} has no tokenizer.json, so no chat template can apply")
+            return None
+        template = _load_template(files, checkpoint, template_path)
         chat_format = choose_format(template)
-        tokenizer = Tokenizer(source, vocab_size, checkpoint.eos_token_ids, chat_format.control_tokens)
-        return cls(tokenizer, chat_format)
+        tokenizer = Tokenizer(files.source, vocab_size, checkpoint.eos_token_ids, chat_format.control_tokens)
+        codec = cls(tokenizer, chat_format, default_options)
+        if template_path or default_options:
+            codec._check_overrides(template)
+        return codec
+
+    @property
+    def reasoning_tokens(self) -> list[int]:
+        """The reasoning tags' ids, if each tag is one token."""
+        tags, ids = self.format.reasoning_tags or (), self.tokenizer.added_ids
+        return [ids[tag] for tag in tags] if all(tag in ids for tag in tags) else []
 
     def render(self, conversation: Conversation) -> str:
         """The prompt, in which only the format's own control tokens will be encoded as such."""
-        guard = self.tokenizer.guard
+        guard, options = self.tokenizer.guard, conversation.options
+        # Defaults come first, for a format in which the later of two names for one setting wins.
+        defaults = {key: value for key, value in self.default_options.items() if key not in options}
         return self.format.render(
             replace(
                 conversation,
                 messages=[self._guard_message(message) for message in conversation.messages],
                 tools=guard(conversation.tools),
-                options=guard(conversation.options),
+                options=defaults | guard(options),
                 response_schema=guard(conversation.response_schema),
             )
         )
+
+    def _check_overrides(self, template: Template) -> None:
+        """Refuses at start-up what every request would be refused for, or would ignore."""
+        try:
+            self.render(Conversation(messages=[{"role": "user", "content": "Hi"}]))
+        except RequestError as error:
+            if error.param == "chat_template_kwargs":
+                raise ArcError(f"--default-chat-template-kwargs: {error}") from error
+        if template.is_override and not template.has_rendered:
+            raise ArcError("--chat-template cannot apply: this model's plugin writes its prompts itself")
 
     def _guard_message(self, message: dict[str, Any]) -> dict[str, Any]:
         guarded = self.tokenizer.guard(message)
@@ -59,3 +79,17 @@ class Codec:
             for tag in self.format.reasoning_tags or ():
                 guarded["content"] = guarded["content"].replace(self.tokenizer.guard(tag), tag)
         return guarded
+
+
+def _load_template(files: TokenizerFiles, checkpoint: Checkpoint, path: str | None) -> Template:
+    try:
+        if path is None:
+            return Template(files.config, checkpoint=checkpoint)
+        if not (source := Path(path).expanduser().read_text(encoding="utf-8-sig")).strip():
+            raise ValueError("it is empty")
+        template = Template(files.config, source, checkpoint)
+        template.compile()
+        return template
+    except Exception as error:  # a file, its JSON or its Jinja can be at fault
+        origin = f"--chat-template {path}" if path else "tokenizer_config.json: chat_template"
+        raise ArcError(f"{origin} cannot be read: {error}") from error

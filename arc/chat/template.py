@@ -4,32 +4,37 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from arc.chat.files import named_tokens
 from arc.chat.format import Conversation
 from arc.types.errors import RequestError
+from arc.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     import jinja2
 
-_TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
-_RESERVED = frozenset({"messages", "tools", "add_generation_prompt", *_TOKEN_NAMES})
+_RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "pad_token", "unk_token"}
 
 
 class Template:
-    def __init__(self, tokenizer_config: Mapping[str, Any], source: str | None = None) -> None:
-        """`source`, the text of chat_template.jinja, takes the place of the config's own template."""
+    def __init__(
+        self,
+        tokenizer_config: Mapping[str, Any],
+        source: str | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        """`source`, the text of --chat-template, takes the place of the config's own templates."""
         declared = source or tokenizer_config.get("chat_template") or ""
         if isinstance(declared, list):
-            self._sources = {entry["name"]: entry["template"] for entry in declared}
-        else:
-            self._sources = {"default": declared}
+            declared = {entry["name"]: entry["template"] for entry in declared}
+        self._sources: dict[str, str] = declared if isinstance(declared, dict) else {"default": declared}
         self._compiled: dict[str, jinja2.Template] = {}
-        self._tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in _TOKEN_NAMES
-            if (token := tokenizer_config.get(name))
-        }
+        self._tokens = named_tokens(dict(tokenizer_config))
+        self.is_override = bool(source)
+        self.has_rendered = False
+        self.checkpoint = checkpoint  # for a format that depends on more than the template
 
     @property
     def exists(self) -> bool:
@@ -38,26 +43,41 @@ class Template:
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self._sources.values())
 
+    def compile(self, name: str = "default") -> "jinja2.Template":
+        if name not in self._compiled:
+            self._compiled[name] = _compile(self._sources[name])
+        return self._compiled[name]
+
     def render(self, conversation: Conversation) -> str:
+        self.has_rendered = True
         if not self.exists:
-            raise RequestError("this model has no chat template; use /v1/completions", "messages")
+            raise RequestError(
+                "this model has no chat template; use /v1/completions or --chat-template", "messages"
+            )
         if reserved := _RESERVED.intersection(conversation.options):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         messages = conversation.messages
         if not (self.mentions("'developer'") or self.mentions('"developer"')):
-            messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+            messages = developer_as_system(messages)
         name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
         try:
-            if name not in self._compiled:
-                self._compiled[name] = _compile(self._sources[name])
-            return self._compiled[name].render(
-                conversation.options | self._tokens,
+            return self.compile(name).render(
+                {"documents": None} | self._tokens | conversation.options,
                 messages=messages,
                 tools=conversation.tools or None,
                 add_generation_prompt=conversation.add_generation_prompt,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"the model's chat template refused this: {error}", "messages") from error
+
+
+def developer_as_system(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Renames developer messages. At the start they join the system prompt, since many formats take only one."""
+    leading = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    if any(message["role"] == "developer" for message in leading):
+        prompt = "\n\n".join(message["content"] for message in leading)
+        messages = [{**leading[0], "content": prompt}, *messages[len(leading) :]]
+    return [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
 
 
 def _compile(source: str) -> "jinja2.Template":
@@ -75,9 +95,9 @@ def _compile(source: str) -> "jinja2.Template":
     return environment.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _refuse(message: str) -> NoReturn:

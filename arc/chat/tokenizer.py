@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import llguidance
@@ -35,7 +36,7 @@ class Tokenizer:
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
         except Exception as error:  # the library raises plain Exceptions
             raise ArcError(f"tokenizer.json cannot be read: {error}") from error
-        self._added_ids = {token["content"]: token["id"] for token in added}
+        self.added_ids = {token["content"]: token["id"] for token in added}
         self._control = _spellings_pattern([*(token["content"] for token in control), *control_tokens])
 
         size = max(vocab_size, self._backend.get_vocab_size())
@@ -46,10 +47,18 @@ class Tokenizer:
             self.guidance = None
         # Each id's bytes. An id that the model has and the tokenizer lacks has none.
         self.pieces = [self._piece(token) for token in range(size)]
-        self.visible_pieces = list(self.pieces)
-        for token in control:
-            if token["content"] not in control_tokens:
-                self.visible_pieces[token["id"]] = b""
+        # The spellings of the tokens that a reply's text leaves out.
+        self.hidden = {
+            each["id"]: each["content"] for each in control if each["content"] not in control_tokens
+        }
+        self.visible_pieces = [
+            b"" if token in self.hidden else piece for token, piece in enumerate(self.pieces)
+        ]
+        # Whether decoding drops the space before a text's first word, as SentencePiece does.
+        words = (
+            token for token, piece in enumerate(self.pieces) if piece[:1] == b" " and piece[1:].isalpha()
+        )
+        self.strips_space = any(not self.decode([word]).startswith(" ") for word in islice(words, 1))
         self._longest_piece = max(map(len, self.pieces))
 
     def _piece(self, token: int) -> bytes:
@@ -91,7 +100,7 @@ class Tokenizer:
         """Fixed text in llguidance's Lark syntax, where tags that are tokens must be named by id."""
         tags = {
             spelling: f"<[{token}]>"
-            for spelling, token in self._added_ids.items()
+            for spelling, token in self.added_ids.items()
             if spelling in text and self.guidance is not None and self.guidance.is_special_token(token)
         }
         parts = re.split(f"({'|'.join(map(re.escape, tags))})", text) if tags else [text]

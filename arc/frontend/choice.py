@@ -6,15 +6,19 @@ from typing import NamedTuple
 
 from arc.chat.parser import ReplyParser
 from arc.chat.reader import Text
-from arc.chat.text import TextStream
+from arc.chat.text import Stops, TextStream
 from arc.frontend.events import Event, Finish, Logprobs, TokenLogprob, Tokens
 from arc.frontend.request import Settings
 from arc.types.request import LOGPROB_FLOOR, Logprob, Output, Request
 
 
 class Vocabulary(NamedTuple):
+    """How the tokens of one request's choices become text."""
+
     pieces: Sequence[bytes]
     shown: Sequence[bytes]  # what each token adds to a reply's text
+    stops: Stops = Stops()
+    strip_space: bool = False  # the reply is a text of its own, whose first word has no space before it
 
     @staticmethod
     @cache
@@ -51,8 +55,7 @@ class Choice:
         self.queued_seconds = 0.0
         self._vocabulary = vocabulary
         self._parser = parser
-        stops = [settings.stop] if isinstance(settings.stop, str) else settings.stop
-        self._stream = TextStream(vocabulary.shown, [stop for stop in stops if stop])
+        self._stream = TextStream(vocabulary.shown, vocabulary.stops, vocabulary.strip_space)
         self._tokens: list[int] = []
         self._logprobs: list[tuple[Logprob, int]] = []  # each with where its token starts in the text
         self._echo = echo  # the prompt as it was sent, until it has been echoed
@@ -77,15 +80,19 @@ class Choice:
             if output.logprobs:
                 self._logprobs.append((output.logprobs[at], stream.length))
             if at < with_text:
-                self._parser.feed(stream.push(token, may_stop=self.generated >= self.request.min_tokens))
+                text = stream.push(token, may_stop=self.generated >= self.request.min_tokens)
+                self._parser.note_token(token, stream.length)
+                self._parser.feed(text)
                 if self._parser.done or stream.stopped:
                     return self._finish("stop")
         if output.finish_reason:
             self._finish(output.finish_reason)
 
     def _finish(self, reason: str) -> None:
-        self._parser.feed(self._stream.flush(), last=True)
-        self.finish_reason = "tool_calls" if reason == "stop" and self._parser.reply.call_count else reason
+        reply, cut_short = self._parser.reply, reason != "stop" or self._stream.stopped
+        self._parser.feed(self._stream.flush(), last=True, cut_short=cut_short)
+        called = reason == "stop" and reply.call_count and not reply.malformed
+        self.finish_reason = "tool_calls" if called else reason
 
     def take(self) -> list[Event]:
         events: list[Event] = []

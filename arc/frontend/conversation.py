@@ -21,15 +21,19 @@ def tool_use(request: ChatRequest, chat_format: ChatFormat) -> tuple[ToolSyntax,
         raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
     if chat_format.tools is None:
         raise RequestError("this model's chat format has no tools", "tools")
+    lax = frozenset(function["name"] for function in functions if not function.get("strict"))
     if (name := request.forced_tool) is not None:
         if name not in schemas:
             raise RequestError(f"tool_choice names {name!r}, which is not among the tools", "tool_choice")
-        return chat_format.tools, ToolUse(schemas={name: schemas[name]}, required=True, parallel=False)
+        return chat_format.tools, ToolUse(
+            schemas={name: schemas[name]}, required=True, parallel=False, lax=lax
+        )
     return chat_format.tools, ToolUse(
         schemas=schemas,
         required=request.tool_choice == "required",
         parallel=request.parallel_tool_calls,
-        strict=any(function.get("strict") for function in functions),
+        strict=len(lax) < len(functions),
+        lax=lax,
     )
 
 

@@ -12,6 +12,7 @@ from arc.chat.codec import Codec
 from arc.chat.format import ToolSyntax, ToolUse
 from arc.chat.grammar import reply_grammar
 from arc.chat.parser import ReplyParser, pending_reasoning
+from arc.chat.text import Stops
 from arc.config.resolve import EngineConfig
 from arc.frontend.choice import Choice, Vocabulary
 from arc.frontend.conversation import shown_conversation, tool_use
@@ -40,7 +41,13 @@ class UnknownModelError(RequestError):
 
 
 def load_codec(config: EngineConfig) -> Codec | None:
-    codec = Codec.load(config.checkpoint, config.family.chat, config.spec.vocab_size)
+    codec = Codec.load(
+        config.checkpoint,
+        config.family.chat,
+        config.spec.vocab_size,
+        config.options.chat_template,
+        config.options.default_chat_template_kwargs,
+    )
     if codec is None:
         log.warning("no tokenizer.json: prompts must be token ids, and answers have no text")
     else:
@@ -116,7 +123,8 @@ class Frontend:
     def _chat(self, request: ChatRequest) -> list[Choice]:
         settings = request.settings
         text, tools = self._render(request)
-        tags = pending_reasoning(text, self._codec("messages").format.reasoning_tags)
+        codec = self._codec("messages")
+        tags = pending_reasoning(text, codec.format.reasoning_tags)
         try:
             prompt = self._encode(text, add_special_tokens=False)
             sequences = self._engine_requests(
@@ -125,8 +133,11 @@ class Frontend:
         except RequestError as error:
             error.param = "messages" if error.param == "prompt" else error.param
             raise
-        vocabulary = self._vocabulary(settings)
-        return [Choice(each, settings, vocabulary, ReplyParser(tags, tools), None) for each in sequences]
+        vocabulary = self._vocabulary(settings)._replace(strip_space=codec.tokenizer.strips_space)
+        return [
+            Choice(each, settings, vocabulary, ReplyParser(tags, tools, codec.reasoning_tokens), None)
+            for each in sequences
+        ]
 
     def _codec(self, param: str) -> Codec:
         if self.codec is None:
@@ -141,8 +152,10 @@ class Frontend:
         if self.codec is None and not settings.stop:
             return Vocabulary.without_text(self.limits.vocab_size)
         tokenizer = self._codec("stop").tokenizer
-        shown = tokenizer.visible_pieces if settings.skip_special_tokens else tokenizer.pieces
-        return Vocabulary(tokenizer.pieces, shown)
+        stops = [settings.stop] if isinstance(settings.stop, str) else settings.stop
+        if settings.skip_special_tokens:
+            return Vocabulary(tokenizer.pieces, tokenizer.visible_pieces, Stops(stops, tokenizer.hidden))
+        return Vocabulary(tokenizer.pieces, tokenizer.pieces, Stops(stops))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokenizer = self._codec("prompt").tokenizer

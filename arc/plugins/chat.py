@@ -1,8 +1,8 @@
 """The public parts of a family's chat format. It does not import torch."""
 
 from arc.chat.format import ChatFormat, Conversation, ToolSyntax, ToolUse
-from arc.chat.generic import generic_format
+from arc.chat.generic import generic_format, with_reasoning
 from arc.chat.grammar import json_rule
 from arc.chat.json_calls import JsonCalls
 from arc.chat.reader import Parse, Reader, Reply
-from arc.chat.template import Template
+from arc.chat.template import Template, developer_as_system

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from arc.chat.text import TextStream
+from arc.chat.text import Stops, TextStream
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None)
 
 
 def run(pieces, stops=()):
-    stream, parts = TextStream(pieces, stops), []
+    stream, parts = TextStream(pieces, Stops(stops)), []
     for token in range(len(pieces)):
         parts.append(stream.push(token))
         if stream.stopped:
