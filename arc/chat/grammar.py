@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from arc.chat.format import ToolSyntax, ToolUse
+from arc.chat.schema import LENIENT, simplify
 from arc.types.errors import RequestError
 
 # llguidance recurses along a chain of references, and a stack overflow would end the whole process.
@@ -13,27 +15,28 @@ MAX_SCHEMA_BYTES = 256 << 10
 THREAD_STACK_BYTES = 128 << 20
 # Unbounded white space would let a model pad an answer for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
-
-_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
-_REAL_DATE = f"^([0-9]{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)"
-
-
-def _with_real_dates(schema: Any) -> Any:
-    """Adds a pattern to each date format, since llguidance allows 29 February in any year."""
-    if isinstance(schema, list):
-        return [_with_real_dates(item) for item in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    pattern = {"pattern": _REAL_DATE} if schema.get("format") in ("date", "date-time") else {}
-    # `const` and `enum` hold data, not schemas.
-    return pattern | {k: v if k in ("const", "enum") else _with_real_dates(v) for k, v in schema.items()}
+_ANY_ARGUMENTS = {"type": "object"}
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    text = json.dumps({**_with_real_dates(schema), "x-guidance": _JSON_OPTIONS}, separators=(",", ":"))
+    simple = simplify(schema)
+    simple["x-guidance"] = simple.get("x-guidance", {}) | _JSON_OPTIONS
+    return f"%json {_bounded_json(simple)}"
+
+
+def _bounded_json(schema: Mapping[str, Any]) -> str:
+    text = json.dumps(schema, separators=(",", ":"))
     if len(text) > MAX_SCHEMA_BYTES:
         raise RequestError(f"it has {len(text)} bytes, and the limit is {MAX_SCHEMA_BYTES}")
-    return f"%json {text}"
+    return text
+
+
+def _enforced(use: ToolUse, optional: bool) -> ToolUse:
+    """Gives each tool the schema that its calls are held to. Only a strict tool's can refuse a request."""
+    schemas = dict(use.schemas)
+    for name in use.lax & schemas.keys():
+        schemas[name] = _ANY_ARGUMENTS if optional else {**schemas[name], **LENIENT}
+    return replace(use, schemas=schemas)
 
 
 def reply_grammar(
@@ -46,6 +49,9 @@ def reply_grammar(
     syntax, use = tools or (None, ToolUse(schemas={}))
     if schema is None and not (use.required or use.strict):
         return None
+    use = _enforced(use, optional=schema is None and not use.required)
+    for each in (schema or {}, *use.schemas.values()):
+        _bounded_json(each)  # before any work is spent on it
     rules = ["TEXT: /(?s:.*)/"]
 
     def text_through(name: str, tag: str) -> str:

@@ -2,15 +2,18 @@
 
 import json
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from arc.chat.format import ToolUse
 from arc.chat.grammar import json_rule
-from arc.chat.reader import Emit, Parse, Reader, Reply
+from arc.chat.json_text import MalformedJson, copy_members, copy_value, decode, repaired
+from arc.chat.reader import Parse, Reader, Reply
 
-# A call's usual beginning, after which its arguments can be passed on as they come.
-_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+# What models put around the calls between two tags: a list, a code fence, or a bracket too many.
+_BEFORE_CALLS = re.compile(r"[\s\[`]*")
+_AFTER_CALL = re.compile(r"[\s\]},;`]*")
+_ARGUMENTS_KEYS = ('"arguments"', '"parameters"', '"args"')
 
 
 @dataclass(frozen=True)
@@ -24,57 +27,34 @@ class JsonCalls:
 
     def parse(self, reader: Reader, reply: Reply, use: ToolUse) -> Parse[None]:
         if self.opening:
-            yield from self._parse_tagged(reader, reply, use)
-            return
-        consumed = yield from reader.space()
-        while (yield from self._parse_call(reader, reply, use, consumed)):
-            if not (use.parallel and self.several):
-                return
-            yield from reader.space()
-            yield from reader.accept(";")
-            consumed = yield from reader.space()
-        yield from reader.rest(reply.content.append)
-
-    def _parse_tagged(self, reader: Reader, reply: Reply, use: ToolUse) -> Parse[None]:
-        while (yield from reader.until([self.opening], reply.content.append, trim=True)):
-            consumed = self.opening + (yield from reader.space())
-            if (yield from self._parse_call(reader, reply, use, consumed)):
-                yield from reader.space()
-                yield from reader.accept(self.closing)
-                if not (use.parallel and self.several):
+            while (yield from reader.until([self.opening], reply.content.append, trim=True)):
+                if not (yield from self._parse_calls(reader, reply, use)):
                     return
-                yield from reader.space()
+        elif (yield from self._parse_calls(reader, reply, use)):
+            yield from reader.rest(reply.content.append)
 
-    def _parse_call(self, reader: Reader, reply: Reply, use: ToolUse, consumed: str) -> Parse[bool]:
-        """Parses one call. If there is none, what was `consumed` on the way here becomes content."""
+    def _parse_calls(self, reader: Reader, reply: Reply, use: ToolUse) -> Parse[bool]:
+        """Parses the calls that come next, through their closing tag. Returns whether the reply may go on."""
 
         def is_tool(name: object) -> bool:
             # Between tags even an unknown name is meant as a call, and the client can say what is wrong.
             return isinstance(name, str) and (bool(self.opening) or name in use.schemas)
 
-        scanner, parts = _Scanner(reader), list[str]()
-        if (yield from reader.at("{")):
-            yield from scanner.read(parts.append, until_depth=(0, 2))
-        head = _HEAD.fullmatch("".join(parts))
-        if head and is_tool(head[1]):
-            reply.open_call(head[1])
-            reply.add_arguments("{")
-            yield from scanner.read(reply.add_arguments, until_depth=(1,))
-            yield from scanner.read(parts.append, until_depth=(0,))
-            return True
-        if scanner.depth:
-            yield from scanner.read(parts.append, until_depth=(0,))
-        try:
-            call = json.loads("".join(parts))
-        except (ValueError, RecursionError):
-            call = {}
-        if not is_tool(call.get("name")):
-            reply.content += [consumed, *parts]
-            return False
-        arguments = call.get("arguments", call.get("parameters")) or {}
-        reply.open_call(call["name"])
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        reply.add_arguments(text)
+        reader.consumed = consumed = list(self.opening)
+        yield from reader.span(_BEFORE_CALLS)
+        if consumed[-1:] == ["`"] and (yield from reader.accept("json")):
+            yield from reader.span(_BEFORE_CALLS)
+        while (yield from _Call(reader, reply, is_tool, self.closing).parse()):
+            if not (use.parallel and self.several):
+                return False
+            yield from reader.span(_AFTER_CALL)
+            if not (yield from reader.at("{")):
+                yield from reader.accept(self.closing)
+                yield from reader.space()
+                return True
+            reader.consumed = consumed = []
+        reader.consumed = None
+        reply.content.append("".join(consumed))
         return True
 
     def grammar(self, use: ToolUse, literal: Callable[[str], str]) -> str:
@@ -89,35 +69,63 @@ class JsonCalls:
         return "\n".join([calls, "call: " + " | ".join(choices), *rules])
 
 
-class _Scanner:
-    """Follows the nesting of JSON text, in whose strings brackets and tags mean nothing."""
+class _Call:
+    """Parses one call. If its name comes first, its arguments are passed on as they come."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._quoted = self._escaped = False
-        self.depth = 0
+    def __init__(self, reader: Reader, reply: Reply, is_tool: Callable[[object], bool], closing: str) -> None:
+        self._reader, self._reply = reader, reply
+        self._is_tool = is_tool
+        self._closing = closing
+        self._name = ""
+        self._arguments = "{}"
+        self._wrapped = self._opened = self._complete = False
 
-    def read(self, emit: Emit, until_depth: Container[int]) -> Parse[None]:
-        """Emits text until a bracket leads to one of these depths, a tag begins or the text ends."""
-        while True:
-            length = self._scan(self._reader.text, until_depth)
-            emit(self._reader.take(len(self._reader.text) if length is None else length))
-            if length is not None or self._reader.ended:
-                return
-            yield
+    def parse(self) -> Parse[bool]:
+        """Returns whether it was a call."""
+        if not (yield from self._reader.at("{")):
+            return False
+        try:
+            yield from copy_members(self._reader, _ignore, self._read_field)
+            if not self._opened and self._name:
+                self._write_whole()
+        except MalformedJson:
+            if self._opened and not self._complete:  # the client gets the rest as it is, to complain about
+                self._reply.malformed = True
+                markers = [self._closing] if self._closing else []
+                yield from self._reader.until(markers, self._reply.add_arguments, trim=True)
+        return self._opened
 
-    def _scan(self, text: str, until_depth: Container[int]) -> int | None:
-        for at, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._quoted = not self._quoted
-            elif self._quoted:
-                self._escaped = character == "\\"
-            elif character == "<":
-                return at
-            elif character in "{[]}":
-                self.depth += 1 if character in "{[" else -1
-                if self.depth in until_depth:
-                    return at + 1
-        return None
+    def _read_field(self, key: str) -> Parse[None]:
+        is_object = yield from self._reader.at("{")
+        if key == '"function"' and is_object and not self._wrapped:  # as in the request's list of tools
+            self._wrapped = True
+            yield from copy_members(self._reader, _ignore, self._read_field)
+        elif key in _ARGUMENTS_KEYS and is_object and self._name and not self._opened:
+            self._open()
+            yield from copy_value(self._reader, self._reply.add_arguments)
+            self._complete = True
+        else:
+            parts: list[str] = []
+            yield from copy_value(self._reader, parts.append)
+            value = "".join(parts)
+            if key in _ARGUMENTS_KEYS:
+                self._arguments = value
+            elif key in ('"name"', '"function"') and self._is_tool(name := decode(value)):
+                self._name = name
+
+    def _write_whole(self) -> None:
+        arguments = decode(self._arguments) or "{}"
+        text = (
+            repaired(arguments) if isinstance(arguments, str) else self._arguments
+        )  # encoded twice, or once
+        self._open()
+        self._reply.add_arguments(text or arguments)
+        self._reply.malformed |= text is None
+
+    def _open(self) -> None:
+        self._opened, self._reader.consumed = True, None
+        self._reply.open_call(self._name)
+
+
+def _ignore(text: str) -> None:
+    pass

@@ -57,7 +57,7 @@ class ReplyParser:
                 yield from self._parse_thought(closing)
                 yield from reader.space()
             else:
-                reader.text = space + (opening if found else "") + reader.text
+                reader.unread(space + opening if found else space)
         if self._tools:
             syntax, use = self._tools
             yield from syntax.parse(reader, self.reply, use)
@@ -85,7 +85,7 @@ class ReplyParser:
         first_call = len(pieces) if marker or reader.cut_short else self._start_of_last_calls(pieces)
         thought("".join(pieces[:first_call]))
         if first_call < len(pieces):
-            reader.text = "".join(pieces[first_call:])
+            reader.unread("".join(pieces[first_call:]))
         elif marker is None:
             thought.flush()
 

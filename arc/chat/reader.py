@@ -45,13 +45,19 @@ class Reader:
         self.text = ""  # arrived and not yet consumed
         self.ended = False
         self.cut_short = False  # a limit or a stop string ended the text, and not the model
-        self.consumed: list[str] | None = None  # while a list, it collects what is consumed
+        self.consumed: list[str] | None = None  # while a list, it collects each character consumed
 
     def take(self, length: int) -> str:
         taken, self.text = self.text[:length], self.text[length:]
         if self.consumed is not None:
-            self.consumed.append(taken)
+            self.consumed += taken
         return taken
+
+    def unread(self, text: str) -> None:
+        """Puts back the text that was consumed last."""
+        self.text = text + self.text
+        if self.consumed is not None:
+            del self.consumed[len(self.consumed) - len(text) :]
 
     def peek(self, length: int = 1) -> Parse[str]:
         """The next characters, or fewer if the text ends. Consumes nothing."""

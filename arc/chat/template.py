@@ -72,7 +72,7 @@ class Template:
 
 
 def developer_as_system(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Renames developer messages. At the start they join the system prompt, since many formats take only one."""
+    """Renames developer messages. At the start they join the system prompt: many formats take only one."""
     leading = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
     if any(message["role"] == "developer" for message in leading):
         prompt = "\n\n".join(message["content"] for message in leading)

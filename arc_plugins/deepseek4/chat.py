@@ -2,11 +2,12 @@
 
 # ruff: noqa: RUF001
 
+from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from arc.plugins import RequestError
-from arc.plugins.chat import ChatFormat, Conversation, Template
+from arc.plugins.chat import ChatFormat, Conversation, Template, developer_as_system
 from arc_plugins.deepseek4 import wording
 from arc_plugins.deepseek4.dsml import DSML, DsmlCalls, to_json, write_calls
 
@@ -18,63 +19,98 @@ ASKING_ROLES = ("user", "developer")
 Message = dict[str, Any]
 
 
+class Efforts(NamedTuple):
+    """The levels of one release's encoder."""
+
+    name: str
+    preambles: dict[str, str]  # by the encoder's own levels
+    aliases: dict[str, str]  # the API's other levels
+
+
+PREVIEW = Efforts(
+    "the preview",
+    {"high": "", "max": wording.EFFORT_MAX},
+    {"minimal": "high", "low": "high", "medium": "high", "xhigh": "max"},
+)
+JULY = Efforts(
+    "0731",
+    {"low": "", "high": wording.EFFORT_MAX, "max": wording.EFFORT_BEYOND_MAX},
+    {"minimal": "low", "medium": "low", "xhigh": "high"},
+)
+
+
 def chat_format(template: Template) -> ChatFormat:
-    thinks = {level: {"thinking": True} for level in ("minimal", "low", "medium", "high")}
-    hardest = {level: {"thinking": True, "reasoning_effort": "max"} for level in ("xhigh", "max")}
+    efforts = _efforts(template)
+    levels = {level: level for level in efforts.preambles} | efforts.aliases
+    thinks = {name: {"thinking": True, "reasoning_effort": level} for name, level in levels.items()}
+    prompts = "--chat-template" if template.is_override else "DeepSeek V4's own"
     return ChatFormat(
-        summary="DeepSeek V4's own, with DSML tool calls; it thinks only if reasoning_effort asks",
-        render=render,
+        summary=f"{prompts}, with DSML tool calls; it thinks only if asked, at the efforts of {efforts.name}",
+        render=template.render if template.is_override else partial(render, efforts=efforts),
         tools=DsmlCalls(),
         reasoning_tags=(THINK, END_THINK),
-        efforts={"none": {"thinking": False}, **thinks, **hardest},
+        efforts={"none": {"thinking": False}, **thinks},
         control_tokens=(THINK, END_THINK, DSML, USER, ASSISTANT, REMINDER, ACTION),
     )
 
 
-def render(conversation: Conversation) -> str:
-    thinking, hardest = _mode(conversation.options)
+def _efforts(template: Template) -> Efforts:
+    """The levels of the encoder that the checkpoint ships, which is read as text and never run."""
+    if (checkpoint := template.checkpoint) is None:
+        return PREVIEW
+    if encoder := checkpoint.file("encoding/encoding_dsv4.py"):
+        return JULY if b"Beyond maximum" in encoder.read_bytes() else PREVIEW
+    # Only a guess, since the preview's weights were also published with this drafter.
+    return JULY if "dspark_block_size" in checkpoint.config else PREVIEW
+
+
+def render(conversation: Conversation, efforts: Efforts = PREVIEW) -> str:
+    thinking, preamble = _mode(conversation.options, efforts)
     messages = _prepare(conversation)
     last_question = max((at for at, m in enumerate(messages) if m["role"] in ASKING_ROLES), default=-1)
     # A chain of tool calls needs all its reasoning. Otherwise only the current turn keeps any.
-    thinks_from = 0 if any(message.get("tools") for message in messages) else last_question
-    pieces = [BOS, wording.EFFORT_MAX] if hardest else [BOS]
-    for at, message in enumerate(messages):
-        role, thinks = message["role"], thinking and at >= thinks_from
-        if role == "developer" and thinking and not thinks:
-            continue
-        pieces.append(_write(message, thinks))
-        if at + 1 < len(messages):
-            opens = role in ASKING_ROLES and messages[at + 1]["role"] in ("assistant", "latest_reminder")
-        else:
-            opens = role in (*ASKING_ROLES, "system") and conversation.add_generation_prompt
-        if opens:
+    thinks_from = -1 if any(message.get("tools") for message in messages) else last_question
+    pieces, previous = [BOS, preamble], {"role": ""}
+    opens = conversation.add_generation_prompt and not (messages and messages[-1]["role"] == "assistant")
+    for at, message in enumerate([*messages, None] if opens else messages):  # None is the reply to come
+        role, thinks = message["role"] if message else "assistant", thinking and at > thinks_from
+        # A reminder that follows a question stands inside the assistant's turn, and so opens it.
+        reminds = role == "latest_reminder" and previous["role"] in ASKING_ROLES
+        if reminds or (role == "assistant" and previous["role"] != "latest_reminder"):
             pieces += [ASSISTANT, THINK if thinks else END_THINK]
-            if message.get("task") == "action":
+            if previous.get("task") == "action":
                 pieces.append(ACTION)
+        if message:
+            pieces.append(_write(previous := message, thinks))
     return "".join(pieces)
 
 
-def _mode(options: dict[str, Any]) -> tuple[bool, bool]:
-    """Whether the model thinks, and whether at its highest effort."""
+def _mode(options: dict[str, Any], efforts: Efforts) -> tuple[bool, str]:
+    """Whether the model thinks, and the preamble of its effort."""
     if unknown := options.keys() - {"thinking", "enable_thinking", "reasoning_effort"}:
         raise RequestError(
             f"chat_template_kwargs: this model has no {min(unknown)!r}; it has thinking and reasoning_effort",
             "chat_template_kwargs",
         )
     effort = options.get("reasoning_effort")
-    thinking = options.get("enable_thinking", options.get("thinking", effort is not None))
-    if not isinstance(thinking, bool) or effort not in (None, "high", "max"):
+    switches = [value for key, value in options.items() if key != "reasoning_effort"]
+    thinking = switches[-1] if switches else effort is not None
+    if not isinstance(thinking, bool) or effort not in (None, *efforts.preambles):
+        levels = ", ".join(efforts.preambles)
         raise RequestError(
-            "chat_template_kwargs: thinking is true or false, and reasoning_effort is 'high' or 'max'",
+            f"chat_template_kwargs: thinking is true or false, and reasoning_effort is one of {levels}",
             "chat_template_kwargs",
         )
-    return thinking, thinking and effort == "max"
+    return thinking, efforts.preambles[effort] if thinking and effort else ""
 
 
 def _prepare(conversation: Conversation) -> list[Message]:
     """Makes each run of user and tool messages one turn, and puts what the request declares on the first."""
     messages: list[Message] = []
-    for is_turn, group in groupby(conversation.messages, lambda message: message["role"] in ("user", "tool")):
+    # The encoder's `developer` is a question that brings its own tools. The API's is a system prompt.
+    own_tools = any(message.get("tools") for message in conversation.messages)
+    given = conversation.messages if own_tools else developer_as_system(conversation.messages)
+    for is_turn, group in groupby(given, lambda message: message["role"] in ("user", "tool")):
         run = list(group)
         calls = messages[-1].get("tool_calls", []) if messages else []
         messages += [_merge(run, calls)] if is_turn else run

@@ -3,19 +3,31 @@
 # ruff: noqa: RUF001
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import msgspec
-
-from arc.plugins.chat import Parse, Reader, Reply, ToolUse, json_rule
+from arc.plugins import RequestError
+from arc.plugins.chat import (
+    Parse,
+    Reader,
+    Reply,
+    Signature,
+    ToolUse,
+    json_rule,
+    raw_string,
+    repaired,
+    signatures,
+)
 
 DSML = "｜DSML｜"
 CALLS, END_CALLS = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"
 INVOKE, END_INVOKE = f'<{DSML}invoke name="', f"</{DSML}invoke>"
 PARAMETER, END_PARAMETER = f'<{DSML}parameter name="', f"</{DSML}parameter>"
-_KINDS = {True: '" string="true">', False: '" string="false">'}
-_RESTRICTIONS = {"pattern", "format", "minLength", "maxLength", "$ref", "anyOf", "oneOf", "allOf"}
+_KINDS = {True: ' string="true">', False: ' string="false">'}
+_OPENERS = (CALLS, f"<{DSML}toolcalls>", f"<{DSML}function_calls>")  # the right one; a known slip; V3.2's
+_CLOSERS = tuple(opener.replace("<", "</") for opener in _OPENERS)
+_AFTER_PARAMETER = (PARAMETER, END_INVOKE, INVOKE, *_CLOSERS)
+MAX_GRAMMAR_BYTES = 16 << 20  # each parameter's rule repeats the definitions that it refers to
 
 
 def to_json(value: Any) -> str:
@@ -27,7 +39,7 @@ def write_calls(calls: list[dict[str, Any]]) -> str:
     for call in calls:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         parameters = "\n".join(
-            f"{PARAMETER}{key}{_write_value(value)}{END_PARAMETER}" for key, value in arguments.items()
+            f'{PARAMETER}{key}"{_write_value(value)}{END_PARAMETER}' for key, value in arguments.items()
         )
         invocations.append(f'{INVOKE}{name}">\n{parameters}\n{END_INVOKE}')
     return "\n".join([f"\n\n{CALLS}", *invocations, END_CALLS]) if calls else ""
@@ -42,86 +54,130 @@ class DsmlCalls:
 
     def parse(self, reader: Reader, reply: Reply, use: ToolUse) -> Parse[None]:
         """Splits a reply into content and calls. What proves not to be a call stays content."""
-        while (yield from reader.until([CALLS], reply.content.append, trim=True)):
-            consumed = CALLS + (yield from reader.space())
-            while (yield from reader.accept(INVOKE)):
-                name: list[str] = []
-                if (closing := (yield from reader.until(['">', "\n"], name.append))) != '">':
-                    consumed += INVOKE + "".join(name) + (closing or "")
-                    break
-                reply.open_call("".join(name))
-                yield from _parse_arguments(reader, reply)
+        while marker := (yield from reader.until([*_OPENERS, INVOKE], reply.content.append, trim=True)):
+            if marker == INVOKE:
+                reader.unread(INVOKE)
+            reader.consumed = consumed = list("" if marker == INVOKE else marker)
+            yield from reader.space()
+            while (name := (yield from _parse_name(reader, use, announced=marker != INVOKE))) is not None:
+                reader.consumed = None
+                reply.open_call(name)
+                yield from _parse_arguments(reader, reply, use.schemas.get(name, {}))
                 if not use.parallel:
                     return
-                consumed = ""
                 yield from reader.space()
-            if consumed:
-                reply.content.append(consumed)
-            elif (yield from reader.accept(END_CALLS)):
+                for closer in _CLOSERS:
+                    yield from reader.accept(closer)
                 yield from reader.space()
+                reader.consumed = consumed = []
+            reader.consumed = None
+            reply.content.append("".join(consumed))
 
     def grammar(self, use: ToolUse, literal: Callable[[str], str]) -> str:
         """The calls' Lark rules. Parameters come in their schema's order, each held to its part of it."""
-        if "<[" in literal(DSML):  # free text ends by itself at a tag that is a token
-            rules = [f"raw: RAW {literal(DSML)}", r"RAW: /(?s:.*)<\//"]
-        else:
-            rules = [f"raw[lazy]: TEXT {literal('</' + DSML)}"]
-        invocations = []
-        for number, (tool, schema) in enumerate(use.schemas.items()):
-            definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-            names = []
-            for at, (key, part) in enumerate(schema.get("properties", {}).items()):
-                name = f"parameter_{number}_{at}"
-                value = _value_rule(definitions | (part if isinstance(part, dict) else {}), literal)
-                rules.append(rf'{name}: {literal(PARAMETER + key)} {value} "parameter>\n"')
-                names.append(name if key in schema.get("required", ()) else f"{name}?")
-            head = literal(f'{INVOKE}{tool}">\n')
-            invocations.append(rf'{head} {" ".join(names)} "\n"? {literal(END_INVOKE)}')
+        rules, names, size = [], [], 0
+        for tool, schema in use.schemas.items():
+            for signature in signatures(dict(schema)):
+                names.append(name := f"call_{len(names)}")
+                for rule in _call_rules(name, tool, signature, literal):
+                    rules.append(rule)
+                    if (size := size + len(rule)) > MAX_GRAMMAR_BYTES:
+                        raise RequestError(f"the tools' grammar has more than {MAX_GRAMMAR_BYTES} bytes")
         calls = rf'calls: "\n" (call "\n"){"+" if use.parallel else ""} {literal(END_CALLS)}'
-        return "\n".join([calls, "call: " + " | ".join(invocations), *rules])
+        return "\n".join([calls, "call: " + " | ".join(names), *rules])
 
 
-def _value_rule(schema: Mapping[str, Any], literal: Callable[[str], str]) -> str:
-    """The rule for the text from a parameter's name to the DSML token of its closing tag."""
-    end = literal("</" + DSML)
-    choices = [schema["const"]] if "const" in schema else schema.get("enum")
-    if choices and isinstance(choices, list):
-        return f"({' | '.join(literal(_write_value(choice)) for choice in choices)}) {end}"
-    if schema.get("type") == "string" and not _RESTRICTIONS & schema.keys():
-        return f"{literal(_KINDS[True])} raw"
-    # A restricted string is written as JSON too, which is the only way to hold it to its schema.
-    return f"{literal(_KINDS[False])} {json_rule(schema)} {end}"
+def _call_rules(call: str, tool: str, signature: Signature, literal: Callable[[str], str]) -> Iterator[str]:
+    steps, keys = [], [to_json(f'{key}"') for key in signature.parameters]
+    for at, (key, schema) in enumerate(signature.parameters.items()):
+        yield from _parameter_rules(name := f"{call}_{at}", keys[at], schema, literal)
+        steps.append(name if key in signature.required else f"{name}?")
+    if signature.others is not None:
+        name = f"{call}_other"
+        yield rf'{name.upper()}_KEY: /[^"<>\n]+"/' + "".join(f" & ~{key}" for key in keys)
+        yield from _parameter_rules(name, f"{name.upper()}_KEY", signature.others, literal)
+        steps.append(f"{name}*")
+    head = literal(f'{INVOKE}{tool}">\n')
+    yield rf'{call}: {head} {" ".join(steps)} "\n"? {literal(END_INVOKE)}'
 
 
-def _parse_arguments(reader: Reader, reply: Reply) -> Parse[None]:
-    """Turns parameters into JSON, passing strings on as they come. A call cut short stays unfinished."""
-
-    def add_escaped(text: str) -> None:
-        reply.add_arguments(to_json(text)[1:-1])
-
-    reply.add_arguments("{")
-    separator = ""
-    while (marker := (yield from reader.until([PARAMETER, END_INVOKE], lambda text: None))) == PARAMETER:
-        key: list[str] = []
-        kind = yield from reader.until([*_KINDS.values(), '">'], key.append)
-        reply.add_arguments(f"{separator}{to_json(''.join(key))}: ")
-        separator = ", "
-        if kind == _KINDS[True]:
-            reply.add_arguments('"')
-            if (yield from reader.until([END_PARAMETER], add_escaped)):
-                reply.add_arguments('"')
-        else:
-            value: list[str] = []
-            yield from reader.until([END_PARAMETER], value.append)
-            reply.add_arguments(_as_json("".join(value)))
-    if marker:
-        reply.add_arguments("}")
+def _parameter_rules(
+    name: str, key: str, schema: dict[str, Any], literal: Callable[[str], str]
+) -> Iterator[str]:
+    end, values = literal(f"</{DSML}"), []
+    if string := raw_string(schema):
+        # The terminal takes all the text of the end, which the string could otherwise swallow.
+        text, token, number = end.partition("<[")
+        unclosed = rf"~/(?s:.*)<\/{DSML}(?s:.*)/"
+        yield f"{name.upper()}: {literal(_KINDS[True])} ({string} & {unclosed}) {text}"
+        values.append(f"{name.upper()} {token}{number}")
+    if schema.get("type") != "string" or schema.keys() - {"type", "$defs", "x-guidance"}:
+        values.append(f"{literal(_KINDS[False])} {json_rule(schema)} {end}")
+    yield rf'{name}: {literal(PARAMETER)} {key} ({" | ".join(values)}) "parameter>\n"'
 
 
-def _as_json(text: str) -> str:
-    """The value as JSON. One that is not valid becomes a string, for the tool to complain about."""
-    try:
-        msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return to_json(text)
-    return text.strip()
+def _parse_name(reader: Reader, use: ToolUse, announced: bool) -> Parse[str | None]:
+    """Reads the head of an invoke. None if no call comes next."""
+    parts: list[str] = []
+    if (
+        not (yield from reader.accept(INVOKE))
+        or (yield from reader.until(['">', "\n"], parts.append)) != '">'
+    ):
+        return None
+    name = "".join(parts)
+    if announced:
+        return name
+    # Without its opener it may be a mention in prose, and no grammar has held it to a strict schema.
+    yield from reader.space()
+    has_body = (yield from reader.peek()) in ("<", "{")
+    return name if has_body and name in (use.lax if use.strict else use.schemas) else None
+
+
+def _parse_arguments(reader: Reader, reply: Reply, schema: Mapping[str, Any]) -> Parse[None]:
+    """Turns an invoke's body into JSON. A call cut short stays unfinished."""
+    body: list[str] = []
+    marker = yield from reader.until(_AFTER_PARAMETER, body.append)
+    if marker == PARAMETER:
+        separator, complete = "{", True
+        while marker == PARAMETER:
+            reply.add_arguments(separator)
+            separator, complete = ", ", (yield from _parse_parameter(reader, reply, schema))
+            marker = yield from reader.until(_AFTER_PARAMETER, lambda text: None)
+        complete = complete and bool(marker or not reader.cut_short)
+        reply.add_arguments("}" if complete else "")
+    else:  # JSON in the place of parameters, or nothing
+        text = "".join(body).strip()
+        arguments = repaired(text or "{}") if marker or not reader.cut_short else None
+        reply.add_arguments(arguments or text)
+        complete = arguments is not None
+    reply.malformed |= not complete
+    if marker and marker != END_INVOKE:
+        reader.unread(marker)
+
+
+def _parse_parameter(reader: Reader, reply: Reply, schema: Mapping[str, Any]) -> Parse[bool]:
+    """Writes a key and its value, passing a string on as it comes. Returns whether the value ended."""
+    key, attributes, value = list[str](), list[str](), list[str]()
+    yield from reader.until(['"'], key.append)
+    yield from reader.until([">"], attributes.append)
+    name, kind = "".join(key), "".join(attributes)
+    reply.add_arguments(f"{to_json(name)}: ")
+    if "true" in kind or ("false" not in kind and _declares_string(schema, name)):
+        reply.add_arguments('"')
+        end = yield from reader.until(
+            [END_PARAMETER, END_INVOKE], lambda text: reply.add_arguments(to_json(text)[1:-1])
+        )
+        reply.add_arguments('"' if end else "")
+    else:
+        end = yield from reader.until([END_PARAMETER, END_INVOKE], value.append)
+        # What is no JSON becomes a string, for the tool to complain about.
+        reply.add_arguments(repaired(text := "".join(value)) or to_json(text))
+    if end == END_INVOKE:
+        reader.unread(end)
+    return end is not None
+
+
+def _declares_string(schema: Mapping[str, Any], name: str) -> bool:
+    properties = schema.get("properties")
+    declared = properties.get(name) if isinstance(properties, dict) else None
+    return isinstance(declared, dict) and declared.get("type") == "string"

@@ -1,0 +1,150 @@
+"""Takes a tool's schema apart, for call syntaxes that write each parameter by itself and strings raw."""
+
+import json
+import re
+from itertools import product
+from typing import Any, NamedTuple
+
+from arc.chat.schema import Schema, part_of, simplify
+from arc.types.errors import RequestError
+
+MAX_BRANCHES = 1024
+
+_ANY = "(?s:.*)"
+_PATTERN_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
+_DATE = r"[0-9]{4}-((0[13578]|1[02])-31|(0[13-9]|1[0-2])-30|(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]))"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_URI_TEXT = "([A-Za-z0-9._~:/?@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*"
+# The usual spellings of each format. A string in any other can still be written as JSON.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}",
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})*",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "uri": f"[A-Za-z][A-Za-z0-9+.-]*://[A-Za-z0-9.-]*(:[0-9]+)?([/?]{_URI_TEXT})?(#{_URI_TEXT})?",
+}
+
+
+class Signature(NamedTuple):
+    """One set of parameters that a tool accepts. Each schema in it stands alone."""
+
+    parameters: dict[str, Schema]
+    required: set[str]
+    others: Schema | None  # that of parameters with any other name, if the tool expects some
+
+
+def signatures(schema: Schema) -> list[Signature]:
+    """One signature for each branch of the schema's root."""
+    root, found = simplify(schema), []
+    for parts in _branches(root, "object"):
+        required = [name for part in parts for name in part.get("required", ())]
+        names = dict.fromkeys([*(name for part in parts for name in part.get("properties", ())), *required])
+        values = {name: _all_of([_property(part, name) for part in parts]) for name in names}
+        if any(values[name] is False for name in required):
+            continue
+        others = _all_of(
+            [part.get("additionalProperties", "patternProperties" not in part) for part in parts]
+        )
+        # A list of properties is taken as complete, unless the schema says otherwise.
+        expects_others = any("additionalProperties" in part for part in parts) or not names
+        parameters = {name: part_of(root, value) for name, value in values.items() if value is not False}
+        open_ended = expects_others and others is not False
+        found.append(Signature(parameters, set(required), part_of(root, others) if open_ended else None))
+    if not found:
+        raise RequestError("no object of arguments satisfies it")
+    return found
+
+
+def raw_string(schema: Schema) -> str | None:
+    """A Lark expression for the unquoted strings that a signature's schema accepts. None if it has none."""
+    branches = []
+    for parts in _branches(schema, "string"):
+        rules = [_string_rule(key, value) for part in parts for key, value in part.items()]
+        if None not in rules:
+            branches.append("(" + " & ".join([*filter(None, rules)] or [_regex(_ANY)]) + ")")
+    return f"({' | '.join(branches)})" if branches else None
+
+
+def _property(schema: Schema, name: str) -> Any:
+    others = "patternProperties" in schema or schema.get("additionalProperties", True)
+    return schema.get("properties", {}).get(name, others)
+
+
+def _all_of(schemas: list[Any]) -> Any:
+    binding = [schema for schema in schemas if schema is not True]
+    if False in binding or len(binding) < 2:
+        return False not in binding and (binding[0] if binding else {})
+    return {"allOf": binding}
+
+
+def _branches(root: Schema, kind: str) -> list[list[Schema]]:
+    """The ways in which a value of this type can satisfy a simplified schema: each is all of some parts."""
+    visits = 0
+
+    def expand(schema: Any, references: tuple[str, ...]) -> list[list[Schema]]:
+        nonlocal visits
+        if isinstance(schema, bool):
+            return [[]] if schema else []
+        if kind not in schema.get("type", kind) or schema.get("$ref") in references:
+            return []
+        factors = [expand(part, references) for part in schema.get("allOf", ())]
+        if reference := schema.get("$ref"):
+            factors.append(expand(root["$defs"][reference.rpartition("/")[2]], (*references, reference)))
+        for key in ("anyOf", "oneOf"):
+            if key in schema:
+                factors.append([branch for part in schema[key] for branch in expand(part, references)])
+        branches = []
+        for choice in product(*factors) if all(factors) else [None]:
+            if (visits := visits + 1) > MAX_BRANCHES:
+                raise RequestError(f"a parameter or its root has more than {MAX_BRANCHES} branches")
+            if choice is not None:
+                branches.append([schema, *(part for parts in choice for part in parts)])
+        return branches
+
+    return expand(root, ())
+
+
+def _string_rule(keyword: str, value: Any) -> str | None:
+    """What a keyword asks of a raw string: empty if nothing, and None if only JSON can be held to it."""
+    if keyword in ("const", "enum"):
+        choices = [each for each in (value if keyword == "enum" else [value]) if isinstance(each, str)]
+        return (
+            f"({' | '.join(json.dumps(each, ensure_ascii=False) for each in choices)})" if choices else None
+        )
+    if keyword in ("minLength", "maxLength"):
+        return _regex(f"(?s:.){{{value},}}" if keyword == "minLength" else f"(?s:.){{0,{value}}}")
+    if keyword == "format":
+        return _regex(_FORMATS[value]) if value in _FORMATS else None
+    if keyword == "pattern":
+        return _whole_match(value)
+    return None if keyword in ("not", "if") else ""
+
+
+def _whole_match(pattern: str) -> str | None:
+    """Lark matches all of a text, and a schema's pattern any part of it. None if an anchor is in a group."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for atom in _PATTERN_ATOM.findall(pattern):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(atom)
+    for atoms in branches:
+        atoms[:] = atoms[1:] if atoms[:1] == ["^"] else [_ANY, *atoms]
+        atoms[:] = atoms[:-1] if atoms[-1:] == ["$"] else [*atoms, _ANY]
+        if "^" in atoms or "$" in atoms:
+            return None
+    return _regex("|".join(f"(?:{''.join(atoms)})" for atoms in branches))
+
+
+def _regex(pattern: str) -> str:
+    # Every plugin imports this module, and `arc flags` must start quickly.
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/"
