@@ -41,7 +41,7 @@ class JsonCalls:
             return isinstance(name, str) and (bool(self.opening) or name in use.schemas)
 
         reader.consumed = consumed = list(self.opening)
-        yield from reader.span(_BEFORE_CALLS)
+        yield from reader.span(_BEFORE_CALLS) if self.opening else reader.space()
         if consumed[-1:] == ["`"] and (yield from reader.accept("json")):
             yield from reader.span(_BEFORE_CALLS)
         while (yield from _Call(reader, reply, is_tool, self.closing).parse()):

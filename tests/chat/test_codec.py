@@ -119,6 +119,36 @@ def test_tools_are_spelled_out_for_a_template_without_them(smol):
     assert "user\n<tool_response>\n6\n</tool_response>\n<tool_response>\n7\n" in text
 
 
+ALTERNATING = """{% for m in messages %}
+{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('roles must alternate') }}{% endif %}
+[{{ m.content }}]{% endfor %}"""
+
+
+@pytest.mark.parametrize("first", [[], [{"role": "system", "content": "Be brief."}]])
+def test_spelled_out_tools_suit_a_template_with_no_system_role_whose_roles_alternate(first):
+    asked = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    messages = [*first, user("Go"), asked, {"role": "tool", "content": "6"}, user("And?")]
+    conversation = Conversation(messages=messages, tools=[{"function": {"name": "f"}}])
+    text = generic_format(Template({}, ALTERNATING)).render(conversation)
+    assert text.startswith("[Be brief.\n\nYou can" if first else "[You can") and "\n\nGo][<tool_call>" in text
+    assert text.endswith("[<tool_response>\n6\n</tool_response>\nAnd?]")
+
+
+def test_a_developer_message_joins_the_system_prompt():
+    messages = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}, user("c")]
+    template = Template({}, "{% for m in messages %}[{{ m.role }} {{ m.content }}]{% endfor %}")
+    assert template.render(Conversation(messages=messages)) == "[system a\n\nb][user c]"
+
+
+@pytest.mark.parametrize("rest", ["", " ipython", " tool_calls"])
+def test_any_template_that_has_reasoning_tags_gets_them(rest):
+    assert llama_format(Template({}, "plain" + rest)).reasoning_tags is None
+    assert llama_format(Template({}, "[/THINK]" + rest)).reasoning_tags == ("[THINK]", "[/THINK]")
+    efforts = llama_format(Template({}, "<think> enable_thinking reasoning_effort" + rest)).efforts
+    assert efforts["none"] == {"enable_thinking": False}
+    assert efforts["low"] == {"enable_thinking": True, "reasoning_effort": "low"}
+
+
 def test_llama_3_templates_get_bare_calls():
     assert llama_format(Template({}, "{{ 'ipython' }} tool_calls")).tools.opening == ""
     assert llama_format(Template({}, "[TOOL_CALLS] tool_calls")).tools is None

@@ -1,13 +1,13 @@
 from dataclasses import replace
 
 import pytest
-from llguidance import LLMatcher
 
 from arc.chat.format import ToolUse
 from arc.chat.generic import TAGGED_CALLS
 from arc.chat.grammar import reply_grammar
 from arc.chat.json_calls import JsonCalls
 from arc.chat.tokenizer import Tokenizer
+from tests.chat.support import accepts
 from tests.chat.tiny_tokenizer import EOS, TOKENIZER
 
 SCHEMA = {
@@ -69,16 +69,7 @@ def tokenizer(request):
 def test_what_a_grammar_lets_the_model_write(tokenizer, schema, tools, tags, allowed, refused):
     grammar = reply_grammar(tokenizer.grammar_literal, schema, tools, tags)
 
-    def accepts(text):
-        matcher = LLMatcher(tokenizer.guidance, grammar, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        for token in [*tokenizer.encode(text, add_special_tokens=False), EOS]:
-            if not matcher.compute_logit_bias()[token]:
-                return False
-            matcher.consume_token(token)
-        return True
-
-    assert [text for text in allowed + refused if accepts(text)] == allowed
+    assert [text for text in allowed + refused if accepts(tokenizer, grammar, text)] == allowed
 
 
 def test_optional_calls_are_free_unless_a_tool_is_strict(tokenizer):

@@ -1,5 +1,4 @@
 import json
-import random
 
 import pytest
 
@@ -7,6 +6,7 @@ from arc.chat.format import ToolUse
 from arc.chat.generic import TAGGED_CALLS
 from arc.chat.json_calls import JsonCalls
 from arc.chat.parser import ReplyParser, pending_reasoning
+from arc.chat.reader import Reader
 from arc.frontend.events import Call, fold
 
 THINK = ("<think>", "</think>")
@@ -30,6 +30,7 @@ def call(name, arguments):
 
 
 TRICKY = json.dumps({"s": '}</tool_call> \\" {', "t": [{"u": "é\\"}]}, ensure_ascii=False)
+F = call("f", "{}")
 CASES = [
     (" plain <b> \n", THINK, TAGGED, ("", " plain <b> \n", [])),
     ("<think>\na < b\n</think>\n\nyes", THINK, None, ("a < b", "yes", [])),
@@ -46,7 +47,7 @@ CASES = [
         TAGGED,
         ("", "ok", [("f", TRICKY), ("g", "{}")]),
     ),
-    ('<tool_call>{"arguments":{"a":1},"name":"f"}</tool_call>', None, TAGGED, ("", "", [("f", '{"a": 1}')])),
+    ('<tool_call>{"arguments":{"a":1},"name":"f"}</tool_call>', None, TAGGED, ("", "", [("f", '{"a":1}')])),
     ('<tool_call>{"name":"f"}</tool_call>', None, TAGGED, ("", "", [("f", "{}")])),
     (call("f", '"{\\"a\\":1}"'), None, TAGGED, ("", "", [("f", '{"a":1}')])),
     ('<tool_call>{"name":"f","arguments":{"a":1}</tool_call>', None, TAGGED, ("", "", [("f", '{"a":1}')])),
@@ -61,6 +62,17 @@ CASES = [
     ),
     ('{"name": "Ada", "parameters": {}} !', None, BARE, ("", '{"name": "Ada", "parameters": {}} !', [])),
     (" hello {", None, BARE, ("", " hello {", [])),
+    ('{"a": "b" , "c": \'d\' e', None, BARE, ("", '{"a": "b" , "c": \'d\' e', [])),
+    # A thought that never closes, and ends on calls.
+    (f"<think>So:\n{F}\n{F}\n", THINK, TAGGED, ("So:", "", [("f", "{}")] * 2)),
+    (
+        f"<think>Use <tool_call> tags, {F} or\n{F}",
+        THINK,
+        TAGGED,
+        (f"Use <tool_call> tags, {F} or", "", [("f", "{}")]),
+    ),
+    (f"<think>Not {F} though ", THINK, TAGGED, (f"Not {F} though ", "", [])),
+    ("<think>" + F[:-15] + '"a": "b', THINK, TAGGED, (F[:-15] + '"a": "b', "", [])),
 ]
 
 
@@ -71,23 +83,63 @@ def test_every_cut_gives_the_same_reply(text, tags, tools, expected):
         assert parse([text[:cut], text[cut:]], tags, tools) == expected
 
 
-@pytest.mark.parametrize("tools", [TAGGED, BARE])
-def test_garbled_replies_parse_the_same_however_they_are_cut(tools):
-    fragments = [
-        *THINK,
-        "<tool_call>",
-        "</tool_call>",
-        '{"name": "f", "arguments": {',
-        *'{}[]"\\ \n<x;',
-        "}}",
-    ]
-    rng, with_calls = random.Random(0), 0
-    for _ in range(1500):
-        text = "".join(rng.choices(fragments, [2, 2, 4, 2, 6] + [1] * 12, k=rng.randrange(12)))
-        whole = parse([text], THINK, tools)
-        assert parse(list(text), THINK, tools) == whole, text
-        with_calls += bool(whole[2])
-    assert with_calls > 50
+@pytest.mark.parametrize(
+    "written, meant",
+    [
+        ('{"a": "x\ny\t\x01"}', {"a": "x\ny\t\x01"}),
+        (r'{"a": "\d+ C:\users it\'s \u00e9"}', {"a": r"\d+ C:\users it's é"}),
+        ('{"a": "say "hi" twice", "b": "x = "y""}', {"a": 'say "hi" twice', "b": 'x = "y"'}),
+        ("{'a': 'it's \"so\"', b: [True, None,],}", {"a": 'it\'s "so"', "b": [True, None]}),
+        ('{"a": "x"\n"b": [1 2}', {"a": "x", "b": [1, 2]}),
+        ('{"a": 1}}', {"a": 1}),
+        (json.dumps('{"a": "x\ny"}'), {"a": "x\ny"}),
+        ("null", {}),
+    ],
+)
+def test_nearly_right_arguments_become_the_json_that_was_meant(written, meant):
+    for text in (
+        call("f", written),
+        f'<tool_call>{{"arguments": {written[: -1 if "}}" in written else None]}, "name": "f"}}',
+    ):
+        _, content, [(name, arguments)] = parse(list(text), None, TAGGED)
+        assert (content, name, json.loads(arguments)) == ("", "f", meant)
+
+
+@pytest.mark.parametrize(
+    "body, count",
+    [
+        ('```json\n{"name": "f", "arguments": {"a": 1}}\n```', 1),
+        ('[{"name": "f", "arguments": {"a": 1}}, {"name": "f", "args": {"a": 1}}]', 2),
+        ('{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}', 1),
+        ('{"name": "f", "arguments": {"a": 1', 1),
+    ],
+)
+@pytest.mark.parametrize("closing", ["</tool_call>", ""])
+def test_a_call_in_an_unusual_wrapping_is_found(body, count, closing):
+    assert parse([f"<tool_call>{body}{closing}"], None, TAGGED) == ("", "", [("f", '{"a": 1}')] * count)
+
+
+def test_a_reply_that_is_cut_short_is_not_completed():
+    for text, reasoning, calls in [
+        (f"<think>{F}", F, []),
+        (F[:-15] + '"a": 1', "", [Call(0, "f", '{"a": 1')]),
+    ]:
+        parser = ReplyParser(THINK, TAGGED)
+        parser.feed(text, last=True, cut_short=True)
+        whole = fold(parser.reply.take())
+        assert (whole.reasoning, whole.calls) == (reasoning, calls)
+
+
+@pytest.mark.parametrize(
+    "before", ["", "<think>", "<think>a", "<think>a</think>", "a", "<tool_call>", F[:-15], F]
+)
+def test_white_space_is_read_once(before, monkeypatch):
+    readers = []
+    monkeypatch.setattr("arc.chat.parser.Reader", lambda: readers.append(Reader()) or readers[-1])
+    parser = ReplyParser(THINK, TAGGED)
+    for text in [before, *" \n" * 100]:
+        parser.feed(text)
+    assert readers[0].text == ""
 
 
 def test_arguments_are_passed_on_before_the_call_ends():

@@ -15,10 +15,12 @@ from arc.chat.template import Template
 from arc.chat.tokenizer import Tokenizer
 from arc.frontend.events import fold
 from arc.types.errors import RequestError
+from arc.weights.checkpoint import Checkpoint
 from arc_plugins.deepseek4.chat import ASSISTANT, BOS, EOS, USER, chat_format
-from arc_plugins.deepseek4.dsml import CALLS, DSML, INVOKE, write_calls
-from arc_plugins.deepseek4.wording import EFFORT_MAX, RESPONSE_FORMAT_HEADER
+from arc_plugins.deepseek4.dsml import CALLS, DSML, END_CALLS, END_INVOKE, END_PARAMETER, INVOKE, write_calls
+from arc_plugins.deepseek4.wording import EFFORT_BEYOND_MAX, EFFORT_MAX, RESPONSE_FORMAT_HEADER
 from tests.chat import tiny_tokenizer
+from tests.chat.support import accepts
 from tests.deepseek4.support import PIN, PUBLISHED, TINY
 from tests.server.harness import Server
 
@@ -50,7 +52,7 @@ def parse(text, prompt="</think>", parallel=True):
     """(reasoning, content, calls), which must not depend on how the text is cut."""
     results = []
     for size in (1, 7, len(text)):
-        use = ToolUse(schemas={}, parallel=parallel)
+        use = ToolUse(schemas={"read": {"properties": {"path": {"type": "string"}}}}, parallel=parallel)
         parser = ReplyParser(pending_reasoning(prompt, FORMAT.reasoning_tags), (FORMAT.tools, use))
         for start in range(0, len(text), size):
             parser.feed(text[start : start + size])
@@ -175,6 +177,127 @@ def test_the_grammar_holds_calls_to_their_schemas(special):
         call("f", city="a", days=0.5),
     ):
         assert not allows(wrong)
+
+
+READ = write_calls([call("read", path="notes.txt")])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        READ.replace(CALLS, ""),
+        READ.replace(CALLS, "").replace(END_CALLS, ""),
+        READ.replace("tool_calls", "toolcalls", 1),
+        READ.replace(END_INVOKE, ""),
+        READ.replace(END_INVOKE, "").replace(END_CALLS, ""),
+        READ.replace(f"{END_PARAMETER}\n", ""),
+        READ.replace(' string="true"', ""),
+        READ.replace('"true"', '"false"'),
+        f'{CALLS}\n{INVOKE}read">\n{{"path": "notes.txt"}}\n{END_INVOKE}\n{END_CALLS}',
+        f"{INVOKE}read\">{{'path': 'notes.txt',}}{END_INVOKE}",
+    ],
+)
+def test_nearly_right_markup_gives_the_call(text):
+    _, content, calls = parse("Well." + text)
+    assert (content, functions(calls)) == ("Well.", [{"name": "read", "arguments": {"path": "notes.txt"}}])
+
+
+def test_a_mention_of_the_markup_is_no_call_and_a_thought_may_end_on_one():
+    for text in (f'({INVOKE}read"> opens a call)', f'{INVOKE}unknown">{END_INVOKE}'):
+        assert parse(text) == ("", text, [])
+    assert parse("Hm." + READ, "<think>") == ("Hm.", "", [("read", '{"path": "notes.txt"}')])
+    assert parse(f"Hm.{READ}</think>No.", "<think>") == (f"Hm.{READ}", "No.", [])
+
+
+def having(schema, **more):
+    return {"type": "object", "properties": {"x": schema, **more}, "required": ["x"]}
+
+
+TEXT, NULL = {"type": "string"}, {"type": "null"}
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize(
+    "schema, allowed, refused",
+    [
+        (having({"anyOf": [TEXT, NULL]}), ["a\n</b", None], [1]),
+        (having({"type": ["string", "null"]}), ["", None], [1]),
+        (having(TEXT | {"minLength": 2, "maxLength": 3}), ["ab", "é\n<"], ["a", "abcd"]),
+        (having({"description": "anything"}), ["a", 1, [{}]], []),
+        (having(TEXT | {"pattern": r"^\d/$|b[$]"}), ["1/", "ab$c"], ["1/x", "b"]),
+        (having(TEXT | {"format": "date"}), ["2024-02-29", "2023-12-31"], ["2023-02-29", "2023-04-31"]),
+        (having(TEXT | {"format": "uri"}), ["https://example.org/a?b=c#d"], ["a b"]),
+        (having({"enum": ["a", 1]}), ["a", 1], ["1"]),
+        (
+            having({"$ref": "#/properties/wall/anyOf/1"}, wall={"anyOf": [{"not": {}}, {"enum": ["N"]}]}),
+            ["N"],
+            ["S"],
+        ),
+        (having({"anyOf": [{"$ref": "#"}, NULL]}), [{"x": None}], [{}, "a"]),
+        ({"$ref": "#/$defs/a", "$defs": {"a": having(TEXT)}}, ["a"], [1]),
+        ({"anyOf": [having(TEXT), having(NULL)]}, ["a", None], [1]),
+        ({"allOf": [having(TEXT), {"properties": {"x": {"maxLength": 1}}}]}, ["a"], ["ab"]),
+        ({"type": "object", "additionalProperties": {"type": "integer"}}, [1], ["a"]),
+        ({"properties": {"xy": NULL}, "additionalProperties": True}, [1, "a"], []),
+    ],
+)
+def test_a_parameter_keeps_its_whole_schema_and_a_string_stands_raw(special, schema, allowed, refused):
+    tokenizer = codec(special).tokenizer
+    grammar = reply_grammar(
+        tokenizer.grammar_literal, None, (FORMAT.tools, ToolUse(schemas={"f": schema}, required=True))
+    )
+    passed = [x for x in allowed + refused if accepts(tokenizer, grammar, write_calls([call("f", x=x)]))]
+    assert passed == allowed
+    assert accepts(tokenizer, grammar, write_calls([call("f")])) == ("required" not in str(schema))
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_a_developer_message_is_the_system_prompt(thinking):
+    system, developer = ({"role": role, "content": "Be brief."} for role in ("system", "developer"))
+    history, options = [QUESTION, {"role": "assistant", "content": "So."}, QUESTION], {"thinking": thinking}
+    assert render(developer, *history, options=options) == render(system, *history, options=options)
+    assert render(system, developer, *history, options=options).startswith(
+        f"{BOS}Be brief.\n\nBe brief.{USER}"
+    )
+
+
+def test_every_reply_opens_an_assistant_turn():
+    system, reply = {"role": "system", "content": "S"}, {"role": "assistant", "content": "A"}
+    turn = f"{ASSISTANT}</think>A{EOS}"
+    assert render(system, reply, reply, QUESTION).startswith(f"{BOS}S{turn}{turn}{USER}")
+    assert render(QUESTION, system, reply) == f"{BOS}{USER}Why?S{turn}"
+    assert render(QUESTION, system, options={"thinking": True}).endswith(f"S{ASSISTANT}<think>")
+
+
+@pytest.mark.parametrize(
+    "config, encoder, july",
+    [
+        ({}, None, False),
+        ({"dspark_block_size": 5}, None, True),
+        ({"dspark_block_size": 5}, EFFORT_MAX, False),
+        ({}, EFFORT_BEYOND_MAX, True),
+    ],
+)
+def test_the_checkpoint_decides_what_an_effort_means(tmp_path, config, encoder, july):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    if encoder:
+        (tmp_path / "encoding").mkdir()
+        (tmp_path / "encoding" / "encoding_dsv4.py").write_text(encoder, encoding="utf-8")
+    chosen = chat_format(Template({}, checkpoint=Checkpoint.open(str(tmp_path))))
+    preambles = ["", EFFORT_MAX, EFFORT_MAX, EFFORT_BEYOND_MAX] if july else ["", "", EFFORT_MAX, EFFORT_MAX]
+    for level, preamble in zip(("low", "high", "xhigh", "max"), preambles, strict=True):
+        prompt = chosen.render(Conversation(messages=[QUESTION], options=chosen.efforts[level]))
+        assert prompt == f"{BOS}{preamble}{USER}Why?{ASSISTANT}<think>"
+
+
+def test_overrides_apply():
+    assert (
+        chat_format(Template({}, "{{ messages[0].content }}!")).render(Conversation(messages=[QUESTION]))
+        == "Why?!"
+    )
+    thinker = Codec(codec().tokenizer, FORMAT, {"enable_thinking": True})
+    for options, end in [({}, "<think>"), (FORMAT.efforts["none"], "</think>")]:
+        assert thinker.render(Conversation(messages=[QUESTION], options=options)).endswith(ASSISTANT + end)
 
 
 def test_a_forced_call_through_the_server(tmp_path):
