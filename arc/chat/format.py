@@ -27,9 +27,7 @@ class ToolUse:
     required: bool = False
     parallel: bool = True
     strict: bool = False  # optional calls are held to their schemas too
-    lax: frozenset[str] = (
-        frozenset()
-    )  # the tools that did not ask for `strict`, whose schemas refuse no request
+    lax: frozenset[str] = frozenset()  # the tools that did not ask for `strict`
 
 
 class ToolSyntax(Protocol):

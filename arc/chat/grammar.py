@@ -32,7 +32,7 @@ def _bounded_json(schema: Mapping[str, Any]) -> str:
 
 
 def _enforced(use: ToolUse, optional: bool) -> ToolUse:
-    """Gives each tool the schema that its calls are held to. Only a strict tool's can refuse a request."""
+    """Gives each tool the schema that its calls are held to. Only a strict tool's is binding in full."""
     schemas = dict(use.schemas)
     for name in use.lax & schemas.keys():
         schemas[name] = _ANY_ARGUMENTS if optional else {**schemas[name], **LENIENT}

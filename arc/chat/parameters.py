@@ -2,14 +2,16 @@
 
 import json
 import re
+from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
 from arc.chat.schema import Schema, part_of, simplify
 from arc.types.errors import RequestError
 
-MAX_BRANCHES = 1024
+MAX_DEPTH = 64  # schemas that one value must satisfy at once, through references and combinations
 
+_TOO_COMPLEX = "its anyOf, allOf and $ref combine in too many ways"
 _ANY = "(?s:.*)"
 _PATTERN_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 _DATE = r"[0-9]{4}-((0[13578]|1[02])-31|(0[13-9]|1[0-2])-30|(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]))"
@@ -38,9 +40,9 @@ class Signature(NamedTuple):
     others: Schema | None  # that of parameters with any other name, if the tool expects some
 
 
-def signatures(schema: Schema) -> list[Signature]:
+def signatures(schema: Schema) -> Iterator[Signature]:
     """One signature for each branch of the schema's root."""
-    root, found = simplify(schema), []
+    root, found = simplify(schema), False
     for parts in _branches(root, "object"):
         required = [name for part in parts for name in part.get("required", ())]
         names = dict.fromkeys([*(name for part in parts for name in part.get("properties", ())), *required])
@@ -54,16 +56,16 @@ def signatures(schema: Schema) -> list[Signature]:
         expects_others = any("additionalProperties" in part for part in parts) or not names
         parameters = {name: part_of(root, value) for name, value in values.items() if value is not False}
         open_ended = expects_others and others is not False
-        found.append(Signature(parameters, set(required), part_of(root, others) if open_ended else None))
+        found = True
+        yield Signature(parameters, set(required), part_of(root, others) if open_ended else None)
     if not found:
         raise RequestError("no object of arguments satisfies it")
-    return found
 
 
 def raw_string(schema: Schema) -> str | None:
     """A Lark expression for the unquoted strings that a signature's schema accepts. None if it has none."""
     branches = []
-    for parts in _branches(schema, "string"):
+    for parts in _branches(simplify(schema), "string"):
         rules = [_string_rule(key, value) for part in parts for key, value in part.items()]
         if None not in rules:
             branches.append("(" + " & ".join([*filter(None, rules)] or [_regex(_ANY)]) + ")")
@@ -84,26 +86,28 @@ def _all_of(schemas: list[Any]) -> Any:
 
 def _branches(root: Schema, kind: str) -> list[list[Schema]]:
     """The ways in which a value of this type can satisfy a simplified schema: each is all of some parts."""
-    visits = 0
+    budget = 256 + len(repr(root)) // 4  # combinations multiply, and the work must follow the schema's size
 
-    def expand(schema: Any, references: tuple[str, ...]) -> list[list[Schema]]:
-        nonlocal visits
+    def expand(schema: Any, path: tuple[str | None, ...]) -> list[list[Schema]]:
+        nonlocal budget
         if isinstance(schema, bool):
             return [[]] if schema else []
-        if kind not in schema.get("type", kind) or schema.get("$ref") in references:
+        reference = schema.get("$ref")
+        if kind not in schema.get("type", kind) or (reference and reference in path):
             return []
-        factors = [expand(part, references) for part in schema.get("allOf", ())]
-        if reference := schema.get("$ref"):
-            factors.append(expand(root["$defs"][reference.rpartition("/")[2]], (*references, reference)))
+        if len(path := (*path, reference)) > MAX_DEPTH or (budget := budget - 1) < 0:
+            raise RequestError(_TOO_COMPLEX)
+        factors = [expand(part, path) for part in schema.get("allOf", ())]
+        if reference:
+            factors.append(expand(root["$defs"][reference.rpartition("/")[2]], path))
         for key in ("anyOf", "oneOf"):
             if key in schema:
-                factors.append([branch for part in schema[key] for branch in expand(part, references)])
+                factors.append([branch for part in schema[key] for branch in expand(part, path)])
         branches = []
-        for choice in product(*factors) if all(factors) else [None]:
-            if (visits := visits + 1) > MAX_BRANCHES:
-                raise RequestError(f"a parameter or its root has more than {MAX_BRANCHES} branches")
-            if choice is not None:
-                branches.append([schema, *(part for parts in choice for part in parts)])
+        for choice in product(*factors):
+            branches.append([schema, *(part for parts in choice for part in parts)])
+            if len(branches[-1]) > MAX_DEPTH or (budget := budget - 1) < 0:
+                raise RequestError(_TOO_COMPLEX)
         return branches
 
     return expand(root, ())
@@ -117,7 +121,7 @@ def _string_rule(keyword: str, value: Any) -> str | None:
             f"({' | '.join(json.dumps(each, ensure_ascii=False) for each in choices)})" if choices else None
         )
     if keyword in ("minLength", "maxLength"):
-        return _regex(f"(?s:.){{{value},}}" if keyword == "minLength" else f"(?s:.){{0,{value}}}")
+        return _regex(f"(?s:.){{{int(value)},}}" if keyword == "minLength" else f"(?s:.){{0,{int(value)}}}")
     if keyword == "format":
         return _regex(_FORMATS[value]) if value in _FORMATS else None
     if keyword == "pattern":

@@ -11,7 +11,7 @@ from arc.types.errors import RequestError
 
 Schema = dict[str, Any]
 
-LENIENT = {"x-guidance": {"lenient": True}}  # in a schema's root: enforce what can be, and refuse nothing
+LENIENT = {"x-guidance": {"lenient": True}}  # in a schema's root: leave out what cannot be enforced
 
 _HOLD_ONE = {"items", "additionalItems", "additionalProperties", "propertyNames", "not"}
 _HOLD_LIST = {"items", "prefixItems", "anyOf", "oneOf", "allOf"}
@@ -19,6 +19,11 @@ _HOLD_MAP = {"properties", "patternProperties"}
 _ANNOTATIONS = {
     *("$schema", "$id", "id", "$anchor", "$comment", "$defs", "definitions", "x-guidance", "discriminator"),
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
+}
+_VALUE_TYPES: dict[str, Any] = {
+    **{"$ref": str, "pattern": str, "format": str, "type": str | list, "enum": list, "required": list},
+    **{"minLength": int | float, "maxLength": int | float, "anyOf": list, "oneOf": list, "allOf": list},
+    "additionalProperties": dict | bool,
 }
 # The value with which a keyword asks for nothing.
 _IDLE = {
@@ -89,6 +94,13 @@ class _Simplifier:
         return simple or True
 
     def _keyword(self, key: str, value: Any) -> Any:
+        if not isinstance(value, _VALUE_TYPES.get(key, object)) or (
+            key == "required" and not all(isinstance(name, str) for name in value)
+        ):
+            raise RequestError(f"its {key} has a value of the wrong type")
+        if key == "propertyNames" and isinstance(value, dict) and value.keys() == {"$ref"}:
+            target = self._resolve(value["$ref"])  # as pydantic writes a dictionary keyed by an enum
+            value = target if isinstance(target, dict) and "propertyNames" not in target else value
         if key == "$ref":
             target = self._resolve(value)
             if id(target) not in self._numbers:

@@ -120,7 +120,7 @@ def test_tools_are_spelled_out_for_a_template_without_them(smol):
 
 
 ALTERNATING = """{% for m in messages %}
-{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('roles must alternate') }}{% endif %}
+{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('must alternate') }}{% endif %}
 [{{ m.content }}]{% endfor %}"""
 
 

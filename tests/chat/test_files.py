@@ -20,8 +20,8 @@ NAMES = "{{ bos_token }}|{{ eos_token }}|{{ pad_token }}|{{ sep_token }}|{{ imag
 HI = [{"role": "user", "content": "Hi"}]
 
 
-def write(folder, config, files={}):
-    files = {"config.json": {}, "tokenizer.json": tiny_tokenizer.TOKENIZER.to_str(), **files}
+def write(folder, config, files=()):
+    files = {"config.json": {}, "tokenizer.json": tiny_tokenizer.TOKENIZER.to_str(), **dict(files)}
     files["tokenizer_config.json"] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "chat_template": NAMES,

@@ -1,4 +1,4 @@
-"""Chosen replies from the real engine: with an output matrix of zeros, biases put distinct tokens in order."""
+"""Replies from the real engine: under an output matrix of zeros, bias puts distinct tokens in order."""
 
 import json
 
@@ -35,7 +35,7 @@ def reply(tmp_path_factory):
     client = InProcessClient(harness.engine_for(folder, **options))
     frontend = Frontend(client.engine.config, load_codec(client.engine.config), client.engine.limits)
 
-    def write(pieces, options={}, **fields):
+    def write(pieces, options=(), **fields):
         tokens = [frontend.codec.tokenizer.pieces.index(piece.encode()) for piece in [*pieces, "<|im_end|>"]]
         bias = {token: 100 - at / 8 for at, token in enumerate(tokens)}
         settings = Settings(
@@ -45,7 +45,8 @@ def reply(tmp_path_factory):
         )
         messages, tools = [{"role": "user", "content": "Hi"}], [{"function": {"name": "f"}}]
         request = ChatRequest(
-            conversation=Conversation(messages=messages, tools=tools, options=options), settings=settings
+            conversation=Conversation(messages=messages, tools=tools, options=dict(options)),
+            settings=settings,
         )
         whole, streamed, events = frontend.prepare(request), frontend.prepare(request), []
         whole.start(client)
