@@ -36,6 +36,7 @@ class Tokenizer:
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
         except Exception as error:  # the library raises plain Exceptions
             raise ArcError(f"tokenizer.json cannot be read: {error}") from error
+        self.source = source
         self.added_ids = {token["content"]: token["id"] for token in added}
         self._control = _spellings_pattern([*(token["content"] for token in control), *control_tokens])
 
