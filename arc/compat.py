@@ -75,7 +75,7 @@ BLOCKS = {
 ATTRIBUTES: dict[str, dict[str, Any]] = {
     "DecoderConfig": {
         "packing": property(lambda config: config.build_context.dense_format),
-        "mlp_packing": lambda config, mlp: config.mlp_format(mlp),
+        "mlp_packing": lambda self, mlp: self.mlp_format(mlp),
     },
     "VectorStore": {"format": property(lambda store: store)},
 }

@@ -63,7 +63,7 @@ class FakeEngine:
 
     def count(self, **amounts):
         for name, amount in amounts.items():
-            self.counters[name] += amount
+            self.counters[name] = self.counters.get(name, 0) + amount
 
     def token(self, sequence):
         return (sequence.request.prompt[0] + len(sequence.tokens)) % 512

@@ -1,6 +1,5 @@
-from arc.layers.decoder import Decoder, DecoderLayer
-
 from arc.layers.attention import Attention
+from arc.layers.decoder import Decoder, DecoderLayer
 from arc.layers.linear import GatedMLP
 from arc_qwen2.config import Qwen2Config
 

@@ -1,10 +1,9 @@
 """Qwen3's mixture of experts under other tensor names, written against the released plugin interface."""
 
-from arc.types.decoder import DecoderConfig, Mlp
-
 from arc.chat.format import ChatFormat
 from arc.plugins import hookimpl
 from arc.plugins.family import Family
+from arc.types.decoder import DecoderConfig, Mlp
 from flags import Flag
 
 

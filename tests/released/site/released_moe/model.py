@@ -1,13 +1,13 @@
 import torch
 import torch.nn.functional as F
-from arc.layers.decoder import Decoder, DecoderLayer
-from arc.layers.model import CausalLM
 from torch import nn
 
 from arc.kernels.dispatch import kernel_for
 from arc.layers.attention import Attention
+from arc.layers.decoder import Decoder, DecoderLayer
 from arc.layers.experts import Experts
 from arc.layers.linear import Head, Linear, SplitInputs, SplitOutputs
+from arc.layers.model import CausalLM
 
 
 def gate_reference(x):
