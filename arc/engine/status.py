@@ -26,6 +26,7 @@ class Counters(dict[str, int]):
     prefix_hit_tokens: int
     preemptions: int
     cancellations: int
+    nonfinite_logits: int  # requests that failed for them
 
     decode_steps: int  # steps in which any sequence decoded
     mixed_steps: int  # those of them that also held a prefill chunk

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from arc.cache.transfer import upload
 from arc.types.request import LOGPROB_FLOOR, Logprob, Request
-from arc.types.step import StepResult
+from arc.types.step import NOT_FINITE, StepResult
 
 
 class _Scores(NamedTuple):
@@ -39,7 +39,9 @@ class Readback:
         self, requests: list[Request], tokens: Tensor, logprobs: Tensor, of_prompt: bool
     ) -> None:
         top = logprobs.topk(min(max(request.logprobs or 0 for request in requests), logprobs.shape[1]))
-        chosen = logprobs.gather(1, tokens.long().clamp_min(0)[:, None])[:, 0]
+        chosen = logprobs.gather(1, (tokens.long() % NOT_FINITE).clamp_max(logprobs.shape[1] - 1)[:, None])[
+            :, 0
+        ]
         columns = (tokens, _finite(chosen), top.indices, _finite(top.values))
         self._scores.append(
             _Scores(requests, of_prompt, [column.to("cpu", non_blocking=True) for column in columns])

@@ -41,9 +41,11 @@ class Rows:
 
     def draw(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """The token that each row's settings and seed give at that position."""
-        return broadcast_from_rank0(
-            self.ranks, sample(logits, rows, self.settings, self.seeds, positions).int()
-        )
+        return broadcast_from_rank0(self.ranks, sample(logits, rows, self.settings, self.seeds, positions))
+
+    def write(self, rows: Tensor, positions: Tensor, drawn: Tensor) -> None:
+        """Puts drawn tokens in the table. `NOT_FINITE` becomes token 0, which the step in flight can feed."""
+        self.tokens[rows, positions] = drawn % NOT_FINITE
 
     def apply(self, step: Step, cache: Cache) -> None:
         """Copies to the device what the step changes: new requests and new pages."""

@@ -168,7 +168,7 @@ class Runner:
         """Adds the new tokens to the rows' table. Those after a rejected draft become -1."""
         verified = len(decoding) * (1 + drafts) if drafts else 0
         if verified < len(drawn):
-            self.rows.tokens[draws.rows[verified:], draws.positions[verified:]] = drawn[verified:]
+            self.rows.write(draws.rows[verified:], draws.positions[verified:], drawn[verified:])
         if self.verifier and drafts:
             self.verifier.drawn[: len(decoding), : 1 + drafts] = drawn[:verified].view(-1, 1 + drafts)
             accept = self.verifier.accept

@@ -20,5 +20,9 @@ class Cohorts:
             if not members:
                 del self.unprefilled[request.cohort]
 
+    def release(self, cohort: str | None) -> None:
+        """Lets its members decode as they come, since they do not fit together."""
+        self.unprefilled.pop(cohort, None)
+
     def holds(self, request: Request) -> bool:
         return request.cohort in self.unprefilled

@@ -19,8 +19,7 @@ class PagePool:
     def take(self, count: int) -> list[int]:
         pages = self._choose(count)
         for page in pages:
-            if (key := self._keys.pop(page, None)) is not None:
-                del self.index[key]
+            self.unpublish(page)
             self.share(page)
         return pages
 
@@ -38,6 +37,10 @@ class PagePool:
         """Offers a page that will not be written again. The first to hold these tokens stays the one."""
         if key not in self.index:
             self.index[key], self._keys[page] = page, key
+
+    def unpublish(self, page: int) -> None:
+        if (key := self._keys.pop(page, None)) is not None:
+            del self.index[key]
 
     def _choose(self, count: int) -> list[int]:
         return [page for page, _ in zip(self.free, range(count), strict=False)]

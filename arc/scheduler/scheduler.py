@@ -1,12 +1,12 @@
 """Decides how many tokens each request gets in the next step, and owns the pages and rows."""
 
 import time
-from collections import deque
 
 from arc.scheduler.cohorts import Cohorts
 from arc.scheduler.depth import Depth
 from arc.scheduler.group import CacheGroup
 from arc.scheduler.policy import Policy
+from arc.scheduler.queue import WaitingQueue
 from arc.scheduler.sequence import Sequence
 from arc.types.errors import RequestError
 from arc.types.request import Limits, Output, Request
@@ -27,7 +27,7 @@ class Scheduler:
         self.depth = depth or Depth()
         self.page_size = groups[0].page_size
         self.sequences: dict[str, Sequence] = {}
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []
         self.paused: set[str] = set()  # requests that get no tokens for now, such as for want of a mask
         self._free_rows = list(reversed(range(policy.max_seqs)))
@@ -40,7 +40,7 @@ class Scheduler:
         if request.id in self.sequences:
             raise RequestError(f"the request id {request.id!r} is in use", "id")
         self.sequences[request.id] = sequence = Sequence(request, self.limits)
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
         self._cohorts.join(request)
 
     def remove(self, request_id: str) -> bool:
@@ -75,9 +75,11 @@ class Scheduler:
         for sequence in ready:
             if sequence.row >= 0:  # an older one may have just taken its pages
                 self._advance(sequence)
-        while self.waiting and self._has_room() and self._admit(self.waiting[0]):
+        while self.waiting and self._has_room() and self._admit(self.waiting.first(self.running)):
             if self._is_ready(self.running[-1]):
                 self._advance(self.running[-1])
+        if self._cohorts.unprefilled:
+            self._release_stuck_cohorts()
         # Only now: a page that this step writes cannot be read by another row of the same step.
         for segment in step.segments:
             self._publish(self.sequences[segment.request.id])
@@ -91,8 +93,6 @@ class Scheduler:
                 step.length_bounds = [sequence.length_bounds for sequence in self.running]
                 step.length_bounds += [(segment.start, segment.start) for segment in step.segments]
             return step
-        if self._cohorts.unprefilled and not self.paused:
-            self._release_cohorts()
         return None
 
     def record(self, step: Step, result: StepResult) -> list[Output]:
@@ -110,16 +110,29 @@ class Scheduler:
             if segment.decodes and step.drafts:
                 self._count_drafts(sequence, step, len(tokens) - 1)
             outputs.append(output := sequence.accept(tokens, result.logprobs.get(segment.request.id, [])))
-            if sequence.row >= 0:
+            if output.error:
+                self._distrust(sequence)
+                step.counts["nonfinite_logits"] += 1
+            elif sequence.row >= 0:
                 self._publish(sequence)
             if output.finish_reason:
                 self.remove(output.id)
         return outputs
 
-    def _release_cohorts(self) -> None:
-        """Lets them decode if nothing is in flight: the rest do not fit until the first members finish."""
-        if not any(sequence.inflight_tokens for sequence in self.sequences.values()):
-            self._cohorts.unprefilled.clear()
+    def _release_stuck_cohorts(self) -> None:
+        """Lets a cohort decode after a step in which no prompt advances, lest it hold its rows idle."""
+        if self._step.counts["prefill_tokens"] or self._step.admissions:
+            return
+        for cohort, members in list(self._cohorts.unprefilled.items()):
+            held = any(each.request.cohort == cohort and each.decoding for each in self.running)
+            if held and not members <= self.paused:
+                self._cohorts.release(cohort)
+
+    def _distrust(self, sequence: Sequence) -> None:
+        """Takes its pages out of the prefix index: a NaN also spoils the positions just before it."""
+        for group, block_table in zip(self.groups, sequence.block_tables, strict=False):
+            for page in block_table.pages.values():
+                group.pool.unpublish(page)
 
     def _count_drafts(self, sequence: Sequence, step: Step, accepted: int) -> None:
         sequence.inflight_drafts -= step.drafts
@@ -200,7 +213,7 @@ class Scheduler:
             if (missing := group.columns(tokens) - block_table.end) <= 0:
                 continue
             while not group.pool.can_take(missing):
-                self.waiting.appendleft(self.running[-1])
+                self.waiting.preempted.appendleft(self.running[-1])
                 self._evict(self.running[-1])
                 self._step.counts["preemptions"] += 1
                 if sequence.row < 0:
@@ -226,7 +239,8 @@ class Scheduler:
             if not group.pool.can_take(wanted):
                 return False
 
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         sequence.row, sequence.block_tables = self._free_rows.pop(), block_tables
         sequence.skipped_drafter = False
         sequence.scheduled = sequence.num_final_tokens = cached = len(keys) * self.page_size

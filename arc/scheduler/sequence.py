@@ -6,6 +6,11 @@ from array import array
 
 from arc.scheduler.group import BlockTable
 from arc.types.request import Limits, Logprob, Output, Request
+from arc.types.step import NOT_FINITE
+
+NOT_FINITE_MESSAGE = (
+    "the model's logits are not finite: its weights may be damaged, or overflow in this dtype"
+)
 
 
 class Sequence:
@@ -13,7 +18,8 @@ class Sequence:
 
     def __init__(self, request: Request, limits: Limits) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
+        self.parent = request.parent or f"own:{request.id}"
+        self.tokens = request.prompt  # shared with the request's siblings until it has tokens of its own
         self.limit = min(len(request.prompt) + request.max_tokens, limits.max_seq_len)
         self.stop_tokens = limits.stop_tokens(request)
         self.row = -1  # while waiting
@@ -63,10 +69,14 @@ class Sequence:
         """Takes one step's tokens. Those past a stop or the limit appear nowhere."""
         output = Output(id=self.request.id)
         if len(self.tokens) == len(self.request.prompt):
+            self.tokens = list(self.tokens)
             output.prompt_logprobs, output.queued_seconds = self.prompt_logprobs, self.queued_seconds
             output.cached_tokens = self.cached_tokens or 0
         self.inflight_tokens -= 1
         for token in tokens:
+            if token == NOT_FINITE:
+                output.finish_reason, output.error, output.fault = "error", NOT_FINITE_MESSAGE, "engine"
+                break
             self.tokens.append(token)
             output.tokens.append(token)
             if token in self.stop_tokens or len(self.tokens) >= self.limit:

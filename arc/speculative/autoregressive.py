@@ -38,10 +38,8 @@ class AutoregressiveDrafter(Drafter):
             if draft == 1:
                 self.cache.commit(rows, lengths - self.lookback, lengths, drafter=True)
             positions = lengths + draft
-            # A row that decoded without the drafter has gaps in its cache, which may hold NaNs.
-            logits = self.network.logits(hidden).nan_to_num()
             # The draw uses the noise that the model's will, so similar distributions give the same token.
-            self.rows.tokens[rows, positions] = self.rows.draw(logits, rows, positions)
+            self.rows.write(rows, positions, self.rows.draw(self.network.logits(hidden), rows, positions))
             first, count = draft - self.lookahead, 1
 
     def tokens(self, batch: Batch) -> Tensor:

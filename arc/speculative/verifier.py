@@ -40,7 +40,7 @@ class Verifier:
         accepted = accepted.masked_fill(lengths < 0, 0)
         query = torch.arange(depth + 1, device=rows.device)
         tokens = torch.where(query < accepted[:, None], drafts, drawn)
-        tables.tokens[rows[:, None], positions] = tokens
+        tables.write(rows[:, None], positions, tokens)
         tables.lengths.index_add_(0, rows, accepted)
         self.cache.commit(rows, lengths, lengths + accepted)
         return tokens.masked_fill(query > accepted[:, None], -1)

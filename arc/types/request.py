@@ -48,6 +48,7 @@ class Request(Struct, frozen=True, kw_only=True):
     score_as_decoding: bool = False
     grammar: str | None = None  # in llguidance's format
     cache_salt: str = ""
+    parent: str = ""  # requests with one parent, such as the choices of a prompt, share one turn in admission
     # Requests of one cohort, submitted between the same two steps, decode only once all are prefilled.
     cohort: str | None = None
 
@@ -67,7 +68,8 @@ class Output(Struct, kw_only=True, omit_defaults=True):
     tokens: list[int] = []  # includes the stop token that ended the request
     logprobs: list[Logprob] = []  # one per token, if asked for
     finish_reason: FinishReason | None = None
-    error: str | None = None  # the request's own fault, such as an invalid grammar
+    error: str | None = None
+    fault: Literal["request", "engine"] = "request"  # whose the error is
     # These three come once, with the first token.
     prompt_logprobs: list[Logprob] = []
     cached_tokens: int = 0
@@ -79,7 +81,7 @@ class Output(Struct, kw_only=True, omit_defaults=True):
             self.queued_seconds = later.queued_seconds
         self.tokens += later.tokens
         self.logprobs += later.logprobs
-        self.finish_reason, self.error = later.finish_reason, later.error
+        self.finish_reason, self.error, self.fault = later.finish_reason, later.error, later.fault
 
 
 class Limits(Struct, frozen=True, kw_only=True):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from arc.types.request import Logprob, Request
 
+NOT_FINITE = 1 << 30  # is drawn in place of a token from logits that are not finite
+
 
 class Admission(NamedTuple):
     """A request takes a row. Its first `cached` tokens are already in the pages that it was given."""

@@ -18,6 +18,7 @@ from arc.kernels.norm import add_rms_norm
 from arc.kernels.sampling.lookup import look_up
 from arc.kernels.sampling.sample import sample
 from arc.types.layouts import PageLayout
+from arc.types.step import NOT_FINITE
 from arc.types.stream import Stream
 from tests.kernels.conftest import TARGET, on_gpu_only
 
@@ -188,6 +189,19 @@ def test_sampling(device, half, vocab, wide):
     chosen = sample(logits, rows, settings, seeds, rows + 5)
     assert (chosen % 3).all()
     assert (chosen != logits.argmax(-1)).any()
+
+
+def test_logits_that_are_not_finite_draw_no_token(device):
+    logits = torch.randn(8, 9000, device=device)
+    logits[0::4, 8999], logits[1::4, 5], logits[2::4] = torch.nan, torch.inf, -torch.inf
+    settings = torch.tensor([(0.0, 0, 1, 0)] * 4 + [(1, 5, 0.9, 0)] * 4, device=device)
+    rows = torch.arange(8, device=device)
+    assert (sample(logits, rows, settings, rows, rows) == NOT_FINITE).tolist() == [
+        True,
+        True,
+        True,
+        False,
+    ] * 2
 
 
 def test_prompt_lookup(device):

@@ -9,6 +9,7 @@ from arc.scheduler.depth import Depth
 from arc.scheduler.group import CacheGroup
 from arc.scheduler.pages import ContiguousPool, PagePool
 from arc.scheduler.policy import Policy
+from arc.scheduler.queue import WaitingQueue
 from arc.scheduler.scheduler import Scheduler
 from arc.types.request import Limits, Logprob, Request
 from arc.types.step import StepResult
@@ -91,6 +92,31 @@ class Device:
                 )
 
 
+class Waits:
+    """Bounds how long a request waits: for admission, and then for its cohort."""
+
+    def __init__(self, scheduler):
+        self.scheduler, self.overtaken, self.held = scheduler, Counter(), Counter()
+
+    def check(self, step):
+        scheduler = self.scheduler
+        sequences = list(scheduler.sequences.values())
+        rows = Counter(sequence.parent for sequence in scheduler.running)
+        admitted = {admission.request.id for admission in step.admissions} if step else set()
+        for sequence in (s for s in sequences if s.request.id in admitted and not self.held[s, "admitted"]):
+            self.held[sequence, "admitted"] = 1
+            for other in (s for s in sequences if s.cached_tokens is None and not rows[s.parent]):
+                assert rows[sequence.parent] == 1, "a parent got a second row while another had none"
+                first = next(s for s in sequences if s.parent == sequence.parent)
+                self.overtaken[other] += first.arrived > other.arrived
+                assert self.overtaken[other] <= 8, "later requests keep going first"
+        prefilling = step and (step.counts["prefill_tokens"] or step.admissions)
+        for sequence in scheduler.running:
+            if sequence.decoding and scheduler._cohorts.holds(sequence.request) and not prefilling:
+                self.held[sequence] += 1
+                assert self.held[sequence] <= 1, "a cohort holds a row idle"
+
+
 def simulate(seed, scheduler_type=Scheduler):
     rng = random.Random(seed)
     eager, head = rng.random() < 0.15, rng.randint(0, 1)
@@ -125,11 +151,13 @@ def simulate(seed, scheduler_type=Scheduler):
             score_from=rng.choice([None, None, None, 1, 9]),
             score_as_decoding=rng.random() < 0.5,
             cohort=rng.choice([None, None, None, f"c{i // 8}"]),
+            parent=rng.choice(["", f"p{i // 8}"]),
         )
         for i in range(24)
     )
     requests, received, finished, cancelled = {}, {}, set(), set()
     in_flight, overlap, counts, quiet = deque(), rng.randint(0, 1), Counter(), 0
+    waits = Waits(scheduler)
     while arrivals or scheduler.sequences or in_flight:
         while arrivals and rng.random() < 0.4:
             request = arrivals.popleft()
@@ -142,6 +170,7 @@ def simulate(seed, scheduler_type=Scheduler):
             assert sum(segment.size for segment in step.segments) <= policy.step_tokens
             assert sum(s.start + s.size for s in step.segments if not s.decodes) <= policy.scratch_tokens
             in_flight.append((step, device.run(step)))
+        waits.check(step)
         quiet = quiet + 1 if scheduler.sequences else 0
         while len(in_flight) > (overlap if step else 0):
             done, result = in_flight.popleft()
@@ -185,6 +214,37 @@ def test_no_page_or_token_is_lost_and_every_request_ends():
         "accepted_tokens",
     ):
         assert counts[mechanism] > 100
+
+
+def test_the_simulation_notices_an_unfair_queue_and_an_idle_cohort(monkeypatch):
+    def oldest(queue, running):
+        return (queue.preempted or [min((q[0] for q in queue._by_parent.values()), key=lambda s: s.arrived)])[
+            0
+        ]
+
+    with monkeypatch.context() as patch, pytest.raises(AssertionError, match="second row"):
+        patch.setattr(WaitingQueue, "first", oldest)
+        for seed in range(100):
+            simulate(seed)
+    with pytest.raises(AssertionError, match="holds a row idle"):
+        monkeypatch.setattr(Scheduler, "_release_stuck_cohorts", lambda self: None)
+        for seed in range(100):
+            simulate(seed)
+
+
+def test_choices_that_wait_share_one_copy_of_their_prompt():
+    scheduler = Scheduler(
+        Policy(max_seqs=1, step_tokens=9, scratch_tokens=48), LIMITS, [CacheGroup(PagePool(20), PAGE)]
+    )
+    device, prompt = Device(scheduler.groups), [3, 4]
+    for number in range(3):
+        scheduler.add(Request(id=str(number), prompt=prompt, max_tokens=3, parent="p"))
+    step = scheduler.schedule()
+    scheduler.record(step, device.run(step))
+    assert [s.tokens is prompt for s in scheduler.sequences.values()] == [False, True, True] and prompt == [
+        3,
+        4,
+    ]
 
 
 def test_the_simulation_notices_a_page_that_is_indexed_too_soon():

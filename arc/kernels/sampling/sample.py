@@ -11,8 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
+from arc.types.step import NOT_FINITE
 
 _MASK = 0xFFFFFFFF
+_NOT_FINITE = tl.constexpr(NOT_FINITE)
 
 
 def _hash_reference(x: Tensor) -> Tensor:
@@ -24,11 +26,14 @@ def _hash_reference(x: Tensor) -> Tensor:
 def sample_reference(
     logits: Tensor, rows: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor
 ) -> Tensor:
-    """Draws for `positions`. `rows` index `seeds` and `settings` (temperature, top-k, top-p, min-p)."""
-    chosen = logits.argmax(-1)
+    """Draws for `positions`. `rows` index `seeds` and `settings` (temperature, top-k, top-p, min-p).
+
+    Logits with a NaN or +inf, or with nothing above -inf, draw `NOT_FINITE`.
+    """
+    chosen = logits.argmax(-1).int().masked_fill_(~logits.amax(-1).isfinite(), NOT_FINITE)
     for i, row in enumerate(rows.tolist()):
         temperature, top_k, top_p, min_p = settings[row].tolist()
-        if temperature == 0:
+        if temperature == 0 or chosen[i] == NOT_FINITE:
             continue
         scaled = (logits[i].float() - logits[i].max()) / temperature
         ranked = scaled.sort(descending=True).values
@@ -37,7 +42,7 @@ def sample_reference(
             ranked = ranked[ranked >= ranked[int(top_k) - 1]]
         if top_p < 1:
             probs = ranked.double().softmax(0)
-            ranked = ranked[: 1 + int((probs.cumsum(0) < top_p).sum())]  # never empty, even for NaNs
+            ranked = ranked[: 1 + int((probs.cumsum(0) < top_p).sum())]
         key = _hash_reference(_hash_reference(seeds[row] & _MASK) + positions[i] & _MASK)
         token = torch.arange(len(scaled), device=logits.device)
         bits = _hash_reference(_hash_reference(token ^ key) + (seeds[row] >> 32) + key & _MASK)
@@ -106,9 +111,12 @@ def _sample(
     best, argmax = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
         x = _load_logits(Logits, start, VOCAB, BLOCK)
+        x = tl.where(x == x, x, float("inf"))  # a maximum would pass over a NaN
         best, argmax = tl.maximum(best, x), tl.where(x > best, start + lane, argmax)
-    if temperature > 0:
-        max_logit, inv_temp = tl.max(best), 1 / temperature
+    max_logit = tl.max(best)
+    finite = tl.abs(max_logit) < float("inf")
+    if (temperature > 0) & finite:
+        inv_temp = 1 / temperature
         top_k, top_p = tl.load(Settings + 4 * row + 1), tl.load(Settings + 4 * row + 2)
         cutoff = max_logit - 32 * temperature  # the noise spans less than 20, so nothing lower could be drawn
         if (top_k > 0) & (top_k < VOCAB):
@@ -126,13 +134,13 @@ def _sample(
             noise = -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
             x = tl.where(x >= cutoff, (x - max_logit) * inv_temp + noise, float("-inf"))
             best, argmax = tl.maximum(best, x), tl.where(x > best, start + lane, argmax)
-    # NaN logits match nothing; the fallback keeps the id inside the vocabulary.
-    tl.store(Chosen + tl.program_id(0), tl.min(tl.where(best == tl.max(best), argmax, VOCAB - 1)))
+    token = tl.min(tl.where(best == tl.max(best), argmax, VOCAB - 1))
+    tl.store(Chosen + tl.program_id(0), tl.where(finite, token, _NOT_FINITE))
 
 
 @kernel_for(sample_reference)
 def sample(logits: Tensor, rows: Tensor, settings: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     count, vocab = logits.shape
-    chosen = rows.new_empty(count)
+    chosen = rows.new_empty(count, dtype=torch.int32)
     _sample[(count,)](logits, rows, settings, seeds, positions, chosen, vocab, 8192, num_warps=32)
     return chosen
