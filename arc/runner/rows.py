@@ -10,7 +10,7 @@ from arc.cache.transfer import upload
 from arc.distributed.collectives import broadcast_from_rank0
 from arc.kernels.sampling.sample import sample
 from arc.types.ranks import ALONE, Ranks
-from arc.types.step import Step
+from arc.types.step import NOT_FINITE, Step
 
 
 class Rows:
