@@ -12,6 +12,8 @@ from arc.types.errors import RequestError
 Schema = dict[str, Any]
 
 LENIENT = {"x-guidance": {"lenient": True}}  # in a schema's root: leave out what cannot be enforced
+# Optional properties in a row, at an object's start and later. A row of llguidance's parser holds 2000 items.
+MAX_LEADING_OPTIONAL, MAX_OPTIONAL = 498, 1990
 
 _HOLD_ONE = {"items", "additionalItems", "additionalProperties", "propertyNames", "not"}
 _HOLD_LIST = {"items", "prefixItems", "anyOf", "oneOf", "allOf"}
@@ -86,11 +88,13 @@ class _Simplifier:
                 simple[key] = [branch for branch in simple[key] if branch is not False]
         if simple.get("not") is True or [] in (simple.get("anyOf"), simple.get("oneOf")):
             return False
-        if self._lenient and _NOT_REGULAR.search(simple.get("pattern", "")):
-            del simple["pattern"]
         _simplify_format(simple)
         _simplify_property_names(simple)
         _fold_exhausted_patterns(simple)
+        if self._lenient:
+            _drop_unenforceable(simple)
+        elif _has_too_many_optional(simple):
+            raise RequestError("an object has too many optional properties in a row")
         return simple or True
 
     def _keyword(self, key: str, value: Any) -> Any:
@@ -118,7 +122,7 @@ class _Simplifier:
         try:
             if fragment and not fragment.startswith("/"):
                 return self._by_name(f"#{fragment}")
-            target = self._by_name(base) if base else self._root
+            target: Any = self._by_name(base) if base else self._root
             for step in unquote(fragment).split("/")[1:]:
                 key = step.replace("~1", "/").replace("~0", "~")
                 target = target[int(key) if isinstance(target, list) else key]
@@ -181,6 +185,28 @@ def _simplify_property_names(schema: Schema) -> None:
     del schema["propertyNames"]
 
 
+def _has_too_many_optional(schema: Schema) -> bool:
+    """Whether llguidance's parser would overflow on reaching this object, perhaps in mid-answer."""
+    required = set(schema.get("required", ()))
+    runs = "".join("|" if name in required else "o" for name in schema.get("properties", ())).split("|")
+    return len(runs[0]) > MAX_LEADING_OPTIONAL or max(map(len, runs)) > MAX_OPTIONAL
+
+
+def _drop_unenforceable(schema: Schema) -> None:
+    """Drops what llguidance refuses even when it is told to be lenient."""
+    if _NOT_REGULAR.search(schema.get("pattern", "")):
+        del schema["pattern"]
+    patterns = schema.get("patternProperties", {})
+    if len(patterns) > 1 or any(map(_NOT_REGULAR.search, patterns)) or _has_too_many_optional(schema):
+        for key in ("patternProperties", "additionalProperties"):  # two patterns may overlap
+            schema.pop(key, None)
+    if _has_too_many_optional(schema):
+        del schema["properties"]
+    if schema.get("properties"):
+        for key in ("minProperties", "maxProperties"):
+            schema.pop(key, None)
+
+
 def _fold_exhausted_patterns(schema: Schema) -> None:
     """Moves a pattern that matches only declared properties into them.
 
@@ -201,7 +227,7 @@ def _all_matches(pattern: str) -> list[str]:
     """The names that an anchored pattern of letters and plain choices matches. Empty for any other."""
     if not (pattern.startswith("^") and pattern.endswith("$")):
         return []
-    names = []
+    names: list[str] = []
     for branch in pattern[1:-1].split("$|^"):
         at, choices = 0, []
         while at < len(branch):

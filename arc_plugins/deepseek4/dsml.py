@@ -75,7 +75,7 @@ class DsmlCalls:
 
     def grammar(self, use: ToolUse, literal: Callable[[str], str]) -> str:
         """The calls' Lark rules. Parameters come in their schema's order, each held to its part of it."""
-        rules, names, size = [], [], 0
+        rules, names, size = list[str](), list[str](), 0
         for tool, schema in use.schemas.items():
             for signature in signatures(dict(schema)):
                 names.append(name := f"call_{len(names)}")

@@ -78,9 +78,8 @@ def test_each_layout_matches_transformers(tmp_path, config, files):
     codec, oracle = load(write(tmp_path, config, files)), AutoTokenizer.from_pretrained(tmp_path)
     tokens = codec.tokenizer.encode(TEXT, add_special_tokens=True)
     assert tokens == oracle.encode(TEXT)
-    assert "".join(map(TextStream(codec.tokenizer.visible_pieces).push, tokens)).replace(
-        "<think>", ""
-    ) == oracle.decode(tokens, skip_special_tokens=True).replace("<think>", "")
+    stream = TextStream(codec.tokenizer.visible_pieces)
+    assert "".join(map(stream.push, tokens)) == oracle.decode(tokens, skip_special_tokens=True)
     for tools in (None, histories.TOOLS):
         prompt = codec.render(Conversation(messages=HI, tools=tools or []))
         assert prompt == oracle.apply_chat_template(HI, tools, tokenize=False)

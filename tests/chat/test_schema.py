@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 from arc.chat.format import ChatFormat, Conversation
 from arc.chat.generic import TAGGED_CALLS
 from arc.chat.grammar import reply_grammar
+from arc.chat.schema import LENIENT, MAX_LEADING_OPTIONAL, MAX_OPTIONAL
 from arc.chat.tokenizer import Tokenizer
 from arc.frontend.conversation import tool_use
 from arc.frontend.request import ChatRequest, Settings
@@ -78,6 +79,32 @@ def test_a_pattern_that_only_declared_properties_match_leads_to_no_dead_end(patt
 def test_a_broken_schema_is_refused(schema):
     with pytest.raises(RequestError):
         grammar_of(schema)
+
+
+@pytest.mark.parametrize("required, limit", [([], MAX_LEADING_OPTIONAL), (["a"], MAX_OPTIONAL + 1)])
+def test_an_object_that_would_fail_in_mid_answer_is_refused_first(required, limit):
+    def nested(count):
+        properties = dict.fromkeys(["a", *map(str, range(1, count))], NUMBER)
+        return {"properties": {"o": {"properties": properties, "required": required}}}
+
+    for schema in (nested(limit), nested(limit + 20) | LENIENT):
+        assert accepts(TINY, grammar_of(schema), '{"o":{"a":1,"1":2}}')
+    with pytest.raises(RequestError, match="too many optional"):
+        grammar_of(nested(limit + 1))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [{"type": "object"}, {"required": ["b"]}]},
+        {"properties": {"a": TEXT, "b": TEXT}, "minProperties": 1},
+        {"patternProperties": {"^a": TEXT, "b$": TEXT}, "additionalProperties": False},
+        {"properties": {"a": {"format": "regex", "not": NUMBER}}},
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_unless_the_schema_is_lenient(schema):
+    assert LLMatcher.validate_grammar(grammar_of(schema))
+    assert accepts(TINY, grammar_of(schema | LENIENT), '{"a":"x"}')
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
