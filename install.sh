@@ -23,8 +23,9 @@ pip_install() {
 }
 
 # Sets driver_cuda to the major version of the newest CUDA that the driver runs; empty without a GPU.
+# Sets blackwell if any GPU is of that generation or a later one, which needs a torch for CUDA 12.8.
 check_driver() {
-    driver_cuda=
+    driver_cuda= blackwell=
     if ! command -v nvidia-smi >/dev/null; then
         say "no NVIDIA driver found: Arc will run on the CPU"
     elif ! report=$(nvidia-smi 2>&1); then
@@ -34,12 +35,16 @@ check_driver() {
         [[ ${driver_cuda:-0} -ge 12 ]] || die "this NVIDIA driver does not run CUDA 12: Arc needs driver 525 or newer"
         command -v "${CC:-gcc}" >/dev/null || command -v clang >/dev/null ||
             die "Triton needs a C compiler to launch kernels: install gcc"
+        include=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include", "posix_prefix"))')
+        [[ -f $include/Python.h ]] ||
+            die "Triton needs Python.h to launch kernels, and $include has none: on Debian or Ubuntu, install ${include##*/}-dev"
+        blackwell=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | grep '^1[0-9]\.') || true
     fi
 }
 
-# Prints the folder in which interpreter $1 finds torch, if that torch is new enough and suits the driver.
+# Prints the folder in which interpreter $1 finds torch, if that torch is new enough and suits the machine.
 usable_torch() {
-    "$1" - "$driver_cuda" <<'PYTHON'
+    "$1" - "$driver_cuda" "$blackwell" <<'PYTHON'
 import importlib.util, pathlib, runpy, sys
 
 spec = importlib.util.find_spec("torch")
@@ -49,7 +54,9 @@ package = pathlib.Path(spec.origin).parent
 build = runpy.run_path(str(package / "version.py"))
 if [int(part) for part in build["__version__"].split(".")[:2]] < [2, 11]:
     sys.exit(1)
-if sys.argv[1] and not (build["cuda"] and int(build["cuda"].split(".")[0]) <= int(sys.argv[1])):
+driver_cuda, blackwell = sys.argv[1:]
+cuda = [int(part) for part in (build["cuda"] or "0").split(".")]
+if (driver_cuda and not 0 < cuda[0] <= int(driver_cuda)) or (blackwell and cuda < [12, 8]):
     sys.exit(1)
 print(package.parent)
 PYTHON
@@ -70,6 +77,12 @@ make_venv() {
     die "cannot create a virtual environment; on Debian or Ubuntu, install python3-venv"
 }
 
+install_torch_for() {
+    # Debian 12's pip 23.0.1 discards the wheels of this index whose names it spells otherwise.
+    pip_install 'pip>=24'
+    pip_install "torch==$2" --index-url "https://download.pytorch.org/whl/$1"
+}
+
 provide_torch() {
     usable_torch "$venv/bin/python" >/dev/null && return
     # A path file, since --system-site-packages would miss a torch that is in a virtual environment itself.
@@ -81,11 +94,11 @@ provide_torch() {
         printf '%s\n' "$installed_torch" >"$link"
     elif [[ $driver_cuda != 12 ]]; then
         pip_install torch==2.13.0
-    elif [[ $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader) == 1[0-9].* ]]; then
+    elif [[ -n $blackwell ]]; then
         # The default build needs CUDA 13, and the CUDA 12.6 one has no code for Blackwell.
-        pip_install torch==2.11.0 --index-url https://download.pytorch.org/whl/cu128
+        install_torch_for cu128 2.11.0
     else
-        pip_install torch==2.13.0 --index-url https://download.pytorch.org/whl/cu126
+        install_torch_for cu126 2.13.0
     fi
 }
 
@@ -113,9 +126,10 @@ set_up() {
 
 extras=
 [[ ${1:-} == --test ]] && extras='[test,lint]'
-# The set-up is redone when the requirements, this script, the folder or the driver have changed.
+# The set-up is redone when the requirements, this script, the folder, the driver or the kind of GPU have changed.
 state=$({
     cat -- "$root/pyproject.toml" "$root/install.sh" /proc/driver/nvidia/version 2>/dev/null || true
+    grep -h '^Model' /proc/driver/nvidia/gpus/*/information 2>/dev/null | sort -u || true
     echo "$root"
 } | cksum)
 

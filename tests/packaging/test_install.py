@@ -84,6 +84,8 @@ def test_it_reuses_torch_installs_once_and_passes_its_arguments_on(machine):
         (("13.0",), ("2.13.0+cpu", None), "torch==2.13.0\n"),
         (("12.4",), ("2.13.0", "13.0"), "/cu126\n"),
         (("12.8", "10.0"), ("2.8.0", "12.8"), "/cu128\n"),
+        (("12.8", "12.0"), ("2.13.0+cu126", "12.6"), "/cu128\n"),
+        (("13.0", "10.0"), ("2.13.0+cu126", "12.6"), "torch==2.13.0\n"),
     ],
 )
 def test_it_picks_a_torch_that_the_driver_can_run(machine, driver, installed, wanted):
@@ -92,6 +94,17 @@ def test_it_picks_a_torch_that_the_driver_can_run(machine, driver, installed, wa
     machine.torch(*installed)
     result, calls = machine.install()
     assert result.returncode == 0 and wanted in calls, result.stderr
+    if "--index-url" in calls:
+        assert calls.index("pip>=24") < calls.index("--index-url")
+
+
+def test_it_checks_for_the_header_that_triton_compiles_against(machine):
+    machine.driver("13.0")
+    (machine.folder / "sitecustomize.py").write_text(
+        "import sysconfig; sysconfig.get_path = lambda *_: '/no/python3.11'"
+    )
+    result, calls = machine.install()
+    assert (result.returncode, calls) == (1, "") and "install python3.11-dev" in result.stderr
 
 
 def test_it_checks_the_driver_and_the_disk_first(machine):
