@@ -4,6 +4,7 @@ A key at the top sets that option on every command that has it, a table named af
 that command alone, and `[flags]` sets flags.
 """
 
+import json
 import re
 import unicodedata
 from pathlib import Path
@@ -20,6 +21,17 @@ from arc.types.errors import UsageError
 from flags import FlagError, flag_name, suggestion
 
 FILE_FLAGS = "arc.file_flags"  # the key in `ctx.meta`
+JSON_KEYS = ("hf-overrides", "default-chat-template-kwargs")  # options whose value may be a table
+
+
+class _Float(float):
+    """Shows as it was typed, to be read by the same code as on the command line: 3.10 may be a name."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class ConfigFile:
@@ -29,9 +41,8 @@ class ConfigFile:
         self.path = path
         self.text = read_text(path)
         try:
-            # Numbers stay text, to be read by the same code as on the command line: 1.5 is no integer.
-            self.content = tomli.loads(self.text, parse_float=str)
-        except tomli.TOMLDecodeError as error:
+            self.content = tomli.loads(self.text, parse_float=_Float)
+        except (ValueError, RecursionError) as error:
             hint = "TOML wants key = value, each key once, text in quotes"
             if pasted := re.search("[\u00a0\u201c\u201d]", self.text):
                 hint = f"the file has a {unicodedata.name(pasted[0]).lower()}, as pasted text often does"
@@ -62,7 +73,11 @@ class ConfigFile:
         """The values of the running command's options, by parameter name."""
         own = _options(ctx.command)
         top = {key: value for key, value in self.content.items() if key != "flags" and not _is_flag(key)}
-        tables = {key: top.pop(key) for key in list(top) if isinstance(top[key], dict)}
+        tables = {
+            key: top.pop(key)
+            for key in list(top)
+            if isinstance(top[key], dict) and _spelling(key) not in JSON_KEYS
+        }
         for name in tables:
             if name not in COMMANDS:
                 raise self._error(name, f"[{name}] is not a command{suggestion(name, COMMANDS)}")
@@ -71,7 +86,8 @@ class ConfigFile:
             del top[key]
         # Every table is checked, so that `arc flags --config` finds what would stop another command.
         specific = {name: self._convert(table, load_command(name), ctx) for name, table in tables.items()}
-        return self._convert(top, ctx.command, ctx) | specific.get(ctx.command.name or "", {})
+        name = "serve" if ctx.command.name == "flags" else ctx.command.name  # it shows what that would do
+        return self._convert(top, ctx.command, ctx) | specific.get(name or "", {})
 
     def _leave_to_others(self, key: str, ctx: click.Context) -> None:
         """Says which other command has this option, or raises if none does."""
@@ -130,6 +146,8 @@ def _options(command: click.Command) -> dict[str, click.Option]:
 
 def _as_typed(value: object, option: click.Option) -> str:
     """A TOML value as it would be typed on the command line."""
+    if isinstance(value, dict) and option.type.name == "json":
+        return json.dumps(value, default=str)
     if isinstance(value, dict | list):
         raise click.BadParameter("it takes a plain value")
     if not isinstance(value, bool):

@@ -1,21 +1,30 @@
 """What start-up says of its choices."""
 
-import structlog
+from typing import TYPE_CHECKING
 
 from arc.config.budget import DEFAULT_CPU_CACHE_MB, DEFAULT_GPU_MEMORY_FRACTION, DEFAULT_MAX_SEQS, gigabytes
 from arc.config.options import CACHE_SIZES, option_name
 from arc.config.resolve import EngineConfig
+from arc.system.lazy import import_on_use
 from arc.system.revision import revision
 from flags import show
+
+if TYPE_CHECKING:
+    import structlog
+
+import_on_use(__name__)
 
 
 def announce(config: EngineConfig) -> None:
     """Logs each flag and each setting, with whether it was requested or is a default, and why."""
     log = structlog.get_logger()
-    options = config.options
+    options, budget = config.options, config.budget
     weights = "dummy" if options.dummy_weights else "real"
     log.info("arc", revision=revision(), model=options.model_id, family=config.family.name, weights=weights)
-    for warning in filter(None, [*config.warnings, *config.spec.notices, config.budget.crowding()]):
+    _announce_checkpoint(config)
+    for warning in filter(
+        None, [*config.warnings, *config.spec.notices, budget.shortfall(), budget.crowding()]
+    ):
         log.warning(warning)
     if config.expert_bits:
         log.warning(f"the experts are requantised to {config.expert_bits} bits, which loses accuracy")
@@ -37,13 +46,26 @@ def announce(config: EngineConfig) -> None:
         holds=config.cache_type.summary,
         reason=config.cache.reason,
     )
-    for field, value, reason in _settings(config):
+    for field, value, reason in settings(config):
         source = "default" if getattr(options, field) in (None, "auto") else "requested"
         why = {"reason": reason} if reason else {}
         log.info("setting", option=option_name(field), value=value, source=source, **why)
 
 
-def _settings(config: EngineConfig) -> list[tuple[str, object, str]]:
+def _announce_checkpoint(config: EngineConfig) -> None:
+    log, checkpoint, options = structlog.get_logger(), config.checkpoint, config.options
+    draft = config.drafting.plan.checkpoint if config.drafting else None
+    for each in dict.fromkeys([checkpoint.model, checkpoint.tokenizer, (draft or checkpoint).model]):
+        if each.offline:
+            log.warning("using the cache alone", name=each.name, commit=each.commit, reason=each.offline)
+        elif each.commit:
+            log.info("from the hub", name=each.name, revision=each.revision, commit=each.commit)
+    for field in ("tokenizer", "chat_template", "default_chat_template_kwargs", "hf_overrides"):
+        if value := getattr(options, field):
+            log.info("setting", option=option_name(field), value=value, source="requested")
+
+
+def settings(config: EngineConfig) -> list[tuple[str, object, str]]:
     """Each setting's field of `EngineOptions`, its value in effect, and the reason."""
     options, drafting = config.options, config.drafting
     if size := next((field for field in CACHE_SIZES if getattr(options, field) is not None), None):

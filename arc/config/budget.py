@@ -1,16 +1,14 @@
 """The memory budget: what the weights and the cache take, for `arc doctor` and start-up alike."""
 
 import math
-import os
 from bisect import bisect_right
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 
 from arc.cache.stores import stores_for
 from arc.cache.stores.base import CacheSettings, Store
 from arc.config.machine import MachineConfig
 from arc.models.spec import ModelSpec
+from arc.system.cpu import host_memory_bytes
 from arc.types.errors import ArcError
 
 DEFAULT_MAX_SEQS = {"cuda": 256, "cpu": 16}
@@ -18,8 +16,11 @@ DEFAULT_MAX_STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 DEFAULT_GPU_MEMORY_FRACTION = 0.9
 DEFAULT_CPU_CACHE_MB = 2048
 MEGABYTE = 2**20
-# An allowance for CUDA's context, activations and graphs. It lowers the estimate, and never causes a refusal.
-GPU_WORKSPACE_BYTES = 3 * 2**30
+# Allowances, fitted to what start-up measured in docs/measurements. They never cause a refusal.
+CUDA_BYTES = 3 * 2**29  # its context, its libraries and the graphs
+BYTES_PER_LOGIT = 24  # with penalties, masks and logprobs
+BYTES_PER_DRAFT_LOGIT = 8
+ALLOCATOR_SLACK = 1.25
 
 
 class Budget:
@@ -46,6 +47,16 @@ class Budget:
         self.max_seqs = self.options.max_seqs or self._default_max_seqs()
         self.max_seq_len = self.options.max_seq_len or spec.max_positions
         self.max_step_tokens = self.options.max_step_tokens or DEFAULT_MAX_STEP_TOKENS[machine.device]
+
+        # Prefill gathers one layer's contexts into scratch, unquantised.
+        self.scratch_tokens = self.max_seq_len + self.max_step_tokens + self.max_seqs
+        widest = max((stream.values_per_token for stream in spec.streams if stream.row == "heads"), default=0)
+        self.scratch_bytes = self.scratch_tokens * widest * settings.itemsize
+        # Each row has an int32 for each of its tokens, and one for each of its pages in each group.
+        groups = len({stream.window for stream in spec.streams})
+        self.table_bytes = (
+            4 * (self.max_seqs + 1) * (self.max_seq_len + groups * self._pages_for(self.max_seq_len))
+        )
 
     def _default_max_seqs(self) -> int:
         """The device's default, halved until windows leave most of the room to other pages."""
@@ -75,9 +86,22 @@ class Budget:
         return bisect_right(range(most + 1), room, key=self.cache_bytes) - 1
 
     @property
+    def fixed_bytes(self) -> int:
+        """What is certain to be taken beside the cache."""
+        return self.weight_bytes + self.scratch_bytes + self.table_bytes
+
+    @property
+    def working_bytes(self) -> int:
+        """About what a GPU needs for the heaviest step. Start-up measures it instead."""
+        activations = self.max_step_tokens * self.spec.activations * self.settings.itemsize
+        per_logit = BYTES_PER_LOGIT + self.settings.rollback * BYTES_PER_DRAFT_LOGIT
+        logits = self.max_seqs * self.spec.vocab_size * per_logit
+        return CUDA_BYTES + logits + int(ALLOCATOR_SLACK * (activations + self.spec.working_bytes))
+
+    @property
     def tokens(self) -> int:
         """About how many tokens the cache will hold."""
-        pages = self.pages_within(self.cache_room(self.weight_bytes + GPU_WORKSPACE_BYTES))
+        pages = self.pages_within(self.cache_room(self.fixed_bytes + self.working_bytes))
         return self.options.pa_context_len or max(0, pages - self.head_pages) * self.settings.page_size
 
     def size_cache(self, room: int, overshoot: int) -> tuple[int, int]:
@@ -116,17 +140,35 @@ class Budget:
             hint = "; --dtype bfloat16 would halve them" if self.settings.itemsize == 4 else ""
             return "; ".join([f"{weights}, and {memory}{hint}", *self.spec.notices])
 
+        beside = self.scratch_bytes + self.table_bytes
+        weights += f", prefill's scratch and the rows' tables take {gigabytes(beside)} (see --max-seq-len),"
         if options.pa_context_len:
             cache = self.cache_bytes(self._pages_for(options.pa_context_len))
-        elif (cache := self.cache_room(self.weight_bytes)) < self.cache_bytes(1):
+        elif (cache := self.cache_room(self.fixed_bytes)) < self.cache_bytes(1):
             if cache <= 0:
                 return f"{weights} and {memory}, which leaves no cache within --pa-memory-fraction"
             rings = self.max_seqs * self.ring_bytes
             windows = f" beside {gigabytes(rings)} of exact windows; lower --max-seqs" if rings else ""
             return f"a cache of {gigabytes(cache)} has no room for a page{windows}"
-        if (options.pa_context_len or options.pa_memory_mb) and self.weight_bytes + cache > self.memory_bytes:
+        if (options.pa_context_len or options.pa_memory_mb) and self.fixed_bytes + cache > self.memory_bytes:
             return f"{weights} and the cache asked for takes {gigabytes(cache)}, but {memory}"
         return None
+
+    def shortfall(self) -> str | None:
+        """A warning, if what is certain fits but would probably leave a GPU too little for its steps."""
+        if self.machine.gpu is None or self.obstacle():
+            return None
+        asked = self.options.pa_context_len or self.options.pa_memory_mb
+        cache = self.cache_bytes(
+            max(0, self.pages_within(self.cache_room())) if asked else self._pages_for(1)
+        )
+        limit = self.memory_bytes if asked else self.cache_room()
+        if self.fixed_bytes + self.working_bytes + cache <= limit:
+            return None
+        return (
+            f"the weights and the cache fit, but probably not beside the {gigabytes(self.working_bytes)} "
+            "that steps need: lower --max-step-tokens, --max-seqs or --max-seq-len, or take a larger GPU"
+        )
 
     def crowding(self) -> str | None:
         """A warning, if the weights would fit but for what the GPU holds already."""
@@ -148,15 +190,6 @@ class Budget:
 def page_bytes(stores: Iterable[Store]) -> int:
     """What one page takes in all the layers of these stores."""
     return sum(len(store.layers) * store.page_bytes for store in stores)
-
-
-def host_memory_bytes() -> int:
-    """The machine's memory, or a container's share of it."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # the file says "max" where there is no limit
-            sizes.append(int(Path("/sys/fs/cgroup", limit).read_text()))
-    return min(sizes)
 
 
 def gigabytes(size: int) -> str:

@@ -1,5 +1,7 @@
 """From a config.json to its family, its build context and its spec."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from arc.config.machine import MachineConfig
@@ -33,10 +35,9 @@ def build_context(
     method, accepted = declared_method(checkpoint.config), family_of(checkpoint).quantisations
     if accepted is None:
         accepted = tuple(each.quant_method for each in METHODS.values() if each.quant_method)
-    if (declared := checkpoint.config.get("quantization_config")) and method.quant_method not in accepted:
-        name = declared.get("quant_method", "unnamed") if isinstance(declared, dict) else declared
+    if unread := next(_unread_formats(checkpoint, method.quant_method in accepted), None):
         raise ArcError(
-            f"{checkpoint.model_id} has quantised weights (quantization_config: {name}); "
+            f"{checkpoint.model_id} has quantised weights ({unread}); "
             f"supported: {', '.join([*DTYPE_BYTES, *accepted])}"
         )
     bits = expert_bits or saved_expert_bits(checkpoint.config, checkpoint.model_id)
@@ -47,6 +48,28 @@ def build_context(
         requantised=ROTATED[bits].name if bits else None,
         flags={state.name: state.effective for state in flags.states},
     )
+
+
+def _unread_formats(checkpoint: Checkpoint, method_is_accepted: bool) -> Iterator[str]:
+    """Each sign of a weight format that the family cannot read, with the key or the file that gives it."""
+    if not (declared := checkpoint.config.get("quantization_config")):
+        yield from (
+            f"{key} in config.json"
+            for key in ("compression_config", "quantization")
+            if checkpoint.config.get(key)
+        )
+        if checkpoint.text_config.get("quantization_config"):
+            yield "text_config.quantization_config in config.json"
+        yield from (f"according to {name}" for name in checkpoint.quantisation_files)
+    elif not method_is_accepted:
+        name = declared.get("quant_method", "unnamed") if isinstance(declared, dict) else declared
+        yield f"quantization_config: {name}"
+    else:  # ModelOpt requantises some modules of a checkpoint, and leaves its `quant_method` standing
+        yield from (
+            f"quantization_config: {key} is {declared[key]}"
+            for key in ("quant_algo", "moe_quant_algo")
+            if declared.get(key)
+        )
 
 
 def describe(checkpoint: Checkpoint, flags: FlagSet) -> ModelSpec:

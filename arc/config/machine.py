@@ -27,7 +27,10 @@ class MachineConfig:
     warnings: tuple[str, ...]
 
 
-def resolve_machine(options: EngineOptions, environ: Mapping[str, str] = os.environ) -> MachineConfig:
+def resolve_machine(
+    options: EngineOptions, environ: Mapping[str, str] = os.environ, gpu: Gpu | None = None
+) -> MachineConfig:
+    """Makes the choices for this machine, or for one that had this `gpu`."""
     options.check()
     try:
         flags = FlagSet.read(all_flags(), environ, options.file_flags)
@@ -36,7 +39,14 @@ def resolve_machine(options: EngineOptions, environ: Mapping[str, str] = os.envi
     warnings = [*failures(), *flags.warnings]
 
     launch = Launch.read(environ)
-    gpu, device_reason = _choose_gpu(options, environ, launch.local_rank if launch else 0)
+    gpu, device_reason = (
+        (gpu, gpu.name) if gpu else _choose_gpu(options, environ, launch.local_rank if launch else 0)
+    )
+    if gpu and not gpu.reports_memory:
+        warnings.append(
+            f"the driver gives no memory figures for the {gpu.name}, so sizes are checked against the host's "
+            "memory; if the two share it, leave the host enough with --pa-memory-fraction"
+        )
     if gpu is None:
         if options.pa_memory_fraction is not None:
             raise UsageError(

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, get_args, get_type_hints
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from arc.cache.stores import CACHE_TYPES
 from arc.quant.rotated import ROTATED
@@ -66,6 +66,11 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         for field in ("revision", "tokenizer", "chat_template"):
             if (value := getattr(self, field)) is not None and not value.strip():  # an unset shell variable
                 raise UsageError(f"{option_name(field)} is empty")
+        for field in ("default_chat_template_kwargs", "hf_overrides"):
+            try:
+                msgpack.encode(getattr(self, field))  # as other processes will get it
+            except (TypeError, ValueError, OverflowError, RecursionError) as error:
+                raise UsageError(f"{option_name(field)} cannot be used: {error}") from None
         if self.pa_memory_fraction is not None and not 0 < self.pa_memory_fraction <= 1:
             raise UsageError(
                 f"--pa-memory-fraction must be above 0 and at most 1, not {self.pa_memory_fraction}"

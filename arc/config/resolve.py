@@ -79,11 +79,14 @@ class EngineConfig(MachineConfig):
 
     def obstacle(self) -> str | None:
         """Why the model is certain not to fit, in memory or on the disk that it would be downloaded to."""
+        return self.memory_obstacle() or self.download_obstacle()
+
+    def memory_obstacle(self) -> str | None:
         if obstacle := self.budget.obstacle():
             ways = ", or ".join(self._ways_to_fit())
             advice = f". It would fit with {ways}" if ways else ""
             return f"{self.options.model_id} does not fit: {obstacle}{advice}"
-        return self.download_obstacle()
+        return None
 
     def download_obstacle(self) -> str | None:
         if self.checkpoint.commit is None or self.options.dummy_weights:
@@ -119,7 +122,7 @@ class EngineConfig(MachineConfig):
         with suppress(ArcError):
             machine = replace(self, options=options, ranks=Ranks(0, count), gpu=gpu)
             budget = resolve_model(machine, self.checkpoint).budget
-            if budget.tokens and not budget.obstacle():
+            if not (budget.obstacle() or budget.shortfall()):
                 return budget.weight_bytes
         return None
 
@@ -186,7 +189,11 @@ def _choose_dtype(machine: MachineConfig, checkpoint: Checkpoint) -> tuple[str, 
         return machine.options.dtype, ""
     if machine.device == "cpu":
         return "float32", "auto means float32 on the CPU"
-    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    if stored in DTYPE_BYTES:
+    named = (
+        each.get(key)
+        for each in (checkpoint.config, checkpoint.text_config)
+        for key in ("dtype", "torch_dtype")
+    )
+    if (stored := str(next(filter(None, named), None)).removeprefix("torch.")) in DTYPE_BYTES:
         return stored, "the checkpoint's own"
     return "bfloat16", "config.json names no type that Arc computes in"

@@ -19,15 +19,6 @@ from arc.weights.load import DTYPES, Reader, Source
 from arc.weights.save import save_shards
 from arc.weights.shard import StoredTensor
 
-SMALL_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "LICENSE",
-)
-
 
 def convert(config: EngineConfig, folder: Path) -> None:
     """Writes `folder`, which appears only once it is whole."""
@@ -37,11 +28,16 @@ def convert(config: EngineConfig, folder: Path) -> None:
             model.attach_mtp()
     stored = match_formats(model, checkpoint)
     plan_loads(model, checkpoint.model_id, stored)  # refuses a checkpoint that could not be served
-    files = [path for name in SMALL_FILES if (path := checkpoint.file(name))]
+    files = [
+        *checkpoint.tokenizer_files(),
+        *filter(None, map(checkpoint.file, ("generation_config.json", "LICENSE"))),
+    ]
     with replacing(folder) as draft:
         draft.mkdir(parents=True)
         for path in files:
-            shutil.copyfile(path, draft / path.name)
+            copy = draft / path.relative_to(checkpoint.folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
         saved = checkpoint.config | {
             rotated.CONFIG_KEY: {"format": rotated.FORMAT, "bits": config.expert_bits}
         }

@@ -24,6 +24,14 @@ class Loadable(nn.Module):
         """Whether a checkpoint may hold this tensor although the model has no place for it."""
         return False
 
+    def tied_names(self) -> tuple[str, str] | None:
+        """The stored names of the embedding table and of the head, while the one serves as the other."""
+        return None
+
+    def untie(self) -> None:
+        """Adds a head of its own, for a checkpoint that stores one. It runs on the meta device."""
+        raise NotImplementedError
+
     def finish_dummy(self) -> None:
         """Mends the tensors that cannot hold just any value, once all are random."""
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 
 from arc.compat import released, released_context
+from arc.models.rope import overruled_settings, read_rope
 from arc.models.spec import ModelSpec, Routing, Weights
 from arc.quant import METHODS
 from arc.types.context import BuildContext
@@ -16,7 +17,9 @@ from arc.types.ranks import Ranks, rank_counts
 from arc.types.rope import Rope
 from arc.types.stream import Stream
 
-Size = Annotated[int, msgspec.Meta(ge=1)]
+Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+LayerCount = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+Epsilon = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Config = TypeVar("Config", bound="DecoderConfig")
 
 
@@ -33,16 +36,17 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Size
+    num_hidden_layers: LayerCount
     num_attention_heads: Size
     num_key_value_heads: Size
     head_dim: Annotated[int, msgspec.Meta(ge=2, le=256, multiple_of=2)]
     max_position_embeddings: Size
     rope: Rope
     hidden_act: Literal["silu"] = "silu"
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     attention_bias: bool = False
     tie_word_embeddings: bool = False
+    rope_notices: tuple[str, ...] = ()
     build_context: BuildContext = BuildContext()
 
     @classmethod
@@ -54,17 +58,18 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             given.setdefault("num_key_value_heads", given.get("num_attention_heads"))
             if "head_dim" not in given and given.get("num_attention_heads"):
                 given["head_dim"] = given.get("hidden_size", 0) // given["num_attention_heads"]
-            # transformers 5 writes `rope_parameters`; before it there were two keys, and `type`.
-            rope = {"rope_theta": given.get("rope_theta", 10000.0)}
-            rope |= given.get("rope_scaling") or given.get("rope_parameters") or {}
-            rope.setdefault("rope_type", rope.get("type", "default"))
-            rope.setdefault("original_max_position_embeddings", given.get("max_position_embeddings", 1))
+            # A subclass with such a field applies the factor itself.
+            own = {"partial_rotary_factor": None} if "partial_rotary_factor" in cls.__struct_fields__ else {}
+            rope = read_rope(given | own)
+            given |= {"rope": rope, "rope_notices": overruled_settings(given | own, rope)}
             METHODS[context.dense_format].check(given.get("quantization_config") or {})
-            config = msgspec.convert(given | {"rope": rope, "build_context": context}, cls)
-        except (msgspec.ValidationError, TypeError, ValueError) as error:
+            config = msgspec.convert(given | {"build_context": context}, cls)
+        except (msgspec.ValidationError, TypeError, ValueError, ArithmeticError) as error:
             raise ArcError(f"Arc cannot serve this config.json: {error}") from None
         if config.num_attention_heads % config.num_key_value_heads:
             raise ArcError("config.json: num_attention_heads must be a multiple of num_key_value_heads")
+        if given.get("is_causal") is False:
+            raise ArcError("config.json: is_causal is false, and Arc serves only causal attention")
         for name, width in config._quantised_widths(1):
             if width % BLOCK:
                 raise ArcError(f"{name} weights need widths that are multiples of {BLOCK}, not {width}")
@@ -133,6 +138,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             weights.append(Weights(one.packing, held, read))
             if mlp.experts > 1:
                 routing = Routing(layers, mlp.experts, mlp.active, mlp.experts // count, one)
+        dense = max((mlp.width for mlp in self.mlps if mlp.experts == 1), default=0) // count
         if rope.rope_type == "yarn":
             positions = max(positions, int(rope.factor * rope.original_max_position_embeddings))
         return ModelSpec(
@@ -141,5 +147,9 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             streams=streams,
             weights=tuple(weights),
             routing=routing,
+            activations=4 * hidden + 3 * max(mlp.active * mlp.width for mlp in self.mlps) // count,
+            # A long step expands the quantised gate and up matrices to 16 bits; its graph has a copy too.
+            working_bytes=8 * hidden * dense if self.build_context.dense_format else 0,
             rank_counts=rank_counts(self.divides),
+            notices=self.rope_notices,
         )

@@ -41,9 +41,21 @@ class Decoder(CausalLM):
         self._blocks = list(layers)
         self.layers = nn.ModuleList(self._blocks)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        tied = config.tie_word_embeddings
-        with config.build_context.active():
-            self.lm_head = None if tied else Head(config.hidden_size, config.vocab_size)
+        self.lm_head: Head | None = None
+        if not config.tie_word_embeddings:
+            self.untie()
+
+    def tied_names(self) -> tuple[str, str] | None:
+        return (
+            None
+            if self.lm_head
+            else (self.stored_name("embed_tokens.weight"), self.stored_name("lm_head.weight"))
+        )
+
+    def untie(self) -> None:
+        with self.config.build_context.active():
+            head = Head(self.config.hidden_size, self.config.vocab_size)
+        self.lm_head = head.to(self.embed_tokens.weight.dtype)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x, residual = self.embed_tokens(tokens), None
@@ -65,4 +77,6 @@ class Decoder(CausalLM):
         return path if path.startswith("lm_head") else f"model.{path}"
 
     def ignores(self, name: str) -> bool:
-        return name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and self.lm_head is None)
+        return name.endswith("rotary_emb.inv_freq") or (
+            name == self.stored_name("lm_head.weight") and self.lm_head is None
+        )

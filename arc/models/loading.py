@@ -9,12 +9,13 @@ from torch import Tensor
 from arc.layers.experts import Experts
 from arc.layers.linear import Linear
 from arc.models.causal_lm import Loadable
+from arc.models.stored import stored_tensors
 from arc.quant import METHODS
 from arc.quant.projection import Projection
 from arc.types.ranks import Cut
 from arc.weights.checkpoint import Checkpoint
 from arc.weights.load import Load, check_headers, fill_dummy, load_weights
-from arc.weights.shard import StoredTensor, read_headers
+from arc.weights.shard import StoredTensor
 
 Stored = Mapping[str, StoredTensor]
 
@@ -49,7 +50,7 @@ def load_dummy(model: Loadable, seed: int, device: str) -> None:
 
 def match_formats(model: Loadable, checkpoint: Checkpoint) -> Stored:
     """Reads the weights' headers, after any download, and gives each quantised module its stored format."""
-    stored, unquantised = read_headers(checkpoint.weight_files(), model.usual_name), METHODS[None]
+    stored, unquantised = stored_tensors(model, checkpoint), METHODS[None]
     for path, module in _linears(model):
         if module.method is not unquantised and not module.method.requantises:
             found = next(module.projections(path, model.stored_name)).stored_method(stored)

@@ -44,6 +44,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     streams: tuple[Stream, ...]  # in the order of the layers that own them
     weights: tuple[Weights, ...]
     routing: Routing | None = None
+    # For the estimate of a step's working memory: the values that a token has alive at once, in the widest
+    # layer (by default as in an 8B model), and the bytes that such a layer needs for any number of tokens.
+    activations: int = 50_000
+    working_bytes: int = 0
     rank_counts: tuple[int, ...] = (1,)  # those that divide the model
     shares_streams: bool = False  # some layers only read other layers' streams, through `Batch.readers`
     mtp: "ModelSpec | None" = None  # the checkpoint's own drafting block, which is loaded only when asked for

@@ -3,7 +3,9 @@
 The rest of the public surface is `arc.plugins.layers`, `arc.plugins.kernels`, `arc.plugins.chat` and `flags`.
 """
 
-from arc.models.config import DecoderConfig, Mlp, Size
+from arc.cache.stores.vectors import TILE_BYTES
+from arc.models.config import DecoderConfig, Epsilon, LayerCount, Mlp, Size
+from arc.models.rope import read_rope
 from arc.models.spec import ModelSpec, Routing, Weights
 from arc.plugins.family import Family
 from arc.plugins.hookspecs import hookimpl

@@ -2,15 +2,20 @@
 
 import os
 import runpy
+import shutil
+import sysconfig
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from arc.system.cpu import host_memory_bytes
+
 MIN_CAPABILITY = (8, 0)
+BLACKWELL, BLACKWELL_CUDA = (10, 0), (12, 8)  # the first CUDA with code for it
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
@@ -22,6 +27,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     driver: str
     driver_cuda: tuple[int, int]  # the newest CUDA that the driver runs
     visible: int = 1  # how many GPUs this process could use
+    reports_memory: bool = True  # if not, its memory is taken to be the host's
 
 
 class TorchBuild(Struct, frozen=True):
@@ -74,18 +80,34 @@ def visible_gpu(environ: Mapping[str, str] = os.environ, index: int = 0) -> Gpu:
         if not devices:
             raise NoGpu(f"CUDA_VISIBLE_DEVICES={visible!r} leaves no GPU")
         device, card = devices[index % len(devices)]  # the resolver refuses more ranks than GPUs
-        memory = library.nvmlDeviceGetMemoryInfo(device)
+        device, memory = _with_memory(library, device)
         cuda = library.nvmlSystemGetCudaDriverVersion()
         return Gpu(
             name=library.nvmlDeviceGetName(device),
             uuid=library.nvmlDeviceGetUUID(device),
-            memory_bytes=memory.total,
-            free_bytes=memory.free,
+            memory_bytes=memory.total if memory else host_memory_bytes(),
+            free_bytes=memory.free if memory else host_memory_bytes(),
             capability=tuple(library.nvmlDeviceGetCudaComputeCapability(card)),
             driver=library.nvmlSystemGetDriverVersion(),
             driver_cuda=(cuda // 1000, cuda % 1000 // 10),
             visible=len(devices),
+            reports_memory=memory is not None,
         )
+
+
+def _with_memory(library: Any, device: Any) -> tuple[Any, Any | None]:
+    """The device that CUDA will use, and its memory figures if NVML gives any.
+
+    A container with a MIG slice may not ask the whole card. A DGX Spark has no memory of its own.
+    """
+    with suppress(library.NVMLError):
+        return device, library.nvmlDeviceGetMemoryInfo(device)
+    with suppress(library.NVMLError):
+        for index in range(library.nvmlDeviceGetMaxMigDeviceCount(device)):
+            with suppress(library.NVMLError):  # no such slice, or another container's
+                piece = library.nvmlDeviceGetMigDeviceHandleByIndex(device, index)
+                return piece, library.nvmlDeviceGetMemoryInfo(piece)
+    return device, None
 
 
 def _find_device(library: Any, cards: list[Any], name: str) -> tuple[Any, Any] | None:
@@ -108,10 +130,25 @@ def usable_gpu(environ: Mapping[str, str] = os.environ, index: int = 0) -> Gpu:
     build = torch_build()
     if build is None or build.cuda is None:
         raise NoGpu(f"there is a GPU ({gpu.name}), but the installed torch is not a CUDA build")
-    if int(build.cuda.split(".")[0]) > gpu.driver_cuda[0]:
+    cuda = tuple(map(int, build.cuda.split(".")))
+    if gpu.capability >= BLACKWELL and cuda < BLACKWELL_CUDA:
+        raise NoGpu(
+            f"there is a GPU ({gpu.name}), but torch {build.version} is built for CUDA {build.cuda}, "
+            "which has no code for it; install.sh picks a torch that fits"
+        )
+    if cuda[0] > gpu.driver_cuda[0]:
         raise NoGpu(
             f"there is a GPU ({gpu.name}), but torch {build.version} needs CUDA {build.cuda}, and driver "
             f"{gpu.driver} runs at most {gpu.driver_cuda[0]}.{gpu.driver_cuda[1]}; "
             "install.sh picks a torch that fits"
         )
     return gpu
+
+
+def missing_build_tools() -> Iterator[str]:
+    """What Triton lacks to compile the C module through which it launches kernels."""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        yield "Triton needs a C compiler to launch kernels: install gcc"
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").is_file():
+        package = f"python{sysconfig.get_python_version()}-dev"
+        yield f"Triton needs Python.h to launch kernels: on Debian or Ubuntu, install {package}"

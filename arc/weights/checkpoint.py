@@ -9,7 +9,9 @@ from typing import Any
 
 from arc.types.errors import ArcError
 from arc.weights.end_tokens import config_end_tokens, tokenizer_end_tokens
+from arc.weights.generation import GenerationDefaults
 from arc.weights.repository import Repository
+from arc.weights.shard import read_headers
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -21,6 +23,9 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+# Where ModelOpt, GPTQ and AWQ tools have noted a format that config.json is silent about.
+QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.safetensors")
 TEMPLATES_FOLDER = "additional_chat_templates"
 PARALLEL_DOWNLOADS = 8
 
@@ -30,6 +35,7 @@ class Checkpoint:
     model: Repository
     tokenizer: Repository  # the same, unless --tokenizer names another
     config: dict[str, Any]  # with --hf-overrides laid over it
+    quantisation_files: tuple[str, ...]  # looked for only if the config has no `quantization_config`
 
     @classmethod
     def open(
@@ -57,7 +63,14 @@ class Checkpoint:
 
     @classmethod
     def _read(cls, model: Repository, overrides: Mapping[str, Any] | None) -> "Checkpoint":
-        return cls(model=model, tokenizer=model, config=_merged(model.read("config.json"), overrides or {}))
+        if model.has("adapter_config.json"):
+            raise ArcError(
+                f"{model.name} has an adapter_config.json, and Arc does not apply adapters: merge the "
+                "adapter into the weights, or serve a folder without that file"
+            )
+        config = _merged(model.read("config.json"), overrides or {})
+        found = () if config.get("quantization_config") else tuple(filter(model.has, QUANTISATION_FILES))
+        return cls(model=model, tokenizer=model, config=config, quantisation_files=found)
 
     def reopen(self) -> "Checkpoint":
         """Finds this machine's copy of the same files."""
@@ -77,15 +90,24 @@ class Checkpoint:
     def commit(self) -> str | None:
         return self.model.commit
 
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part of the config: all of it, unless the model is multimodal."""
+        text = self.config.get("text_config")
+        return text if isinstance(text, dict) else self.config
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return self.model.read("generation_config.json")
 
     @cached_property
+    def generation_defaults(self) -> GenerationDefaults:
+        return GenerationDefaults.read(self.generation_config)
+
+    @cached_property
     def eos_token_ids(self) -> tuple[int, ...]:
         """The end tokens that any file names: chat models often have their end-of-turn token in only one."""
-        text = self.config.get("text_config")
-        text = text if isinstance(text, dict) else self.config
+        text = self.text_config
         ids = config_end_tokens("generation_config.json", self.generation_config)
         ids += config_end_tokens("config.json", self.config) + config_end_tokens("config.json", text)
         size = text.get("vocab_size")
@@ -107,7 +129,7 @@ class Checkpoint:
 
     def weight_names(self) -> list[str]:
         """The safetensors files that the index names, and no others."""
-        if (self.folder / SINGLE_FILE).is_file() or (index := self.model.file(INDEX_FILE)) is None:
+        if self.model.has(SINGLE_FILE) or (index := self.model.file(INDEX_FILE)) is None:
             return [SINGLE_FILE]
         weight_map = self.model.read(INDEX_FILE).get("weight_map")
         if not weight_map or not isinstance(weight_map, dict):
@@ -131,6 +153,20 @@ class Checkpoint:
                 self.tokenizer_files()
                 repository.keep()
         return [path for path in paths if path]
+
+    def check_weights(self) -> str | None:
+        """Refuses weights that could not be loaded, downloading none. Returns a warning if it cannot tell."""
+        names = self.weight_names()
+        if self.commit and not self.model.offline:
+            if names == [SINGLE_FILE] and not self.model.has(SINGLE_FILE):
+                raise ArcError(self._lacking(SINGLE_FILE))
+        elif missing := [name for name in names if not self.model.has(name)]:
+            if self.commit or not any(any(self.folder.glob(pattern)) for pattern in OTHER_WEIGHTS):
+                return self._lacking(missing[0])  # a config alone, to plan with
+            raise ArcError(self._lacking(missing[0]))
+        else:
+            read_headers(self.folder / name for name in names)
+        return None
 
     def _lacking(self, name: str) -> str:
         if self.model.offline:

@@ -92,12 +92,9 @@ def current_commit(model_id: str, revision: str, name: str) -> str | None:
             ) from None
 
 
-def download(model_id: str, commit: str, name: str) -> Path | None:
-    """Downloads one file, and returns its path; None if the hub says that there is no such file."""
-    from huggingface_hub import errors, hf_hub_download, utils
+def exists(model_id: str, commit: str, name: str) -> bool:
+    from huggingface_hub import errors
 
-    if not sys.stderr.isatty():
-        utils.disable_progress_bars()
     with _explained(model_id, name):
         try:
             _ask(model_id, name, commit)
@@ -105,7 +102,19 @@ def download(model_id: str, commit: str, name: str) -> Path | None:
             if error.response.status_code != 404:
                 raise
             _note_absence(model_id, commit, name, error)
-            return None
+            return False
+    return True
+
+
+def download(model_id: str, commit: str, name: str) -> Path | None:
+    """Downloads one file, and returns its path; None if the hub says that there is no such file."""
+    from huggingface_hub import hf_hub_download, utils
+
+    if not exists(model_id, commit, name):
+        return None
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
+    with _explained(model_id, name):
         return Path(hf_hub_download(model_id, name, revision=commit))
 
 

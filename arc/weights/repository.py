@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from arc.types.errors import ArcError, UsageError
 from arc.weights import hub
 
@@ -97,6 +99,17 @@ class Repository:
             why += "; if the model has no such file, set HF_HUB_OFFLINE=1"
         raise ArcError(f"{name} of {self.name} is not in the cache, and {why}")
 
+    def has(self, name: str) -> bool:
+        """Whether there is such a file, which is not downloaded. Without the hub, whether it is cached."""
+        if (self.folder / name).is_file():
+            return True
+        if self.commit is None or self.offline or hub.is_known_absent(self.name, self.commit, name):
+            return False
+        try:
+            return hub.exists(self.name, self.commit, name)
+        except hub.NoAnswer as why:
+            raise ArcError(f"cannot tell whether {self.name} has {name}: {why}") from None
+
     def files(self, folder: str) -> list[Path]:
         """The files of one subfolder, downloaded if need be."""
         names = {f"{folder}/{path.name}" for path in (self.folder / folder).glob("*")}
@@ -115,7 +128,8 @@ class Repository:
         if (path := self.file(name)) is None:
             return {}
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(path.read_bytes(), parse_int=_integer)
+            msgspec.msgpack.encode(content)  # as other processes will get it
         except (OSError, ValueError, RecursionError) as error:
             raise ArcError(f"cannot read {path}: {error}") from None
         if not isinstance(content, dict):
@@ -128,8 +142,15 @@ class Repository:
         return name in USUAL_FILES
 
 
+def _integer(text: str) -> int | float:
+    """transformers writes 10^30 for "no limit", which only a float can carry between processes."""
+    return int(text) if abs(float(text)) < 2**63 else float(text)
+
+
 def _lacks(name: str, file: str) -> ArcError:
-    return ArcError(f"{name} has no {file}; Arc reads models in the Hugging Face layout")
+    return ArcError(
+        f"{name} has no {file}; Arc reads models in the Hugging Face layout, not adapters or GGUF"
+    )
 
 
 def _as_folder(name: str) -> Path | None:

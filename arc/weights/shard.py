@@ -20,6 +20,17 @@ class StoredTensor:
     size: int  # in bytes
 
 
+def are_identical(first: StoredTensor, second: StoredTensor) -> bool:
+    """Whether two tensors are the same, byte for byte."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    with first.path.open("rb") as ours, second.path.open("rb") as theirs:
+        ours.seek(first.offset)
+        theirs.seek(second.offset)
+        sizes = (min(2**20, first.size - start) for start in range(0, first.size, 2**20))
+        return all(ours.read(size) == theirs.read(size) for size in sizes)
+
+
 def read_header(path: Path) -> list[StoredTensor]:
     try:
         # The library checks the header against the file's length, but does not give out offsets.

@@ -8,8 +8,11 @@ import msgspec
 
 from arc.plugins import (
     BLOCK,
+    TILE_BYTES,
     ArcError,
     BuildContext,
+    Epsilon,
+    LayerCount,
     ModelSpec,
     Ranks,
     Ring,
@@ -19,6 +22,7 @@ from arc.plugins import (
     Stream,
     Weights,
     rank_counts,
+    read_rope,
 )
 from arc_plugins.deepseek4.pin import XS_PIN_WINDOW
 
@@ -41,9 +45,9 @@ def xs_window(ratio: int, pinned: bool = True) -> Ring:
 class V4Config(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: Size
     hidden_size: Size
-    num_hidden_layers: Size
+    num_hidden_layers: LayerCount
     max_position_embeddings: Size
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: bool = False
 
     num_attention_heads: Size
@@ -73,7 +77,7 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
 
     hc_mult: Literal[2, 4, 8] = 4
     hc_sinkhorn_iters: Size = 20
-    hc_eps: float = 1e-6
+    hc_eps: Epsilon = 1e-6
 
     num_nextn_predict_layers: int = 0
     dspark_block_size: int | None = None  # its presence means that `mtp.*` is another drafter
@@ -86,12 +90,16 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         """Reads a config.json, or refuses it with the reason."""
         given = {key: value for key, value in raw.items() if value is not None}
         try:
+            if dtype := given.get("quantization_config", {}).get(
+                "expert_dtype"
+            ):  # where transformers puts it
+                given["expert_dtype"] = dtype
             config = msgspec.convert(
                 given | _layer_kinds(given) | _rotaries(given) | {"context": context}, cls
             )
         except KeyError as error:
             raise ArcError(f"Arc cannot serve this config.json: {error} is missing or unknown") from None
-        except (msgspec.ValidationError, TypeError, ValueError, AttributeError) as error:
+        except (msgspec.ValidationError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise ArcError(f"Arc cannot serve this config.json: {error}") from None
         if obstacle := next(config._obstacles(given), None):
             raise ArcError(f"Arc cannot serve this config.json: {obstacle}")
@@ -120,6 +128,11 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
             yield "tied embeddings are not supported"
         if self.quantization_config.get("weight_block_size", [128, 128]) != [128, 128]:
             yield "weight_block_size must be [128, 128]"
+        for key, supported in (("fmt", "e4m3"), ("activation_scheme", "dynamic")):
+            if (value := self.quantization_config.get(key, supported)) != supported:
+                yield f"quantization_config has {key} = {value}; supported: {supported}"
+        if self.quantization_config and self.expert_dtype not in ("fp4", "fp8"):
+            yield f"expert_dtype is {self.expert_dtype}; supported: fp4, fp8"
 
     @property
     def ratios(self) -> tuple[int, ...]:
@@ -158,6 +171,7 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         if self.dspark_block_size is not None:
             notices.append("mtp.* is skipped: in this checkpoint it is the DSpark drafter, not an MTP block")
         experts, projections = self.n_routed_experts, 2 * self.hidden_size**2
+        heads = self.num_attention_heads * self.head_dim
         mtp = ModelSpec(
             vocab_size=self.vocab_size,
             max_positions=self.max_position_embeddings,
@@ -177,6 +191,9 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
             routing=Routing(
                 len(self.ratios), experts, self.num_experts_per_tok, self.ranks.share(experts), self._expert()
             ),
+            # Three copies each of the residual streams and of the heads, and the indexer's tile of scores.
+            activations=3 * (self.hc_mult * self.hidden_size + self.ranks.share(heads)),
+            working_bytes=TILE_BYTES if INDEXED_RATIO in self.ratios else 0,
             rank_counts=rank_counts(self.divides),
             mtp=mtp if self.num_nextn_predict_layers and self.dspark_block_size is None else None,
             default_cache_type=("auto", "its rows are compressed already"),
@@ -225,32 +242,54 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
 
 def _layer_kinds(given: dict[str, Any]) -> dict[str, Any]:
     kinds: dict[str, Any] = {}
-    if "layer_types" in given and "compress_ratios" not in given:
-        rates = _LAYER_RATIOS | given.get("compress_rates", {})
-        if any(rates[kind] != ratio for kind, ratio in _LAYER_RATIOS.items()):
-            raise ValueError("compress_rates must be 4 and 128")
-        # Only transformers writes this form, and it drops the MTP block while keeping its count.
-        kinds = {
-            "compress_ratios": [rates[kind] for kind in given["layer_types"]],
-            "num_nextn_predict_layers": 0,
-        }
+    layers, rates = msgspec.convert(given["num_hidden_layers"], LayerCount), given.get("compress_rates", {})
+    older_rates = (given.get("compress_rate_csa", 4), given.get("compress_rate_hca", 128))
+    if older_rates != (4, 128) or any(
+        rates.get(kind, ratio) != ratio for kind, ratio in _LAYER_RATIOS.items()
+    ):
+        raise ValueError("compress_rates must be 4 and 128")
+    if "layer_types" in given:
+        ratios = [_LAYER_RATIOS[kind] for kind in given["layer_types"]]
+        if "compress_ratios" not in given:
+            # Only transformers writes this form, and it drops the MTP block while keeping its count.
+            kinds = {"compress_ratios": ratios, "num_nextn_predict_layers": 0}
+        elif list(given["compress_ratios"][:layers]) != ratios[:layers]:
+            raise ValueError("layer_types and compress_ratios disagree")
     if "mlp_layer_types" in given:
         return kinds | {
             "hashed": [{"hash_moe": True, "moe": False}[kind] for kind in given["mlp_layer_types"]]
         }
-    return kinds | {
-        "hashed": [layer < given["num_hash_layers"] for layer in range(given["num_hidden_layers"])]
-    }
+    return kinds | {"hashed": [layer < given["num_hash_layers"] for layer in range(layers)]}
 
 
 def _rotaries(given: dict[str, Any]) -> dict[str, Any]:
-    scaling = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    if "main" in scaling:
-        plain, compressed = scaling["main"], scaling["compress"]
-    else:
-        # V4's YaRN does not scale magnitudes.
-        plain = {"rope_theta": given["rope_theta"]}
-        compressed = {"rope_type": scaling.get("type", "default"), "attention_factor": 1, **scaling}
-        compressed["rope_theta"] = given["compress_rope_theta"]
-    whole = {"partial_rotary_factor": 1}  # of the `qk_rope_head_dim` channels that turn
-    return {"plain_rotary": plain | whole, "compressed_rotary": compressed | whole}
+    """Each kind of layer's rotary embedding. DeepSeek writes one flat entry, transformers one for each."""
+    entries = [given.get(key) or {} for key in ("rope_scaling", "rope_parameters")]
+    nested = next((entry for entry in entries if "main" in entry), {"main": {}, "compress": {}})
+    # A flat entry is the compressed layers', but for its theta. V4's YaRN does not scale magnitudes.
+    flat = next(({"attention_factor": 1} | entry for entry in entries if entry and "main" not in entry), {})
+
+    shares = (each.get("partial_rotary_factor") for each in (given, flat, nested["main"], nested["compress"]))
+    widths = {int(given["head_dim"] * msgspec.convert(share, float)) for share in shares if share is not None}
+    if "qk_rope_head_dim" in given or not widths:
+        widths.add(given["qk_rope_head_dim"])
+    if len(widths) > 1:
+        raise ValueError("partial_rotary_factor and qk_rope_head_dim disagree")
+
+    def rope(theta_key: str, parameters: dict[str, Any], scaling: dict[str, Any]) -> Rope:
+        whole = {"partial_rotary_factor": None}  # of the `qk_rope_head_dim` channels, all turn
+        return read_rope(
+            {
+                "max_position_embeddings": given["max_position_embeddings"],
+                "rope_parameters": parameters
+                | whole
+                | {"rope_theta": parameters.get("rope_theta") or given[theta_key]},
+                "rope_scaling": scaling | whole | {"rope_theta": None},
+            }
+        )
+
+    return {
+        "qk_rope_head_dim": widths.pop(),
+        "plain_rotary": rope("rope_theta", nested["main"], {}),
+        "compressed_rotary": rope("compress_rope_theta", nested["compress"], flat),
+    }

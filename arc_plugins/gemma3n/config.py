@@ -3,7 +3,18 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from arc.plugins import ArcError, BuildContext, DecoderConfig, Mlp, ModelSpec, Rope, Size, Weights
+from arc.plugins import (
+    ArcError,
+    BuildContext,
+    DecoderConfig,
+    LayerCount,
+    Mlp,
+    ModelSpec,
+    Rope,
+    Size,
+    Weights,
+    read_rope,
+)
 
 STREAMS = 4  # AltUp's parallel residual streams; the layers work on the first
 
@@ -19,7 +30,7 @@ class Gemma3nConfig(DecoderConfig, frozen=True, kw_only=True):
     hidden_size_per_layer_input: Size = 256
     sliding_window: Size = 512
     laurel_rank: Size = 64
-    final_logit_softcapping: float | None = None
+    final_logit_softcapping: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     altup_num_inputs: Literal[4] = 4
     altup_active_idx: Literal[0] = 0
@@ -73,27 +84,41 @@ class Gemma3nConfig(DecoderConfig, frozen=True, kw_only=True):
             streams=spec.streams[: self.owners],
             shares_streams=self.num_kv_shared_layers > 0,
             weights=(*spec.weights, Weights(None, read + tables, read)),
-            notices=(notice,) if self.multimodal else (),
+            notices=(*spec.notices, notice) if self.multimodal else spec.notices,
         )
 
 
 def read_config(raw: Mapping[str, Any], context: BuildContext) -> Gemma3nConfig:
     multimodal = raw.get("model_type") == "gemma3n"
     try:
-        text = dict(raw["text_config"] if multimodal else raw)
-        widths = text["intermediate_size"]
-        widths = widths if isinstance(widths, list) else [widths] * text["num_hidden_layers"]
+        text = {"final_logit_softcapping": 30.0, **(raw["text_config"] if multimodal else raw)}
+        widths, layers = text["intermediate_size"], msgspec.convert(text["num_hidden_layers"], LayerCount)
+        widths = widths if isinstance(widths, list) else [widths] * layers
         # transformers 5 writes one entry per kind of layer; before it there were three keys.
         ropes = text.pop("rope_parameters", None) or {}
+        if not ropes.keys() <= {"full_attention", "sliding_attention"}:
+            raise ValueError(
+                "rope_parameters takes an entry for full_attention, and one for sliding_attention"
+            )
+        local = {
+            "rope_theta": text.get("rope_local_base_freq"),
+            "rope_parameters": ropes.get("sliding_attention"),
+        }
         text |= {
             "multimodal": multimodal,
             "mlp_widths": widths,
             "intermediate_size": max(widths),
-            "rope_theta": text.get("rope_theta", 1e6),
-            "rope_parameters": ropes.get("full_attention"),
-            "local_rope": {"rope_theta": text.get("rope_local_base_freq", 1e4)}
-            | ropes.get("sliding_attention", {}),
+            "rope_parameters": {"rope_theta": text.get("rope_theta") or 1e6}
+            | (ropes.get("full_attention") or {}),
+            "local_rope": read_rope(text | local | {"rope_scaling": None}),
         }
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (
+        msgspec.ValidationError,
+        AttributeError,
+        KeyError,
+        TypeError,
+        ValueError,
+        ArithmeticError,
+    ) as error:
         raise ArcError(f"Arc cannot serve this config.json: {error!r}") from None
     return Gemma3nConfig.read(text, context)

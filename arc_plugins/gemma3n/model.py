@@ -8,6 +8,7 @@ from arc.plugins.layers import (
     Batch,
     CausalLM,
     GatedMLP,
+    Head,
     Linear,
     Readers,
     RMSNorm,
@@ -118,6 +119,15 @@ class Gemma3n(CausalLM):
         self.layers = nn.ModuleList(self._blocks)
         self.altup_unembed_projections = nn.ModuleList(Linear(hidden, hidden) for _ in range(1, STREAMS))
         self.norm = RMSNorm(hidden, config.rms_norm_eps)
+        self.lm_head: Head | None = None
+
+    def tied_names(self) -> tuple[str, str] | None:
+        return None if self.lm_head else (self.stored_name("embed_tokens.weight"), "lm_head.weight")
+
+    def untie(self) -> None:
+        with self.config.build_context.active():
+            head = Head(self.config.hidden_size, self.config.vocab_size)
+        self.lm_head = head.to(self.embed_tokens.weight.dtype)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         config = self.config
@@ -154,9 +164,11 @@ class Gemma3n(CausalLM):
         return (total * 0.5**0.5).unflatten(1, (-1, width))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = tied_logits(
-            hidden, self.embed_tokens.weight[: self.config.text_vocab_size], self.config.ranks
-        )
+        served = self.config.text_vocab_size
+        if self.lm_head:
+            logits = self.lm_head(hidden)[:, :served].contiguous()
+        else:
+            logits = tied_logits(hidden, self.embed_tokens.weight[:served], self.config.ranks)
         cap = self.config.final_logit_softcapping
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
@@ -165,6 +177,8 @@ class Gemma3n(CausalLM):
         return block.self_attn.key_balance(block.input_layernorm.weight)
 
     def stored_name(self, path: str) -> str:
+        if path.startswith("lm_head"):
+            return path
         return f"model.language_model.{path}" if self.config.multimodal else f"model.{path}"
 
     def ignores(self, name: str) -> bool:

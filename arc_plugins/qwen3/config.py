@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from arc.plugins import BuildContext, DecoderConfig, Mlp, Size
+from arc.plugins import ArcError, BuildContext, DecoderConfig, Mlp, Size
 
 
 class Qwen3Config(DecoderConfig, frozen=True, kw_only=True):
@@ -44,7 +44,11 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
 
 
 def read_config(raw: Mapping[str, Any], context: BuildContext) -> Qwen3Config:
+    given = {"sliding_window": 4096, **raw}  # absent is not the same as null
     if raw.get("model_type") != "qwen3_moe":
-        return Qwen3Config.read(raw, context)
+        return Qwen3Config.read(given, context)
     # transformers 5 has another name for the number of experts.
-    return Qwen3MoeConfig.read({"num_experts": raw.get("num_local_experts"), **raw}, context)
+    experts, other = raw.get("num_experts"), raw.get("num_local_experts")
+    if experts and other and experts != other:
+        raise ArcError(f"config.json: num_experts is {experts}, but num_local_experts is {other}")
+    return Qwen3MoeConfig.read(given | {"num_experts": experts or other}, context)

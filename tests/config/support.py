@@ -54,6 +54,7 @@ def install_driver(monkeypatch, cards=(80,), used=0, driver_cuda=13000, torch_cu
     monkeypatch.setitem(sys.modules, "pynvml", library)
     monkeypatch.setattr(gpu, "torch_build", lambda: gpu.TorchBuild("2.13.0", torch_cuda))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return library
 
 
 def arc(*arguments, **keywords):

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -72,7 +73,8 @@ def test_one_file_serves_every_command(file, monkeypatch):
     wait = load_command("wait").make_context("wait", ["--config", path]).params
     assert (wait["port"], wait["timeout"]) == (8000, 5)
     flags = arc("flags", "--json", "--config", path)
-    assert "port is for arc serve" in flags.stderr and json.loads(flags.stdout)
+    assert json.loads(flags.stdout) and not flags.stderr
+    assert "port is for arc serve" in arc("doctor", "-m", os.path.dirname(path), "--config", path).stderr
 
 
 @pytest.mark.parametrize(

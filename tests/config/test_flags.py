@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from arc.cli import load_command
 from flags import CORE_FLAGS, OVERLAP, Flag, FlagError, FlagSet
 from tests.config.support import arc, install_driver, model_folder, python
 
@@ -87,3 +88,23 @@ def test_quick_commands_import_nothing_slow(arguments):
         "tokenizers",
         "jinja2",
     }
+
+
+def test_flags_takes_every_option_of_serve_and_its_table(tmp_path):
+    serve, flags = (
+        {name for p in load_command(each).params for name in p.opts} for each in ("serve", "flags")
+    )
+    assert serve <= flags
+    (tmp_path / "arc.toml").write_text('hf-overrides = {rope_theta = 1e6}\n[serve]\npa-cache-type = "f8e4m3"')
+    shown = arc("flags", "-p", 80, "--api-key", "sesame", "--config", tmp_path / "arc.toml").stdout
+    assert ["--port", "80", "command", "line"] in [line.split() for line in shown.splitlines()]
+    assert "f8e4m3 (requested)" in shown and '{"rope_theta": 1000000.0}' in shown and "sesame" not in shown
+
+
+@pytest.mark.parametrize("name", ["pa-cache-type", "PA_CACHE_TYPE"])
+def test_an_option_is_explained(name):
+    shown = " ".join(arc("flags", "--explain", name, "--device", "cpu").stdout.split())
+    assert shown.startswith("--pa-cache-type Unset means") and "requested unset, effective auto" in shown
+    (entry,) = json.loads(arc("flags", "--json", name, "--pa-cache-type", "f8e4m3").stdout)
+    assert (entry["effective"], entry["source"]) == ("f8e4m3", "command line")
+    assert "--pa-cache-type" in arc("flags", "pa-cache-typ").stderr

@@ -105,6 +105,7 @@ def test_refused_models(resolved, changes, message):
         ({"capability": (7, 5)}, {}, "capability 8.0"),
         ({"torch_cuda": None}, {}, "not a CUDA build"),
         ({"driver_cuda": 12080}, {}, "at most 12.8"),
+        ({"capability": (12, 0), "torch_cuda": "12.6"}, {}, "no code for it"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_is_explained(resolved, monkeypatch, driver, environ, cause):
@@ -170,7 +171,7 @@ def test_doctor_sizes_each_cache_from_the_config_alone(monkeypatch, tmp_path):
     assert (result.exit_code, report["problems"], report["gpu"]["name"]) == (0, [], "Card 0")
     caches = {cache["type"]: cache for cache in report["model"]["caches"]}
     assert caches["auto"]["page_bytes_per_token"] == 36 * 8 * 128 * 2 * 2
-    assert caches["auto"]["tokens"] == pytest.approx((0.9 * 85.9e9 - 16.4e9 - 3.2e9) / 147456, rel=0.01)
+    assert caches["auto"]["tokens"] == pytest.approx((0.9 * 85.9e9 - 16.4e9 - 3.9e9) / 147456, rel=0.01)
     assert 3.5 < caches["turboquant"]["tokens"] / caches["auto"]["tokens"] < 4.3
 
 

@@ -1,8 +1,6 @@
 """`arc doctor`."""
 
-import os
 import platform
-import shutil
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -13,16 +11,18 @@ from arc.cache.stores import CACHE_TYPES
 from arc.cli.commands.plugins import describe_plugins
 from arc.cli.options import engine_options
 from arc.cli.output import print_json, print_table
-from arc.config.budget import Budget, gigabytes, host_memory_bytes
+from arc.config.budget import Budget, gigabytes
 from arc.config.cache import cache_obstacle
 from arc.config.describe import open_checkpoint
 from arc.config.machine import resolve_machine
 from arc.config.options import EngineOptions
 from arc.config.resolve import EngineConfig, resolve_model
 from arc.plugins.discovery import failures
-from arc.system.gpu import NoGpu, torch_build, usable_gpu, visible_gpu
+from arc.system.cards import CARDS, imagined_gpu
+from arc.system.cpu import host_memory_bytes
+from arc.system.gpu import Gpu, NoGpu, missing_build_tools, torch_build, usable_gpu, visible_gpu
 from arc.system.revision import revision
-from arc.types.errors import ArcError
+from arc.types.errors import ArcError, UsageError
 from arc.weights import hub
 
 FORMAT = "arc-doctor/1"
@@ -30,9 +30,16 @@ FORMAT = "arc-doctor/1"
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one object.")
+@click.option(
+    "--gpu",
+    "card",
+    type=click.Choice(list(CARDS), case_sensitive=False),
+    metavar="CARD",
+    help=f"Plan for --tp of these, whatever this machine has: {', '.join(CARDS)}.",
+)
 @engine_options
-def command(as_json: bool, options: EngineOptions) -> None:
-    """Check this machine, and whether a model fits. Only the model's config is downloaded.
+def command(as_json: bool, card: str | None, options: EngineOptions) -> None:
+    """Check this machine, and whether a model fits. Only the model's configs are downloaded.
 
     Exits with status 1 if it finds a problem. Having no GPU is not one, unless you pass --device cuda.
     """
@@ -40,13 +47,18 @@ def command(as_json: bool, options: EngineOptions) -> None:
 
     configure_logging()
     options.check()
+    if card and options.device == "cpu":
+        raise UsageError("--gpu plans for a GPU, which --device cpu rules out")
+    imagined = imagined_gpu(card, options.tp or 1) if card else None
     problems = failures()
-    report = _machine(options, problems)
+    report = _machine(options, imagined, problems)
     report["model"] = None
     try:
-        machine = resolve_machine(options)
+        machine = resolve_machine(options, gpu=imagined)
         report["warnings"] = [warning for warning in machine.warnings if warning not in problems]
-        report["model"] = _model(resolve_model(machine, open_checkpoint(options)), problems)
+        config = resolve_model(machine, open_checkpoint(options))
+        report["model"] = _model(config, problems, is_here=not card)
+        report["warnings"] += _check_files(config)
     except ArcError as error:
         problems.append(str(error))
     report["problems"] = problems
@@ -58,7 +70,8 @@ def command(as_json: bool, options: EngineOptions) -> None:
         raise SystemExit(1)
 
 
-def _machine(options: EngineOptions, problems: list[str]) -> dict[str, Any]:
+def _find_gpu(options: EngineOptions, problems: list[str]) -> tuple[Gpu | None, str | None]:
+    """This machine's GPU, and why it cannot be used if so."""
     gpu, why_no_gpu = None, None
     try:
         gpu = visible_gpu()
@@ -67,9 +80,13 @@ def _machine(options: EngineOptions, problems: list[str]) -> dict[str, Any]:
         why_no_gpu = str(why)
         if gpu and options.device == "auto":
             problems.append(why_no_gpu)
-    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if gpu and options.device != "cpu" and not has_compiler:
-        problems.append("Triton needs a C compiler to launch kernels: install gcc")
+    if gpu and options.device != "cpu":
+        problems += missing_build_tools()
+    return gpu, why_no_gpu
+
+
+def _machine(options: EngineOptions, imagined: Gpu | None, problems: list[str]) -> dict[str, Any]:
+    gpu, why_no_gpu = (imagined, None) if imagined else _find_gpu(options, problems)
     versions = {"arc": revision(), "python": platform.python_version()}
     for package in ("torch", "triton", "huggingface_hub"):
         try:
@@ -82,6 +99,7 @@ def _machine(options: EngineOptions, problems: list[str]) -> dict[str, Any]:
         "versions": versions,
         "torch_cuda": build.cuda if (build := torch_build()) else None,
         "gpu": gpu,
+        "gpu_is_imagined": imagined is not None,
         "why_no_gpu": why_no_gpu,
         "host_memory_bytes": host_memory_bytes(),
         "hub_cache": {"path": str(folder), "free_bytes": free_bytes},
@@ -90,8 +108,21 @@ def _machine(options: EngineOptions, problems: list[str]) -> dict[str, Any]:
     }
 
 
-def _model(config: EngineConfig, problems: list[str]) -> dict[str, Any]:
-    obstacles = list(filter(None, [config.obstacle(), config.budget.crowding()]))
+def _check_files(config: EngineConfig) -> list[str]:
+    """Refuses files that would stop a start, and returns the warnings about the others."""
+    checkpoint, warnings = config.checkpoint, list(config.spec.notices)
+    if checkpoint.model.offline:
+        warnings.append(f"using the cache alone, since {checkpoint.model.offline}")
+    if unused := checkpoint.generation_defaults.not_applied:
+        warnings.append(f"generation_config.json sets {', '.join(unused)}, which Arc does not apply")
+    if not config.options.dummy_weights and (warning := checkpoint.check_weights()):
+        warnings.append(warning)
+    return warnings
+
+
+def _model(config: EngineConfig, problems: list[str], is_here: bool) -> dict[str, Any]:
+    obstacle = config.obstacle() if is_here else config.memory_obstacle()
+    obstacles = list(filter(None, [obstacle, config.budget.shortfall(), config.budget.crowding()]))
     problems += obstacles
     caches = []
     for cache_type in CACHE_TYPES.values():
@@ -113,6 +144,9 @@ def _model(config: EngineConfig, problems: list[str]) -> dict[str, Any]:
         "dtype": config.dtype,
         "parameters": config.spec.parameters,
         "weight_bytes": config.budget.weight_bytes,
+        "scratch_bytes": config.budget.scratch_bytes,
+        "table_bytes": config.budget.table_bytes,
+        "working_bytes": config.budget.working_bytes if config.gpu else None,
         "max_seq_len": config.max_seq_len,
         "fits": not obstacles,
         "cache_type": config.cache_type.name,
@@ -122,7 +156,11 @@ def _model(config: EngineConfig, problems: list[str]) -> dict[str, Any]:
 
 def _show(report: dict[str, Any]) -> None:
     rows = [("versions", ", ".join(f"{name} {number}" for name, number in report["versions"].items()))]
-    if gpu := report["gpu"]:
+    if (gpu := report["gpu"]) and report["gpu_is_imagined"]:
+        rows.append(
+            ("GPU", f"if there were {gpu.visible} x {gpu.name}, each of {gigabytes(gpu.memory_bytes)}")
+        )
+    elif gpu:
         rows.append(("GPU", f"{gpu.name}, {gigabytes(gpu.memory_bytes)}, {gigabytes(gpu.free_bytes)} free"))
         cuda = ".".join(map(str, gpu.driver_cuda))
         built_for = report["torch_cuda"] or "the CPU"
@@ -139,6 +177,13 @@ def _show(report: dict[str, Any]) -> None:
         weights = f"{gigabytes(model['weight_bytes'])} in {model['dtype']}"
         rows.append(
             ("model", f"{model['id']} ({model['family']}), {weights}: {verdict} on {model['device']}")
+        )
+        sizes = {"prefill's scratch": "scratch_bytes", "tables": "table_bytes", "steps": "working_bytes"}
+        rows.append(
+            (
+                "beside it",
+                ", ".join(f"{name} {gigabytes(model[key])}" for name, key in sizes.items() if model[key]),
+            )
         )
     print_table(rows)
 
