@@ -86,8 +86,8 @@ class ConfigFile:
             del top[key]
         # Every table is checked, so that `arc flags --config` finds what would stop another command.
         specific = {name: self._convert(table, load_command(name), ctx) for name, table in tables.items()}
-        name = "serve" if ctx.command.name == "flags" else ctx.command.name  # it shows what that would do
-        return self._convert(top, ctx.command, ctx) | specific.get(name or "", {})
+        table = "serve" if ctx.command.name == "flags" else ctx.command.name  # it shows what that would do
+        return self._convert(top, ctx.command, ctx) | specific.get(table or "", {})
 
     def _leave_to_others(self, key: str, ctx: click.Context) -> None:
         """Says which other command has this option, or raises if none does."""

@@ -18,7 +18,7 @@ from arc.frontend.choice import Choice, Vocabulary
 from arc.frontend.conversation import shown_conversation, tool_use
 from arc.frontend.generation import Generation
 from arc.frontend.request import ChatRequest, PromptRequest, Settings
-from arc.types.errors import ArcError, RequestError
+from arc.types.errors import RequestError
 from arc.types.request import Limits, Request, Sampling
 
 MAX_TOKENIZE_CHARACTERS = 8 << 20  # tokenising takes over 100 bytes of memory for each
@@ -63,22 +63,18 @@ class Frontend:
         self.codec = codec
         self.limits = limits
         self.name = name or config.options.model_id
-        stated = config.checkpoint.generation_config
-        self._stated = {key: stated[key] for key in SAMPLING_DEFAULTS if stated.get(key) is not None}
-        if stated.get("do_sample") is False:
-            self._stated["temperature"] = 0.0
-        self.defaults: dict[str, Any] = SAMPLING_DEFAULTS | self._stated
-        try:
-            limits.check(Request(id="", prompt=[0], max_tokens=1, sampling=self._sampling(Settings(), 0)))
-        except (RequestError, TypeError) as error:
-            raise ArcError(
-                f"generation_config.json has a sampling setting that is not valid: {error}"
-            ) from error
+        self._stated = config.checkpoint.generation_defaults
+        self.defaults: dict[str, Any] = SAMPLING_DEFAULTS | self._stated.sampling
+        self.default_max_tokens = self._stated.max_new_tokens or limits.max_seq_len
 
     def announce(self) -> None:
         for name, value in self.defaults.items():
-            source = "generation_config.json" if name in self._stated else "default"
+            source = "generation_config.json" if name in self._stated.sampling else "default"
             log.info("sampling default", name=name, value=value, source=source)
+        if limit := self._stated.max_new_tokens:
+            log.info("sampling default", name="max_tokens", value=limit, source="generation_config.json")
+        if self._stated.notice:
+            log.warning(self._stated.notice)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, "", "default", self.name, self.config.options.model_id):
@@ -217,7 +213,8 @@ class Frontend:
     def _engine_requests(self, settings: Settings, prompts: list[list[int]], **shared: Any) -> list[Request]:
         """One for each choice of each prompt."""
         # The engine scores a prompt only on its way to a first token.
-        max_tokens = self.limits.max_seq_len if settings.max_tokens is None else max(settings.max_tokens, 1)
+        unset = max(self.default_max_tokens, settings.min_tokens)
+        max_tokens = unset if settings.max_tokens is None else max(settings.max_tokens, 1)
         samplings = [self._sampling(settings, choice) for choice in range(settings.n)]
         prefix = secrets.token_hex(12)
         requests: list[Request] = []

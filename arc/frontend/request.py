@@ -10,7 +10,7 @@ from arc.chat.format import Conversation
 class Settings(Struct, kw_only=True):
     """How to generate. Sampling settings left at None come from the model's defaults."""
 
-    max_tokens: int | None = None  # None runs to the context limit; 0 only echoes the prompt
+    max_tokens: int | None = None  # None is the model's default; 0 only echoes the prompt
     min_tokens: int = 0
     n: int = 1  # choices for each prompt
     sampling: dict[str, float | None] = {}  # by their names in SAMPLING_DEFAULTS

@@ -39,6 +39,11 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     max_new_tokens: int | None  # for a request that sets no limit
     not_applied: tuple[str, ...]
 
+    @property
+    def notice(self) -> str | None:
+        keys = ", ".join(self.not_applied)
+        return f"generation_config.json sets {keys}, which Arc does not apply" if keys else None
+
     @classmethod
     def read(cls, content: Mapping[str, Any]) -> "GenerationDefaults":
         """Checks the file's content, or refuses it with the key at fault."""
@@ -47,14 +52,14 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
         ]
         try:
             stated = msgspec.convert({key: content[key] for key in keys}, _Stated, strict=False)
-            sampling = {key: getattr(stated, key) for key in keys if key in SAMPLING_KEYS}
-            if not stated.do_sample:
-                sampling["temperature"] = 0.0
             # As in a request, a top_k below 1 is none, and a top_p of 0 keeps one token.
-            usual = Sampling(**sampling | {"top_k": max(stated.top_k, 0), "top_p": stated.top_p or 1})
+            usual = msgspec.structs.replace(stated, top_k=max(stated.top_k, 0), top_p=stated.top_p or 1)
             request = Request(id="", prompt=[0], max_tokens=1, sampling=usual)
             Limits(vocab_size=1, max_seq_len=2, eos_token_ids=()).check(request)
         except (ValueError, RequestError, msgspec.ValidationError) as error:
             raise ArcError(f"generation_config.json has a setting that is not valid: {error}") from None
+        sampling = {key: getattr(stated, key) for key in keys if key in SAMPLING_KEYS}
+        if not stated.do_sample:
+            sampling["temperature"] = 0.0
         not_applied = (key for key, idle in _NOT_APPLIED.items() if content.get(key) not in (None, [], idle))
         return cls(sampling, stated.max_new_tokens, tuple(not_applied))

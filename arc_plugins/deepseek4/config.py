@@ -265,7 +265,7 @@ def _layer_kinds(given: dict[str, Any]) -> dict[str, Any]:
 def _rotaries(given: dict[str, Any]) -> dict[str, Any]:
     """Each kind of layer's rotary embedding. DeepSeek writes one flat entry, transformers one for each."""
     entries = [given.get(key) or {} for key in ("rope_scaling", "rope_parameters")]
-    nested = next((entry for entry in entries if "main" in entry), {"main": {}, "compress": {}})
+    nested: Any = next((entry for entry in entries if "main" in entry), {"main": {}, "compress": {}})
     # A flat entry is the compressed layers', but for its theta. V4's YaRN does not scale magnitudes.
     flat = next(({"attention_factor": 1} | entry for entry in entries if entry and "main" not in entry), {})
 

@@ -7,8 +7,11 @@ import pytest
 
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
+from arc.frontend.frontend import Frontend
+from arc.frontend.request import PromptRequest, Settings
 from arc.types.context import BuildContext
 from arc.types.errors import ArcError
+from arc.types.request import Limits
 from arc.weights.checkpoint import Checkpoint
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.gemma3n.config import read_config as read_gemma
@@ -184,3 +187,14 @@ def test_generation_config_is_checked_and_nothing_in_it_is_dropped_unsaid(tmp_pa
     for key, value in [("top_p", 7), ("max_new_tokens", 0), ("temperature", "warm")]:
         result = arc("doctor", "-m", write(tmp_path, generation_config={key: value}))
         assert result.exit_code == 1 and "generation_config.json" in result.stdout and key in result.stdout
+
+
+def test_max_new_tokens_limits_only_a_request_that_sets_no_limit(tmp_path):
+    config = resolved(write(tmp_path, generation_config={"max_new_tokens": 5}))
+    frontend = Frontend(config, None, Limits(vocab_size=512, max_seq_len=100, eos_token_ids=()))
+
+    def limit(**settings):
+        generation = frontend.prepare(PromptRequest(prompts=[[1]], settings=Settings(**settings)))
+        return generation.choices[0].request.max_tokens
+
+    assert (limit(), limit(max_tokens=9), limit(min_tokens=7)) == (5, 9, 7)

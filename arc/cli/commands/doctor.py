@@ -113,8 +113,8 @@ def _check_files(config: EngineConfig) -> list[str]:
     checkpoint, warnings = config.checkpoint, list(config.spec.notices)
     if checkpoint.model.offline:
         warnings.append(f"using the cache alone, since {checkpoint.model.offline}")
-    if unused := checkpoint.generation_defaults.not_applied:
-        warnings.append(f"generation_config.json sets {', '.join(unused)}, which Arc does not apply")
+    if notice := checkpoint.generation_defaults.notice:
+        warnings.append(notice)
     if not config.options.dummy_weights and (warning := checkpoint.check_weights()):
         warnings.append(warning)
     return warnings

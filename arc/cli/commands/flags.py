@@ -11,7 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from arc.cli.commands import serve
+from arc.cli import load_command
 from arc.cli.options import engine_options, on_command_line
 from arc.cli.output import print_json, print_table, warn
 from arc.config.announce import settings
@@ -26,7 +26,7 @@ from flags import Flag, FlagState, show, suggestion
 
 SERVE_OPTIONS = {
     param.opts[-1]: param
-    for param in serve.command.params
+    for param in load_command("serve").params
     if isinstance(param, click.Option) and param.expose_value
 }
 SOURCES: dict[ParameterSource | None, str] = {
