@@ -1,10 +1,13 @@
 """The `arc` command. Each subcommand is the `command` of the module of its name, imported when it is used."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
 import click
 
+from arc.system.stdio import guard_streams
+from arc.system.textfile import printable
 from arc.types.errors import ArcError, UsageError
 
 # The summaries stand here so that `arc --help` imports none of the modules.
@@ -46,12 +49,14 @@ class Commands(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def main(self, *args: Any, **keywords: Any) -> Any:
+        guard_streams()
         try:
-            return super().invoke(ctx)
+            return super().main(*args, **keywords)
         except ArcError as error:
-            click.echo(f"Error: {error}", err=True)
-            ctx.exit(2 if isinstance(error, UsageError) else 1)
+            lines = map(printable, f"Error: {error}".split("\n"))
+            click.echo("\n".join(lines), err=True)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
 def _print_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from arc.system.textfile import replace_file
+from arc.system.textfile import printable, replace_file
 from arc.types.errors import UsageError
 
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -23,6 +23,19 @@ def print_json(value: object) -> None:
 
 def write_json(path: Path, value: object) -> None:
     replace_file(path, _json(value))
+
+
+def print_verbatim(text: str, nl: bool = True) -> None:
+    """Prints a result as it is. Left to itself, click drops what looks like a colour code from a pipe."""
+    click.echo(text, nl=nl, color=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Writes a file atomically, or stdout for `-`."""
+    if is_stdout(path):
+        click.echo(text.encode(), nl=False)
+    else:
+        replace_file(path, text.encode())
 
 
 def is_stdout(path: Path | None) -> bool:
@@ -41,11 +54,11 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] 
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def warn(message: str) -> None:
-    click.echo(f"Warning: {message}", err=True)
+    click.echo(f"Warning: {printable(message)}", err=True)

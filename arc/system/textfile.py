@@ -1,6 +1,8 @@
 """Users' files: read however their editor saved them, and rewritten without risk to what they hold."""
 
 import json
+import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -8,6 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from arc.types.errors import ArcError, UsageError
+
+# Controls, what reorders or breaks a line, and what XML cannot hold.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def read_text(path: Path, keep_bad_bytes: bool = False) -> str:
@@ -37,6 +42,11 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
+def printable(text: str) -> str:
+    """Spells out, as Python would, each character that a terminal or a parser might act on."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def replace_file(path: Path, content: bytes) -> None:
     """Writes a file atomically, or a pipe or a device directly."""
     if not is_special(path):
@@ -53,11 +63,18 @@ def replace_file(path: Path, content: bytes) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft path for a file or a folder, which then takes the place of `path`.
 
-    All or nothing, so that an interruption or a full disk leaves what was there.
+    All or nothing, so that an interruption or a full disk leaves what was there. Who may read it is kept.
     """
     draft = path.resolve().with_name(f"{draft_prefix(path)}{secrets.token_hex(4)}")  # no other writer's
     try:
+        if path.is_file():
+            draft.touch(0o600)
         yield draft
+        if path.exists():
+            with suppress(OSError):  # only root may give a file away, and some file systems have no owners
+                os.chown(draft, path.stat().st_uid, path.stat().st_gid)
+            with suppress(OSError):
+                shutil.copymode(path, draft)
         draft.replace(path.resolve())
     except OSError as error:
         raise ArcError(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,5 +1,8 @@
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,3 +49,26 @@ def test_completion(line, offer):
     assert "_ARC_COMPLETE" in arc("completion", "fish").stdout
     env = {"_ARC_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
     assert arc(env=env).stdout == f"plain,{offer}\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "redirection", "reason"),
+    [
+        ("--help", ">/dev/full", "No space left on device"),
+        ("--version", ">&- <&-", "Bad file descriptor"),
+        ("flags --json", ">/dev/full", "No space left on device"),
+        ("completion fish", "", "Broken pipe"),
+        (f"bench show {DOCS}/measurements/serving.json --markdown -", ">&-", "Bad file descriptor"),
+    ],
+)
+def test_a_stdout_that_takes_nothing_is_one_line_and_a_failure(words, redirection, reason):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as unread:
+        command = f"{sys.executable} -m arc {words} {redirection}"
+        done = subprocess.run(command, shell=True, stdout=unread, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, f"Error: cannot write to stdout: {reason}\n")
+
+
+def test_an_error_cannot_steer_the_terminal():
+    assert "\\x1b]0;title\\x07" in arc("bench", "show", "\x1b]0;title\x07").stderr
