@@ -4,12 +4,14 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 from msgspec import structs
 
 from arc.bench import record
 from arc.bench.report import docs as tables
 from arc.bench.report.plot import plot
+from arc.system.textfile import printable
 from tests.bench.fakes import FakeEngine
 from tests.config.support import python
 
@@ -200,3 +202,35 @@ def test_compare_gives_b_over_a_and_warns_of_other_hardware(arc, bench, fakes):
     after.path.write_text(json.dumps(json.loads(after.path.read_text()) | {"gpu": H100}))
     assert "the hardware differs" in arc("compare", before.path, after.path).stderr
     assert "no arm and cell in common" in arc("compare", before.path, bench("--cell", "B=3").path).stderr
+
+
+@pytest.mark.parametrize(
+    "name", ["<script>alert(1)</script>", "![a](b) *c* _d_ &lt; \\| `", "# a\n\n| b", "a\x1b[2J\x00\uffff"]
+)
+def test_a_users_text_stays_text(arc, ladder, tmp_path, name):
+    cells = [structs.replace(cell, arm=f"{name} {cell.arm}", reason=name) for cell in ladder.cells]
+    record.save(structs.replace(ladder.record, model=name, command=name, cells=cells), ladder.path)
+    shown = arc("show", ladder.path, "--markdown", tmp_path / "md", "--svg", tmp_path / "svg")
+    text = printable(name)
+    assert shown.stdout.replace("\n", "").isprintable() and text in shown.stdout
+    assert f"{text}, dummy weights" in "".join(ElementTree.parse(tmp_path / "svg").getroot().itertext())
+    rendered = MarkdownIt().enable("table").render((tmp_path / "md").read_text())
+    page = ElementTree.fromstring(f"<div>{rendered}</div>")
+    assert {each.tag for each in page.iter()} <= {
+        "div",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+        "p",
+        "code",
+    }
+    assert f"{text} on" in [cell.text for cell in page.iter("td")] and page.find("p").text.startswith(text)
+
+
+@pytest.mark.parametrize("option", ["--markdown", "--svg"])
+def test_a_full_disk_is_one_line(arc, ladder, option):
+    shown = arc("show", ladder.path, option, "/dev/full")
+    assert (shown.status, shown.stderr) == (1, "Error: cannot write /dev/full: No space left on device\n")

@@ -159,7 +159,7 @@ def _quality_table(path: Path) -> report.Table:
 def _figures_table(path: Path) -> report.Table:
     figures = read_json(path, Figures)
     caption = f"{figures.method} On {figures.hardware}, at revision {figures.revision}."
-    return report.Table(figures.rows, [caption, f"`{figures.command}`"])
+    return report.Table(figures.rows, [f"`{figures.command}`"], caption)
 
 
 OTHER_FORMATS = {"arc-eval/1": _quality_table, "arc-figures/1": _figures_table}

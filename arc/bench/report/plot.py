@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from arc.bench.record import Record
 from arc.bench.report.views import caption, simulation_notes
+from arc.system.textfile import printable
 
 Curves = dict[str, list[tuple[float, float]]]  # the points of each line, by its name in the legend
 
@@ -27,11 +28,12 @@ def plot(record: Record) -> str:
     panels = _panels(record)
     with style.context(["default", "tableau-colorblind10", STYLE]):
         figure = Figure(figsize=(WIDTH_INCHES, PANEL_INCHES * max(len(panels), 1)), layout="constrained")
-        figure.supxlabel("\n".join(_notes(record)), fontsize="small")
+        figure.supxlabel("\n".join(map(printable, _notes(record))), fontsize="small")
         for index, ((x_label, y_label), curves) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(len(panels), 1, index, xlabel=x_label, ylabel=y_label)
             lines = [axes.loglog(*zip(*sorted(points), strict=True), "o-")[0] for points in curves.values()]
-            axes.legend(lines, curves, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
+            names = [*map(printable, curves)]
+            axes.legend(lines, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
                 axis.set_major_formatter("{x:,g}")

@@ -1,24 +1,40 @@
 """Views of a record, as tables that print as plain text or as Markdown."""
 
+import html
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from arc.bench.driver.ratios import is_unresolved
 from arc.bench.record import Percentiles, Record, Result
+from arc.system.textfile import printable
 
 TRACE_TTFT_LIMIT_MS, TRACE_ITL_LIMIT_MS = 2000, 100
 Column = tuple[str, Callable[[Result], str]]
+# A code span that is safe to keep, or a character that Markdown would act on. It ignores an _ within a word.
+_MARKUP = re.compile(r"(?P<code>`[^`<]+`)|[\\`*\[\]<>&~$]|(?<![^\W_])_|_(?![^\W_])|^#|^[-+](?= )")
 
 
 @dataclass
 class Table:
     rows: list[list[str]]  # the first is the header
     notes: list[str]
+    method: str = ""  # the manual's own Markdown, which is not escaped
 
     def markdown(self) -> str:
         lines = [self.rows[0], ["---"] * len(self.rows[0]), *self.rows[1:]]
-        table = "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in lines)
-        return "\n\n".join([table, *self.notes]) + "\n"
+        cells = [[_as_text(cell).replace("|", r"\|") for cell in row] for row in lines]
+        table = "\n".join(f"| {' | '.join(row)} |" for row in cells)
+        return "\n\n".join(filter(None, [table, self.method, *map(_as_text, self.notes)])) + "\n"
+
+
+def _as_text(text: str) -> str:
+    """Escapes all Markdown and HTML but code spans: names, commands and errors come from users."""
+
+    def escape(match: re.Match[str]) -> str:
+        return match["code"] or (html.escape(match[0]) if match[0] in "<>&" else f"\\{match[0]}")
+
+    return _MARKUP.sub(escape, printable(text))
 
 
 def number(value: float | None, digits: int = 2) -> str:

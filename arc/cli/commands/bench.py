@@ -20,9 +20,10 @@ from arc.bench.report.plot import plot
 from arc.bench.trace import read_trace
 from arc.cli.commands.serve import SECONDS
 from arc.cli.options import engine_options, on_command_line
-from arc.cli.output import FILE, check_outputs, is_stdout, print_table, warn
+from arc.cli.output import FILE, check_outputs, is_stdout, print_table, warn, write_text
 from arc.config.options import EngineOptions, option_name
 from arc.system.signals import stopping_as_interrupts
+from arc.system.textfile import printable
 from arc.types.errors import ArcError, UsageError
 from flags import API_KEY_VARIABLE, flag_name
 
@@ -205,16 +206,15 @@ def _present(table: report.Table, markdown: Path | None, quiet: bool = False) ->
         click.echo(table.markdown(), nl=False, err=quiet)
         return
     if markdown:
-        markdown.write_text(table.markdown(), "utf-8")
+        write_text(markdown, table.markdown())
     if not quiet:
         print_table(table.rows)
-        click.echo("\n".join(["", *table.notes]))
+        click.echo("\n".join(["", *map(printable, table.notes)]))
 
 
 def _plot(shown: record.Record, svg: Path | None) -> None:
     if svg:
-        with click.open_file(svg, "w", "utf-8") as file:
-            file.write(plot(shown))
+        write_text(svg, plot(shown))
 
 
 def _exit_status(*records: record.Record) -> int:
@@ -263,5 +263,5 @@ def docs(root: Path, check: bool) -> None:
     if check and outdated:
         raise ArcError(f"out of date: {', '.join(map(str, outdated))}; run arc bench docs")
     for path, text in outdated.items():
-        path.write_text(text, "utf-8")
+        write_text(path, text)
         click.echo(path)
