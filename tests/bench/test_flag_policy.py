@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from msgspec import structs
 
 from arc.bench.record import FORMAT, format_of, load
 from arc.bench.report.docs import MEASUREMENTS
 from arc.cli import main
 from arc.plugins import discovery
-from flags import CORE_FLAGS, OVERLAP
+from flags import CORE_FLAGS, OVERLAP, FlagState
 from tests.bench.fakes import FakeEngine
 from tests.bench.flip_plugin import SHORTCUT
 from tests.config.support import python
@@ -176,3 +177,39 @@ def test_a_flip_passes_only_if_faster_with_identical_tokens(bench, fakes, plugin
 
     problems = parked([SHORTCUT], [run.record]) + parked([replace(SHORTCUT, default=True)], [run.record])
     assert len(problems) == 1 and ("still off" if passed else "no record shows") in problems[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "setting", "counted", "passes"),
+    [
+        ({"counter": "decode_steps"}, "", False, True),  # as a plugin of the release had to declare it
+        ({}, "", False, True),
+        ({"default": True}, "", False, True),
+        ({}, "ARC_SHORTCUT=1", True, True),
+        ({}, "ARC_SHORTCUT=1", False, False),
+        ({}, "ARC_SHORTCUT=0", True, False),
+    ],
+)
+def test_an_outside_flag_voids_only_what_is_in_doubt(
+    bench, fakes, plugin, monkeypatch, changes, setting, counted, passes
+):
+    class Engine(FakeEngine):
+        def mechanisms(self):
+            self.counters.setdefault("shortcuts", 0)
+            return super().mechanisms() | {"shortcuts": int(counted)}
+
+    declared = replace(SHORTCUT, **{"counter": "shortcuts"} | changes)
+    monkeypatch.setattr("tests.bench.flip_plugin.SHORTCUT", declared)
+    fakes.kinds["a"] = Engine
+    assert bench("--cell", "B=2", "--arm", f"a: {setting}").status == (0 if passes else 3)
+
+
+def test_a_servers_plugin_need_not_be_installed_here(bench, fakes):
+    class Engine(FakeEngine):
+        def status(self):
+            status = super().status()
+            unknown = FlagState("ARC_THEIRS", "bool", False, None, False, "default", "the default")
+            return structs.replace(status, flags=[*status.flags, unknown])
+
+    fakes.kinds["default"] = Engine
+    assert bench("--cell", "B=2").status == 0

@@ -1,12 +1,14 @@
 """The reasons to distrust a cell. docs/benchmarking.md explains each."""
 
+from itertools import chain
+
 from arc.bench.cells import Cell
 from arc.bench.record import ArmRecord, Result, Verdict
 from arc.cache.stores import CACHE_TYPES
 from arc.engine.status import Counters, Status
 from arc.engine.telemetry import summarise
-from arc.plugins.discovery import all_flags
-from flags import show
+from arc.plugins.discovery import all_flags, plugins
+from flags import CORE_FLAGS, FlagState, show
 
 # `fail`: the cell did not measure what it names. `cannot-answer`: the evidence to tell is missing.
 VERDICTS: dict[str, Verdict] = {
@@ -86,24 +88,36 @@ def check_load(cell: Cell, window: Counters) -> None:
         )
 
 
-def _mechanisms(status: Status) -> dict[str, tuple[str, bool]]:
+def _mechanisms(status: Status, window: Counters) -> dict[str, tuple[str, bool]]:
     """Maps each mechanism to the counter that shows it, and whether it should have run."""
     counters = {flag.name: flag.counter for flag in all_flags()}
+    built_in = [plugin for plugin in plugins() if plugin.entry_point.value.startswith("arc_plugins.")]
+    own = {flag.name for flag in chain(CORE_FLAGS, *(plugin.flags for plugin in built_in))}
     packed = status.cache.type in CACHE_TYPES and CACHE_TYPES[status.cache.type].packed
-    return {"turboquant": ("turboquant_steps", packed)} | {
-        state.name: (counters.get(state.name, ""), state.effective)
-        for state in status.flags
-        if isinstance(state.effective, bool) and state.name not in status.unused_flags
-    }
+    mechanisms = {"turboquant": ("turboquant_steps", packed)}
+    for state in status.flags:
+        if isinstance(state.effective, bool) and state.name not in status.unused_flags:
+            counter = counters.get(state.name, "")
+            if state.name in own or _is_in_question(state, counter, window):
+                mechanisms[state.name] = counter, state.effective
+    return mechanisms
+
+
+def _is_in_question(state: FlagState, counter: str, window: Counters) -> bool:
+    """Whether to judge an outside plugin's flag. Its plugin may count nothing, or not be installed here."""
+    if state.effective:
+        return bool(state.requested or window.get(counter))
+    # One of the engine's counters moves for the engine's own reasons.
+    return counter not in Counters.__annotations__ and bool(window.get(counter))
 
 
 def engaged(status: Status, window: Counters) -> tuple[str, ...]:
-    return tuple(name for name, (counter, _) in _mechanisms(status).items() if window.get(counter))
+    return tuple(name for name, (counter, _) in _mechanisms(status, window).items() if window.get(counter))
 
 
 def check_engagement(status: Status, window: Counters) -> None:
     occasions = {flag.name: flag.occasion for flag in all_flags()}
-    for name, (counter, expected) in _mechanisms(status).items():
+    for name, (counter, expected) in _mechanisms(status, window).items():
         if not window.get(occasions.get(name, "decode_steps")):
             continue
         if counter not in window:
