@@ -20,11 +20,12 @@ COLUMNS = (
     ("contexttokens", "prompttokens", "inputtokens", "requesttokens"),
     ("generatedtokens", "outputtokens", "completiontokens", "responsetokens"),
 )
+MAX_COUNT_CHARACTERS = 30
 SEPARATORS = ",;\t| "
 DATE_FORMS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%d %b %Y", "%b %d %Y", "%d %B %Y")
 # The seconds are required: a spreadsheet that drops them has destroyed the trace.
 TIMESTAMP = re.compile(
-    r"(?P<date>.+?)[T ,]+(?P<hour>\d\d?):(?P<minute>\d\d):(?P<second>\d\d([.,]\d+)?)"
+    r"(?P<date>.{1,40}?)[T ,]+(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d):(?P<second>([0-5]\d|60)([.,]\d+)?)"
     r" ?(?P<half>[AP]M)? ?(Z|UTC|(?P<zone>[+-]\d\d:?(\d\d)?))?",
     re.IGNORECASE,
 )
@@ -90,7 +91,7 @@ def _count(line: int, text: str) -> int:
     grouped = re.fullmatch(r"\+?[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?", text)
     if whole and grouped:
         raise ValueError(f"line {line}: {text!r} could be read two ways; write it in digits alone")
-    if not (whole or grouped):
+    if not (whole or grouped) or len(text) > MAX_COUNT_CHARACTERS:
         raise ValueError(f"line {line}: {text!r} is not a number of tokens")
     digits = whole[1] if whole else re.sub(r"\D", "", re.sub(r"[.,]0{1,2}$", "", text))
     return max(1, int(digits))
@@ -98,7 +99,7 @@ def _count(line: int, text: str) -> int:
 
 def _times(column: dict[int, str]) -> dict[int, float]:
     """Each line's time, in seconds since any one moment."""
-    if all(re.fullmatch(r"\d+([.,]\d*)?([eE][+-]?\d+)?", text) for text in column.values()):
+    if all(re.fullmatch(r"\d{1,20}([.,]\d*)?([eE][+-]?\d\d?)?", text) for text in column.values()):
         return {line: float(text.replace(",", ".")) for line, text in column.items()}
     dates, clocks = zip(*(_split_timestamp(line, text) for line, text in column.items()), strict=True)
     # One form must fit every date, or 31/03 and 01/04 would be read in different orders.
