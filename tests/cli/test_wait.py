@@ -8,13 +8,14 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from arc.cli.commands import wait
 from tests.config.support import arc
 
 
 @contextmanager
-def answering(*statuses):
-    """A server that gives these answers, and then closes its port."""
-    left = list(statuses)
+def answering(*statuses, linger=False):
+    """A server that gives these answers, and then closes its port: at once, unless it is to linger."""
+    left, over = list(statuses), threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -27,9 +28,12 @@ def answering(*statuses):
         with server:
             for _ in statuses:
                 server.handle_request()
+            if linger:
+                over.wait()
 
     threading.Thread(target=serve, daemon=True).start()
     yield server.server_port
+    over.set()
     assert not left
 
 
@@ -41,7 +45,7 @@ def closed_port():
 
 
 def test_it_waits_through_loading():
-    with answering(503, 503, 200) as port:
+    with answering(503, 503, 200, linger=True) as port:
         result = arc("wait", "-p", port, "--pid", os.getpid())
     assert (result.exit_code, result.output) == (0, "")
 
@@ -63,3 +67,36 @@ def test_both_timeouts(closed_port):
     assert "nothing listens" in arc("wait", "-p", closed_port, "--connect-timeout", 0).stderr
     living = ("--pid", os.getpid(), "--connect-timeout", 0)
     assert "not ready after 0.2 s" in arc("wait", "-p", closed_port, *living, "--timeout", 0.2).stderr
+
+
+@contextmanager
+def newcomer():
+    """A process that has no port, like a server that has yet to find its own taken."""
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        yield process
+
+
+def test_an_older_server_on_the_port_is_not_the_one_awaited(monkeypatch):
+    monkeypatch.setattr(wait, "PIPELINE_SECONDS", 0)
+    with answering(200, linger=True) as port, newcomer() as process:
+        result = arc("wait", "-p", port, "--pid", process.pid)
+    assert result.exit_code == 1 and f"older server (process {os.getpid()})" in result.stderr
+
+
+def test_the_server_may_be_a_wrappers_child():
+    with answering(200, linger=True) as port:
+        assert arc("wait", "-p", port, "--pid", os.getppid(), "--timeout", 60).exit_code == 0
+
+
+@pytest.mark.parametrize("survives", [True, False])
+def test_where_the_ports_owner_is_hidden_the_process_must_survive(monkeypatch, survives):
+    monkeypatch.setattr(wait, "BIND_SECONDS", 0 if survives else 60)
+    with answering(200) as port, newcomer() as process:
+
+        def hidden(port):
+            if not survives:
+                process.kill()
+            return set()
+
+        monkeypatch.setattr(wait, "listeners", hidden)
+        assert arc("wait", "-p", port, "--pid", process.pid).exit_code == (0 if survives else 1)

@@ -2,16 +2,18 @@
 
 import http.client
 import time
-from pathlib import Path
 
 import click
 
 from arc.cli.config_file import config_option
 from arc.server.settings import ServerSettings
-from arc.types.errors import ArcError
+from arc.system.processes import listeners, start_time
+from arc.types.errors import ArcError, UsageError
 
 POLL_SECONDS = 0.1
 PROBE_SECONDS = 1.0
+PIPELINE_SECONDS = 1.0  # after `arc serve | tee log &`, $! is tee, which starts a moment after the server
+BIND_SECONDS = 5.0  # long enough for a new server to find its port taken, and exit
 SECONDS = click.FloatRange(min=0)
 
 
@@ -32,7 +34,7 @@ SECONDS = click.FloatRange(min=0)
     "--pid",
     type=click.IntRange(min=1),
     metavar="PID",
-    help="The server's process, such as $!. Fail as soon as it is gone.",
+    help="The server's process, such as $!. Fail as soon as it is gone, or if an older one has the port.",
 )
 @click.option(
     "--timeout",
@@ -61,11 +63,12 @@ def command(host: str, port: int, pid: int | None, timeout: float | None, connec
     where = f"{host} port {port}"
     started = time.monotonic()
     has_listened = False
+    bound_by = started + (BIND_SECONDS if timeout is None else min(BIND_SECONDS, timeout))
     while True:
-        if pid is not None and not _alive(pid):
+        if pid is not None and start_time(pid) is None:
             raise ArcError(f"the server (process {pid}) has exited; its log says why")
         try:
-            if _healthy(host, port):
+            if _healthy(host, port) and (pid is None or _is_served_by(pid, port, bound_by)):
                 return
             has_listened = True
         except OSError as error:
@@ -73,6 +76,8 @@ def command(host: str, port: int, pid: int | None, timeout: float | None, connec
                 raise ArcError(f"the server on {where} has exited; its log says why") from None
             if pid is None and time.monotonic() - started >= connect_timeout:
                 raise ArcError(f"nothing listens on {where}: {error.strerror or error}") from None
+        except (UnicodeError, http.client.InvalidURL):
+            raise UsageError(f"--host takes a name or an address, not {host!r}") from None
         if timeout is not None and time.monotonic() - started >= timeout:
             raise ArcError(f"the server on {where} is not ready after {timeout:g} s")
         time.sleep(POLL_SECONDS)
@@ -94,11 +99,16 @@ def _healthy(host: str, port: int) -> bool:
     return status == 200
 
 
-def _alive(pid: int) -> bool:
-    # A dead child stays a zombie until its shell collects it, and signal 0 would still find it.
-    try:
-        stat = Path(f"/proc/{pid}/stat").read_text()
-    except OSError:
+def _is_served_by(pid: int, port: int, bound_by: float) -> bool:
+    """Whether the server on the port is `pid`, or one that it started. Raises if it is an older one."""
+    if (began := start_time(pid)) is None:
         return False
-    state = stat.rpartition(")")[2].split()[0]
-    return state not in "ZX"
+    starts = {each: start for each in listeners(port) if (start := start_time(each)) is not None}
+    if pid in starts or any(start >= began > 0 for start in starts.values()):  # a sandbox may show 0 for all
+        return True
+    if starts and max(starts.values()) < began - PIPELINE_SECONDS:
+        raise ArcError(
+            f"port {port} is held by an older server (process {min(starts)}), not by process {pid}"
+        )
+    # It cannot be told, as under sudo or docker. But a server that has lost its port does not live long.
+    return time.monotonic() >= bound_by
