@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from arc import compat
 
 if TYPE_CHECKING:
-    from arc.api import LLM, Answer, ArcError, EngineOptions
+    from arc.api import LLM, Answer, ArcError, BatchError, EngineOptions
 
-__all__ = ["LLM", "Answer", "ArcError", "EngineOptions"]
+__all__ = ["LLM", "Answer", "ArcError", "BatchError", "EngineOptions"]
 
 compat.install()
 
