@@ -3,7 +3,16 @@ import shutil
 
 import pytest
 
+from arc import LLM
+from arc.system.logs import configure_logging
 from tests.chat import tiny_tokenizer
+from tests.config.support import arc
+
+
+@pytest.fixture(autouse=True)
+def logging_as_usual():
+    yield
+    configure_logging()  # or one test's --quiet would reach the next
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +23,14 @@ def talker(tiny_qwen3, tmp_path_factory):
     tiny_tokenizer.save(folder)
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": False}))
     return str(folder)
+
+
+@pytest.fixture(scope="module")
+def llm(talker):
+    with LLM(talker, max_seqs=2, device="cpu") as llm:
+        yield llm
+
+
+@pytest.fixture
+def run(talker):
+    return lambda *arguments, **keywords: arc("run", "-m", talker, "--device", "cpu", *arguments, **keywords)

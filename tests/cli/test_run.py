@@ -1,26 +1,18 @@
 """`arc run`, and the Python API under it."""
 
-import json
+import os
+import pickle
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
-from arc import LLM, ArcError, EngineOptions
+from arc import LLM, ArcError, BatchError, EngineOptions
 from arc.frontend.generation import InProcessClient
-from tests.config.support import arc, python
+from arc.system.stdio import input_is_waiting
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 12}
-
-
-@pytest.fixture(scope="module")
-def llm(talker):
-    with LLM(EngineOptions(model_id=talker, max_seqs=2, device="cpu")) as llm:
-        yield llm
-
-
-@pytest.fixture
-def run(talker):
-    return lambda *arguments, **keywords: arc("run", "-m", talker, "--device", "cpu", *arguments, **keywords)
 
 
 def test_many_answers_come_in_order_and_equal_single_ones(llm):
@@ -57,6 +49,10 @@ def test_mistakes_raise(llm, talker):
         (lambda: llm.chat_many("hello"), "a list"),
         (lambda: llm.complete([10**6]), "token id"),
         (lambda: LLM(EngineOptions(max_seqs="4")), "max_seqs"),
+        (lambda: LLM(talker, max_seq=4), "did you mean max_seqs"),
+        (lambda: llm.complete(["one", "two"]), "complete_many"),
+        (lambda: llm.chat(None), "messages"),
+        (lambda: llm.chat_many(["a", "b"], [{}]), "2 dicts"),
         (lambda: LLM(talker, flags={"ARC_OVERLPA": False}), "did you mean ARC_OVERLAP"),
     ):
         with pytest.raises(ArcError, match=message):
@@ -91,75 +87,67 @@ def test_a_chat_keeps_its_history_and_outlives_an_error_and_ctrl_c(run, monkeypa
     turns = f"a\n{long}\nstop me\n/clear\nb\n/exit\nc\n"
     result = run("--chat", "--system", "s", "--max-seq-len", 256, input=turns)
     assert asked == [["s", "a"], ["s", "a", long], ["s", "a", "stop me"], ["s", "b"]]
-    assert result.exit_code == 0 and "context limit" in result.stderr and "interrupted" in result.stderr
+    assert "context limit" in result.stderr and "interrupted" in result.stderr
+    assert result.exit_code == 1 and "2 of the turns" in result.stderr
 
 
-def line(custom_id, **body):
-    body = {"messages": [{"role": "user", "content": custom_id}], **ENDLESS, **body}
-    return json.dumps({"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body})
+def test_keywords_are_engine_options(llm, talker):
+    assert llm.status().max_seqs == 2
+    with LLM(EngineOptions(max_seqs=5, seed=7), model_id=Path(talker), max_seqs=3, device="cpu") as other:
+        assert (other.status().max_seqs, other.config.options.seed) == (3, 7)
 
 
-def test_bad_lines_cost_no_others(run, llm, tmp_path):
-    requests = tmp_path / "requests.jsonl"
-    lines = [line("a"), "", "{broken", line("a"), line("hot", temperature=-1), "caf\udce9", line("b")]
-    requests.write_bytes(("\ufeff" + "\r\n".join(lines)).encode(errors="surrogateescape"))
-    result = run("--requests", requests)
-    results = [json.loads(text) for text in result.stdout.splitlines()]
-    assert result.exit_code == 1 and "4 of 6" in result.stderr
-    assert [r["error"]["line"] for r in results if r["error"]] == [3, 4, 5, 6]
-    answers = {
-        r["custom_id"]: r["response"]["body"]["choices"][0]["message"] for r in results if r["response"]
-    }
-    assert {key: message["content"] for key, message in answers.items()} == {
-        key: llm.chat(key, **ENDLESS).text for key in "ab"
-    }
+def test_each_prompt_has_its_own_settings_and_counts(llm):
+    prompts = [[5] * 150, [6, 7], [8]]
+    answers = llm.complete_many(prompts, each=[{"max_tokens": 2}, {"n": 2}, {"max_tokens": 1}], **ENDLESS)
+    counts = [(answer.prompt_tokens, answer.completion_tokens) for answer in answers]
+    assert counts == [(150, 2), (2, 12), (2, 12), (1, 1)]
+    assert (answers[0].cached_tokens, llm.complete(prompts[0]).cached_tokens) == (0, 128)
 
 
-def test_resuming_redoes_only_what_has_no_answer(run, tmp_path):
-    requests, output = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
-    command = ("--requests", requests, "--output", output)
-    requests.write_text("\n".join([line("a", top_p=7), line("b"), line("c")]))
-    assert run(*command).exit_code == 1
-    failed, kept, torn = output.read_text().splitlines()
-    output.write_text(f"{failed}\n{kept}\n{torn[:60]}")
-
-    requests.write_text("\n".join(map(line, "abc")))
-    assert run(*command).exit_code == 0
-    finished = output.read_text()
-    assert finished.startswith(kept)
-    assert sorted(json.loads(text)["custom_id"] for text in finished.splitlines()) == ["a", "b", "c"]
-    assert "cache type" not in run(*command).stderr  # nothing to do, so no engine
-
-    requests.write_text(line("a", max_tokens=3))
-    assert "another model or request" in run(*command).stderr
-    assert output.read_text() == finished
+def test_a_failed_prompt_is_named_and_costs_no_other(llm):
+    with pytest.raises(BatchError, match=r"prompt 1: .*token id.*2 of 4") as raised:
+        llm.complete_many([[5], [10**6], [6], None], n=2, **ENDLESS)
+    failure = pickle.loads(pickle.dumps(raised.value))  # as a process pool would
+    assert list(failure.errors) == [1, 3]
+    first, second = (llm.complete([token], **ENDLESS) for token in (5, 6))
+    assert failure.answers == [first, first, None, None, second, second, None, None]
 
 
-@pytest.mark.parametrize(
-    "content", ["my notes", line("a"), '{"id": 1, "custom_id": "x", "response": null}\n']
-)
-def test_another_file_is_never_overwritten(run, tmp_path, content):
-    requests, output = tmp_path / "requests.jsonl", tmp_path / "precious"
-    requests.write_text(line("a"))
-    output.write_text(content)
-    assert run("--requests", requests, "--output", output).exit_code == 2
-    assert output.read_text() == content
+def test_a_dash_joins_stdin_to_the_prompt(run, monkeypatch):
+    asked, chunks = [], LLM.chunks
+
+    def noting(self, messages, **settings):
+        asked.append(messages[-1]["content"])
+        return chunks(self, messages, **settings)
+
+    monkeypatch.setattr(LLM, "chunks", noting)
+    result = run("--max-tokens", 1, "--quiet", "Sum this up", "-", input="one\r\ntwo\r\n")
+    assert (result.exit_code, result.stderr, asked) == (0, "", ["Sum this up\n\none\ntwo"])
+    for words, piped in (
+        (["Sum", "-"], "\n"),
+        (["Sum", "this"], "x"),
+        (["-", "Sum"], "x"),
+        (["-", "-"], "x"),
+    ):
+        assert run(*words, input=piped).exit_code == 2
 
 
-def test_a_long_chain_of_references_overflows_no_stack(talker, tmp_path):
-    chain = {f"{at}": {"allOf": [{"$ref": f"#/$defs/{at + 1}"}, {}]} for at in range(5000)}
-    schema = {"name": "deep", "schema": {"$ref": "#/$defs/0", "$defs": chain | {"5000": {"type": "null"}}}}
-    body = {
-        "messages": [{"role": "user", "content": "x"}],
-        "chat_template_kwargs": {"enable_thinking": False},
-    }
-    body["response_format"] = {"type": "json_schema", "json_schema": schema}
-    requests, results = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
-    requests.write_text(
-        json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body})
-    )
-    result = python(
-        "-m", "arc", "run", "-m", talker, "--device", "cpu", "--requests", requests, "--output", results
-    )
-    assert result.returncode == 0, result.stderr
-    assert json.loads(results.read_text())["response"]["body"]["choices"][0]["message"]["content"] == "null"
+def test_waiting_input_is_seen_but_not_read(monkeypatch, tmp_path):
+    (notes := tmp_path / "notes").write_text("one\n")
+    reading, writing = os.pipe()
+    with (
+        open(reading) as pipe,
+        open(writing, "wb", 0) as feed,
+        notes.open() as file,
+        open(os.devnull) as null,
+    ):
+        for idle in (pipe, null):
+            monkeypatch.setattr(sys, "stdin", idle)
+            assert not input_is_waiting()
+        feed.write(b"one\n")
+        for stdin in (pipe, file):
+            monkeypatch.setattr(sys, "stdin", stdin)
+            assert input_is_waiting()
+            assert stdin.readline() == "one\n"
+            assert not input_is_waiting()

@@ -1,0 +1,69 @@
+"""An origin: what an engine's answers depend on, whatever the model is called and wherever its files lie."""
+
+import hashlib
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from arc.config.resolve import EngineConfig
+from arc.system.progress import progress_bar
+from arc.types.errors import ArcError
+from flags import CORE_FLAGS
+
+Origin = dict[str, str]  # stored in batch results, so an existing key must keep its meaning and its spelling
+
+READ_BYTES = 1 << 20
+
+
+def origin_of(config: EngineConfig) -> Origin:
+    """Identifies the model by content. Settings that change only speed or capacity are left out."""
+    options, checkpoint, cache = config.options, config.checkpoint, config.cache_type
+    weights = f"dummy, made on {config.device}"
+    if not options.dummy_weights:
+        weights = _digest(_hashes(checkpoint.weight_files()))
+    chat_files = checkpoint.tokenizer_files()
+    if options.chat_template:
+        chat_files.append(Path(options.chat_template).expanduser())
+    inert = {*config.unused_flags, *(flag.name for flag in CORE_FLAGS)}
+    flags = [
+        each for each in config.flags.states if each.name not in inert and each.effective != each.default
+    ]
+    return {
+        "weights": weights,
+        "config": _digest([checkpoint.config, checkpoint.generation_config]),
+        "tokenizer_and_template": _digest([[*map(_hash, chat_files)], options.default_chat_template_kwargs]),
+        "dtype": config.dtype,
+        "expert_bits": str(config.expert_bits or "as stored"),
+        # A page's size sets that of the exact window.
+        "cache_type": f"{cache.name}, in pages of {config.page_size}" if cache.packed else cache.name,
+        "seed": "unset" if options.seed is None else str(options.seed),
+        "plugin_flags": " ".join(sorted(f"{each.name}={each.effective}" for each in flags)) or "defaults",
+    }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _hashes(files: list[Path]) -> list[str]:
+    hashes = []
+    with progress_bar("Identifying the weights", len(files)) as advance, ThreadPoolExecutor() as pool:
+        for each in pool.map(_hash, files):
+            hashes.append(each)
+            advance(1)
+    return hashes
+
+
+def _hash(path: Path) -> str:
+    """The SHA-256 of a file. The hub's cache names its large files by it, so those are not read."""
+    if (blob := path.resolve()).parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while data := file.read(READ_BYTES):
+                digest.update(data)
+    except OSError as error:
+        raise ArcError(f"cannot read {path}: {error.strerror}") from None
+    return digest.hexdigest()
