@@ -2,11 +2,12 @@
 
 # ruff: noqa: RUF001
 
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from arc.plugins import RequestError
+from arc.plugins import ArcError, RequestError
 from arc.plugins.chat import ChatFormat, Conversation, Template, developer_as_system
 from arc_plugins.deepseek4 import wording
 from arc_plugins.deepseek4.dsml import DSML, DsmlCalls, to_json, write_calls
@@ -58,8 +59,9 @@ def _efforts(template: Template) -> Efforts:
     """The levels of the encoder that the checkpoint ships, which is read as text and never run."""
     if (checkpoint := template.checkpoint) is None:
         return PREVIEW
-    if encoder := checkpoint.file("encoding/encoding_dsv4.py"):
-        return JULY if b"Beyond maximum" in encoder.read_bytes() else PREVIEW
+    with suppress(ArcError):  # a model that is otherwise whole in the cache must start offline
+        if encoder := checkpoint.file("encoding/encoding_dsv4.py"):
+            return JULY if b"Beyond maximum" in encoder.read_bytes() else PREVIEW
     # Only a guess, since the preview's weights were also published with this drafter.
     return JULY if "dspark_block_size" in checkpoint.config else PREVIEW
 

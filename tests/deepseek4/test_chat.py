@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from llguidance import LLMatcher
@@ -14,7 +15,7 @@ from arc.chat.parser import ReplyParser, pending_reasoning
 from arc.chat.template import Template
 from arc.chat.tokenizer import Tokenizer
 from arc.frontend.events import fold
-from arc.types.errors import RequestError
+from arc.types.errors import ArcError, RequestError
 from arc.weights.checkpoint import Checkpoint
 from arc_plugins.deepseek4.chat import ASSISTANT, BOS, EOS, USER, chat_format
 from arc_plugins.deepseek4.dsml import CALLS, DSML, END_CALLS, END_INVOKE, END_PARAMETER, INVOKE, write_calls
@@ -288,6 +289,14 @@ def test_the_checkpoint_decides_what_an_effort_means(tmp_path, config, encoder, 
     for level, preamble in zip(("low", "high", "xhigh", "max"), preambles, strict=True):
         prompt = chosen.render(Conversation(messages=[QUESTION], options=chosen.efforts[level]))
         assert prompt == f"{BOS}{preamble}{USER}Why?{ASSISTANT}<think>"
+
+
+def test_an_encoder_that_cannot_be_fetched_leaves_the_choice_to_the_config():
+    def offline(name):
+        raise ArcError(f"{name} is not in the cache")
+
+    checkpoint = SimpleNamespace(file=offline, config={"dspark_block_size": 5})
+    assert chat_format(Template({}, checkpoint=checkpoint)).summary.endswith("0731")
 
 
 def test_overrides_apply():
