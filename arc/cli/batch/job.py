@@ -1,9 +1,9 @@
 """One run over a file of requests: resume, answer what is left, and sum up."""
 
 import time
-from collections import Counter
 from collections.abc import Generator
 from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -31,10 +31,30 @@ class Backend(Protocol):
         """Yields each entry as it finishes. Raises only if it cannot go on with the others."""
 
 
+@dataclass
+class Summary:
+    already_done: int
+    failed: int = 0
+    left: int = 0
+    answered: int = 0
+    cut_short: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    def count(self, outcome: Outcome) -> None:
+        self.left -= 1
+        if isinstance(outcome, Exception):
+            self.failed += 1
+            return
+        self.answered += 1
+        self.cut_short += any(choice["finish_reason"] == "length" for choice in outcome["choices"])
+        self.prompt_tokens += outcome["usage"]["prompt_tokens"]
+        self.completion_tokens += outcome["usage"]["completion_tokens"]
+
+
 def run_batch(backend: Backend, requests: Path, output: Path | None) -> None:
     entries = read_entries(requests)
-    failed: list[int] = []
-    counts = Counter(answered=0, cut_short=0, prompt_tokens=0, completion_tokens=0)
+    errors: dict[int, str] = {}  # by line
     with ExitStack() as stack:
         stack.enter_context(stopping_as_interrupts())
         file = stack.enter_context(ResultFile(output)) if output and not is_stdout(output) else None
@@ -44,39 +64,20 @@ def run_batch(backend: Backend, requests: Path, output: Path | None) -> None:
         log.info("requests", total=len(entries), already_done=len(done))
         origin = backend.origin if any(not entry.problem for entry in pending) else None
 
-        started = time.monotonic()
-        try:
-            with (
-                progress_bar("Requests", len(pending)) as advance,
-                closing(_outcomes(backend, pending)) as each,
-            ):
-                for entry, outcome in each:
-                    write(result_line(entry, outcome, origin))
-                    advance(1)
-                    if isinstance(outcome, Exception):
-                        failed.append(entry.line)
-                        log.error(f"{requests}, line {entry.line}: {outcome}")
-                    else:
-                        counts.update(
-                            answered=1,
-                            cut_short=any(
-                                choice["finish_reason"] == "length" for choice in outcome["choices"]
-                            ),
-                            prompt_tokens=outcome["usage"]["prompt_tokens"],
-                            completion_tokens=outcome["usage"]["completion_tokens"],
-                        )
-        finally:
-            left = len(pending) - counts["answered"] - len(failed)
-            seconds = round(time.monotonic() - started, 1)
-            log.info(
-                "summary", already_done=len(done), failed=len(failed), left=left, **counts, seconds=seconds
-            )
-
-    if failed:
-        raise ArcError(
-            f"{len(failed)} of {len(entries)} requests failed, the first on line {min(failed)} of "
-            f"{requests}; the others have their results"
+        summary, started = Summary(len(done), left=len(pending)), time.monotonic()
+        stack.callback(
+            lambda: log.info("summary", **asdict(summary), seconds=round(time.monotonic() - started))
         )
+        advance = stack.enter_context(progress_bar("Requests", len(pending)))
+        for entry, outcome in stack.enter_context(closing(_outcomes(backend, pending))):
+            write(result_line(entry, outcome, origin))
+            summary.count(outcome)
+            advance(1)
+            if isinstance(outcome, Exception):
+                errors[entry.line] = f"{requests}, line {entry.line}: {outcome}"
+                log.error(errors[entry.line])
+    if errors:
+        raise ArcError(f"{len(errors)} of {len(entries)} requests failed; the first is {errors[min(errors)]}")
 
 
 def _outcomes(backend: Backend, entries: list[Entry]) -> Generator[tuple[Entry, Outcome], None, None]:
