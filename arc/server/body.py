@@ -1,6 +1,7 @@
-"""The limits on a request's JSON, in any protocol."""
+"""A request's JSON in any protocol: its limits, and the spellings that mean the same."""
 
 import codecs
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -34,3 +35,18 @@ def load_json(data: bytes) -> Any:
         if not level:
             return value
     raise too_deep
+
+
+def normalise(value: Any, verbatim: Collection[str]) -> Any:
+    """Drops null fields and makes 2.0 an integer, since that is how pandas writes a column with gaps.
+
+    The values of the `verbatim` keys are data, such as a schema, and stay as they were sent.
+    """
+    if type(value) is float and value.is_integer():
+        return int(value)
+    if isinstance(value, dict):
+        present = ((key, item) for key, item in value.items() if item is not None)
+        return {key: item if key in verbatim else normalise(item, verbatim) for key, item in present}
+    if isinstance(value, list) and set(map(type, value)) != {int}:  # token ids are many
+        return [normalise(item, verbatim) for item in value]
+    return value

@@ -1,4 +1,4 @@
-"""The bodies that clients send, and their limits. Anywhere in them, null means the same as absent."""
+"""The bodies that clients send, and their limits. Anywhere in them, null means absent, and 2.0 means 2."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from arc.server.body import load_json
+from arc.server.body import load_json, normalise
 from arc.types.errors import RequestError
 from arc.types.request import MAX_TOP_LOGPROBS
 
@@ -37,6 +37,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "verbosity": ("medium",),
 }
+_VERBATIM = frozenset({"schema", "parameters", "arguments", "chat_template_kwargs"})
 
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
@@ -194,21 +195,12 @@ def parse(kind: type[B], body: bytes | dict[str, Any]) -> B:
         if value is None or name in _HARMLESS:
             continue
         if name in kind.__struct_fields__:
-            known[name] = _without_nulls(name, value)
+            known[name] = value
         elif value not in _NEUTRAL.get(name, ()):
             other = f" other than {json.dumps(_NEUTRAL[name][0])}" if name in _NEUTRAL else ""
             raise RequestError(f"unsupported parameter: {name[:100]}{other}", name[:100])
     try:
-        return msgspec.convert(known, kind, str_keys=True)
+        return msgspec.convert(normalise(known, _VERBATIM), kind, str_keys=True)
     except msgspec.ValidationError as error:
         named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
         raise RequestError(str(error).replace("`$.", "`"), named and named[1]) from error
-
-
-def _without_nulls(name: str, value: Any) -> Any:
-    """Drops null fields, except in schemas, template options and a call's arguments, where null is data."""
-    if name in ("schema", "parameters", "arguments", "chat_template_kwargs", "prompt", "tokens"):
-        return value
-    if isinstance(value, dict):
-        return {key: _without_nulls(key, item) for key, item in value.items() if item is not None}
-    return [_without_nulls(name, item) for item in value] if isinstance(value, list) else value
