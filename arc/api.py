@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -75,13 +74,13 @@ class LLM:
         self.config = resolve(_engine_options(model, options), {**os.environ, **given})
         announce(self.config)
         codec = load_codec(self.config)
-        threading.stack_size(THREAD_STACK_BYTES)
-        self._preparer = ThreadPoolExecutor(1)  # checking a deep schema would overflow the caller's stack
+        threading.stack_size(THREAD_STACK_BYTES)  # for the engine's threads that compile grammars
 
         from arc.engine.engine import Engine  # after the checks, so that a mistake costs no import of torch
 
         engine = Engine(self.config)
         self._client = InProcessClient(engine)
+        self._client.use_tokenizer(codec.tokenizer if codec else None)
         self.service = Service(Frontend(self.config, codec, engine.limits))
         self.service.frontend.announce()
         self._closed = False
@@ -117,7 +116,7 @@ class LLM:
         """Frees the cache. The weights go when this object does."""
         if not self._closed:
             self._closed = True
-            self._preparer.shutdown()
+            self.service.frontend.close()
             self._client.close()
 
     def __enter__(self) -> "LLM":
@@ -130,7 +129,7 @@ class LLM:
 
     def prepare(self, responder: Responder) -> Generation:
         self._check_open()
-        return self._preparer.submit(responder.prepare).result()
+        return responder.prepare()
 
     def chunks(self, messages: Messages, **settings: Any) -> Generator[Completion, None, None]:
         """Yields what each step adds to one answer."""

@@ -10,7 +10,7 @@ from typing import Any
 import llguidance
 import tokenizers
 
-from arc.types.errors import ArcError, ContextLimitError
+from arc.types.errors import ArcError
 
 # Set inside a control token's spelling, this keeps the tokenizer from recognising it. The normaliser,
 # which runs after control tokens are matched, takes it out again, so it never reaches the model.
@@ -60,7 +60,6 @@ class Tokenizer:
             token for token, piece in enumerate(self.pieces) if piece[:1] == b" " and piece[1:].isalpha()
         )
         self.strips_space = any(not self.decode([word]).startswith(" ") for word in islice(words, 1))
-        self._longest_piece = max(map(len, self.pieces))
 
     def _piece(self, token: int) -> bytes:
         if self._backend.id_to_token(token) is None:
@@ -71,14 +70,8 @@ class Tokenizer:
         # A second copy shows the token as it reads in mid-text, with any space before it.
         return self.decode([token, token])[len(self.decode([token])) :].encode()
 
-    def encode(self, text: str, *, add_special_tokens: bool, limit: int | None = None) -> list[int]:
-        """Tokenises text. If no tokenisation could fit in `limit` tokens, it is refused before any work."""
-        characters = len(text) - text.count(_BREAK) * len(_BREAK)
-        if limit is not None and characters > limit * self._longest_piece:
-            raise ContextLimitError(
-                f"the prompt has {characters} characters, far past the context limit of {limit} tokens",
-                "prompt",
-            )
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Tokenises text, all at once. `arc.frontend.slices` bounds the memory that a long one takes."""
         # Only the batch calls let other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 

@@ -9,8 +9,19 @@ from typing import Protocol
 
 import msgspec
 
+from arc.chat.tokenizer import Tokenizer
 from arc.config.resolve import EngineConfig
-from arc.engine.process import HEARTBEAT_SECONDS, Cancel, Failed, Ready, Start, Stepped, Stop, Submit
+from arc.engine.process import (
+    HEARTBEAT_SECONDS,
+    Cancel,
+    Failed,
+    Ready,
+    Start,
+    Stepped,
+    Stop,
+    Submit,
+    UseTokenizer,
+)
 from arc.engine.status import Status
 from arc.system.messages import Unframer, decode, frame, spawn
 from arc.types.errors import ArcError, UsageError
@@ -38,7 +49,7 @@ class EngineClient(asyncio.Protocol):
         self._status = msgspec.Raw()
 
     async def start(self, config: EngineConfig, json_logs: bool) -> None:
-        """Starts the process; later either `ready` or `failure` resolves.
+        """Starts the process. After `use_tokenizer`, either `ready` or `failure` resolves.
 
         Call it from the main thread, since the process dies with the thread that started it.
         """
@@ -46,6 +57,12 @@ class EngineClient(asyncio.Protocol):
         self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
         self._transport.write(frame(Start(config, json_logs)))
         self._watch()
+
+    def use_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        if tokenizer and tokenizer.guidance:
+            self._transport.write(frame(UseTokenizer(tokenizer.source, tokenizer.guidance.vocab_size)))
+        else:
+            self._transport.write(frame(UseTokenizer(None, 0)))
 
     def close(self) -> None:
         """Ends the process, and returns when it is gone, and its GPU memory with it."""
@@ -73,7 +90,7 @@ class EngineClient(asyncio.Protocol):
         if self.failure.done():
             listener.on_failure(str(self.failure.result()))
             return
-        self._transport.write(frame(Submit(list(requests))))
+        self._transport.write(frame(Submit.pack(requests)))
         self._listeners.update((request.id, listener) for request in requests)
 
     def cancel(self, request_ids: Iterable[str]) -> None:

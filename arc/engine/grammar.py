@@ -2,23 +2,37 @@
 
 A mask depends on the token before it, which the host sees a step late. So a constrained request sits out
 until its mask is ready, and the others keep their overlap however slow its grammar is.
+
+A thread cannot be stopped, so a grammar must first have passed `arc.frontend.grammar_check`.
 """
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from threading import Lock
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
-import llguidance
 import llguidance.numpy
+from llguidance import LLMatcher, LLTokenizer
 
-from arc.chat.tokenizer import Tokenizer
 from arc.runner.logits import TokenMask
-from arc.types.errors import ArcError, RequestError
+from arc.types.errors import RequestError
 from arc.types.request import Limits
 from arc.weights.checkpoint import Checkpoint
 
 # Most masks take less, and the device is busy with the step in flight meanwhile.
 PATIENCE_SECONDS = 0.002
+DEADLINE_SECONDS = 60  # for any one mask
+
+
+class _State(NamedTuple):
+    matcher: LLMatcher
+    mask: TokenMask
+
+
+class _Pending(NamedTuple):
+    state: Future[_State]
+    deadline: float
 
 
 class Grammars:
@@ -26,30 +40,41 @@ class Grammars:
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         self.masks: dict[str, TokenMask] = {}  # by request, for its next token
-        self._checkpoint, self._limits = checkpoint, limits
-        self._matchers: dict[str, Future[llguidance.LLMatcher]] = {}
-        self._pending: dict[str, Future[TokenMask]] = {}
-        self._fresh: list[Future[TokenMask]] = []
+        self.tokenizer: LLTokenizer | None = None  # the frontend's, given by whoever starts the engine
+        self._model_id, self._limits = checkpoint.model_id, limits
+        # Requests with one grammar share its first state, and copy it when they have drawn a token.
+        self._compiled: WeakValueDictionary[str, Future[_State]] = WeakValueDictionary()
+        self._sharing: dict[str, Future[_State]] = {}
+        self._matchers: dict[str, LLMatcher] = {}
+        self._pending: dict[str, _Pending] = {}
+        self._fresh: list[Future[_State]] = []
         # Separate threads, so that grammars that compile slowly delay no running request's masks.
-        self._compilers, self._maskers = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
-        self._tokenizer: llguidance.LLTokenizer | None = None
-        self._tokenizer_lock = Lock()
+        self._compilers, self._maskers = ThreadPoolExecutor(8), ThreadPoolExecutor(4)
+
+    def load_tokenizer(self, source: str, size: int) -> None:
+        """Builds the tokenizer of a frontend in another process, from the text that it read."""
+        self.tokenizer = LLTokenizer(source, size, list(self._limits.eos_token_ids) or None)
 
     def start(self, request_id: str, grammar: str) -> None:
-        matcher = self._matchers[request_id] = Future()
-        self._pending[request_id] = self._compilers.submit(self._compile, grammar, matcher)
+        compiled = self._compiled.get(grammar)
+        if compiled is None or compiled.cancelled():
+            compiled = self._compiled[grammar] = self._compilers.submit(self._compile, grammar)
+        self._sharing[request_id] = compiled
+        self._pending[request_id] = _Pending(compiled, time.monotonic() + DEADLINE_SECONDS)
 
     def advance(self, request_id: str, token: int) -> None:
-        self._pending[request_id] = self._maskers.submit(
-            self._mask, self._matchers[request_id].result(), token
-        )
-        self._fresh.append(self._pending[request_id])
+        shared = self._sharing.pop(request_id, None) is not None
+        state = self._maskers.submit(self._consume, self._matchers[request_id], token, shared)
+        self._pending[request_id] = _Pending(state, time.monotonic() + DEADLINE_SECONDS)
+        self._fresh.append(state)
 
     def forget(self, request_id: str) -> None:
+        self._sharing.pop(request_id, None)
         self._matchers.pop(request_id, None)
         self.masks.pop(request_id, None)
-        if pending := self._pending.pop(request_id, None):
-            pending.cancel()
+        pending = self._pending.pop(request_id, None)
+        if pending and pending.state not in self._sharing.values():
+            pending.state.cancel()
 
     def finished(self, otherwise_idle: bool) -> Iterator[tuple[str, str | None]]:
         """The requests whose masks have come, each with None or the error that ends it."""
@@ -57,11 +82,16 @@ class Grammars:
             wait(self._fresh, PATIENCE_SECONDS)
             self._fresh = []
         elif otherwise_idle and self._pending:
-            wait(self._pending.values(), PATIENCE_SECONDS, FIRST_COMPLETED)
-        for request_id in [request_id for request_id, mask in self._pending.items() if mask.done()]:
+            wait({pending.state for pending in self._pending.values()}, PATIENCE_SECONDS, FIRST_COMPLETED)
+        for request_id, (state, deadline) in list(self._pending.items()):
+            if not state.done():
+                if time.monotonic() > deadline:
+                    yield request_id, f"the grammar gave no mask within {DEADLINE_SECONDS} s"
+                continue
+            del self._pending[request_id]
             try:
-                self.masks[request_id] = self._pending.pop(request_id).result()
-            except (ArcError, RequestError, ValueError) as error:
+                self._matchers[request_id], self.masks[request_id] = state.result()
+            except (RequestError, ValueError) as error:
                 yield request_id, str(error)
             else:
                 yield request_id, None
@@ -70,26 +100,21 @@ class Grammars:
         for pool in (self._compilers, self._maskers):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _compile(self, grammar: str, matcher: "Future[llguidance.LLMatcher]") -> TokenMask:
-        with self._tokenizer_lock:
-            if self._tokenizer is None:
-                self._tokenizer = self._load_tokenizer()
-        matcher.set_result(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))
-        return self._mask(matcher.result(), None)
+    def _compile(self, grammar: str) -> _State:
+        if self.tokenizer is None:
+            raise RequestError(f"a grammar needs a byte-level tokenizer, and {self._model_id} has none")
+        return self._state(LLMatcher(self.tokenizer, grammar, log_level=0))
 
-    def _load_tokenizer(self) -> llguidance.LLTokenizer:
-        if path := self._checkpoint.file("tokenizer.json"):
-            source, limits = path.read_text("utf-8-sig"), self._limits
-            if guidance := Tokenizer(source, limits.vocab_size, limits.eos_token_ids).guidance:
-                return guidance
-        raise RequestError("a grammar needs a byte-level tokenizer.json, and this model has none")
+    def _consume(self, matcher: LLMatcher, token: int, shared: bool) -> _State:
+        if shared:
+            matcher = matcher.deep_copy()
+        matcher.consume_token(token)
+        return self._state(matcher)
 
-    def _mask(self, matcher: llguidance.LLMatcher, token: int | None) -> TokenMask:
-        assert self._tokenizer is not None
-        if token is not None:
-            matcher.consume_token(token)
-        masks = llguidance.numpy.allocate_token_bitmask(1, self._tokenizer.vocab_size)
+    def _state(self, matcher: LLMatcher) -> _State:
+        assert self.tokenizer is not None
+        masks = llguidance.numpy.allocate_token_bitmask(1, self.tokenizer.vocab_size)
         llguidance.numpy.fill_next_token_bitmask(matcher, masks)
         if matcher.is_error():
             raise RequestError(f"the grammar failed: {matcher.get_error().splitlines()[0]}")
-        return masks[0]
+        return _State(matcher, masks[0])

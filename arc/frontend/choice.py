@@ -49,6 +49,7 @@ class Choice:
         echo: str | list[int] | None,
     ) -> None:
         self.request = request
+        self.echoes = echo is not None
         self.finish_reason: str | None = None
         self.generated = 0
         self.cached_tokens = 0

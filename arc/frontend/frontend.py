@@ -1,12 +1,10 @@
 """Checks a request against one model, and prepares its generation. Any thread may call this."""
 
 import hashlib
-import re
 import secrets
 from typing import Any
 
 import structlog
-from llguidance import LLMatcher
 
 from arc.chat.codec import Codec
 from arc.chat.format import ToolSyntax, ToolUse
@@ -14,14 +12,16 @@ from arc.chat.grammar import reply_grammar
 from arc.chat.parser import ReplyParser, pending_reasoning
 from arc.chat.text import Stops
 from arc.config.resolve import EngineConfig
+from arc.frontend import slices
 from arc.frontend.choice import Choice, Vocabulary
 from arc.frontend.conversation import shown_conversation, tool_use
 from arc.frontend.generation import Generation
+from arc.frontend.grammar_check import GrammarChecker
 from arc.frontend.request import ChatRequest, PromptRequest, Settings
 from arc.types.errors import RequestError
 from arc.types.request import Limits, Request, Sampling
 
-MAX_TOKENIZE_CHARACTERS = 8 << 20  # tokenising takes over 100 bytes of memory for each
+MAX_TOKENIZE_CHARACTERS = 8 << 20
 SAMPLING_DEFAULTS = {
     "temperature": 1.0,
     "top_k": 0,
@@ -62,6 +62,7 @@ class Frontend:
         self.config = config
         self.codec = codec
         self.limits = limits
+        self._checker = GrammarChecker(len(codec.tokenizer.pieces) if codec else 0)
         self.name = name or config.options.model_id
         self._stated = config.checkpoint.generation_defaults
         self.defaults: dict[str, Any] = SAMPLING_DEFAULTS | self._stated.sampling
@@ -75,6 +76,9 @@ class Frontend:
             log.info("sampling default", name="max_tokens", value=limit, source="generation_config.json")
         if self._stated.notice:
             log.warning(self._stated.notice)
+
+    def close(self) -> None:
+        self._checker.close()
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, "", "default", self.name, self.config.options.model_id):
@@ -90,7 +94,7 @@ class Frontend:
         text = prompt if isinstance(prompt, str) else self._render(prompt)[0]
         if len(text) > MAX_TOKENIZE_CHARACTERS:
             raise RequestError(f"the prompt has more than {MAX_TOKENIZE_CHARACTERS} characters", "prompt")
-        return self._codec("prompt").tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return slices.encode(self._codec("prompt").tokenizer, text, add_special_tokens)
 
     def detokenize(self, tokens: list[int]) -> str:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.limits.vocab_size:
@@ -155,7 +159,7 @@ class Frontend:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokenizer = self._codec("prompt").tokenizer
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens, limit=self.limits.max_seq_len)
+        return slices.encode(tokenizer, text, add_special_tokens, self.limits.max_seq_len)
 
     def _render(self, request: ChatRequest) -> tuple[str, tuple[ToolSyntax, ToolUse] | None]:
         """The prompt's text, and the calls that the reply may make."""
@@ -169,7 +173,7 @@ class Frontend:
         tools: tuple[ToolSyntax, ToolUse] | None = None,
         reasoning_tags: tuple[str, str] | None = None,
     ) -> str | None:
-        """The reply's grammar, if any. It is compiled once here, so that a bad schema is never queued."""
+        """The reply's grammar, if any. It is tried here, so that a bad schema is never queued."""
         schema = settings.response_schema
         if schema is None and tools is None:
             return None
@@ -187,12 +191,8 @@ class Frontend:
         for name in ("ignore_eos", "min_tokens"):
             if getattr(settings, name):
                 raise RequestError(f"{name} cannot be combined with {param}, which says where to end", name)
-        matcher = LLMatcher(tokenizer.guidance, grammar, log_level=0)
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            # Without the position in, and the listing of, a grammar that the client never saw.
-            reason = re.sub(r"^at \S+ |\n\s*\d+ \|.*", "", matcher.get_error(), flags=re.DOTALL)
-            raise RequestError(f"{refusal}: {' '.join(reason.split())[:500]}", param)
+        if fault := self._checker.fault(grammar):
+            raise RequestError(f"{refusal}: {fault}", param)
         return grammar
 
     def _sampling(self, settings: Settings, choice: int) -> Sampling:
@@ -216,7 +216,7 @@ class Frontend:
         unset = max(self.default_max_tokens, settings.min_tokens)
         max_tokens = unset if settings.max_tokens is None else max(settings.max_tokens, 1)
         samplings = [self._sampling(settings, choice) for choice in range(settings.n)]
-        prefix = secrets.token_hex(12)
+        parent = secrets.token_hex(12)
         requests: list[Request] = []
         for prompt in prompts:
             room = self.limits.max_seq_len - len(prompt)
@@ -224,7 +224,8 @@ class Frontend:
                 raise RequestError(f"min_tokens is more than the {room} left in the context", "min_tokens")
             for sampling in samplings:
                 request = Request(
-                    id=f"{prefix}-{len(requests)}",
+                    id=f"{parent}-{len(requests)}",
+                    parent=parent,
                     prompt=prompt,
                     max_tokens=min(max_tokens, room),
                     min_tokens=settings.min_tokens,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from arc.chat.tokenizer import Tokenizer
 from arc.engine.client import EngineClient, Listener
 from arc.frontend.choice import Choice
 from arc.frontend.events import Completion, Event, Usage, fold
@@ -16,7 +17,7 @@ Notify = Callable[[Choice | None], None]  # told of each choice that advances; o
 
 
 class EngineError(ArcError):
-    """The engine died, stalled or was shut down."""
+    """The engine died, stalled, was shut down, or could not compute this request."""
 
 
 class InProcessClient:
@@ -25,6 +26,10 @@ class InProcessClient:
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
         self._listeners: dict[str, Listener] = {}
+
+    def use_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        """Gives the engine the frontend's tokenizer, which grammars need."""
+        self.engine._grammars.tokenizer = tokenizer.guidance if tokenizer else None
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         for request in requests:
@@ -82,7 +87,8 @@ class Generation:
 
     def on_output(self, output: Output) -> None:
         if output.finish_reason == "error":
-            return self.fail(RequestError(output.error or "the engine refused this request"))
+            kind = EngineError if output.fault == "engine" else RequestError
+            return self.fail(kind(output.error or "the engine refused this request"))
         index = self._indices[output.id]
         choice = self.choices[index]
         try:

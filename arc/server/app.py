@@ -1,16 +1,18 @@
-"""The routes, and what stands before them: the key, readiness and the bound on the queue."""
+"""The routes, and what stands before them: the key, readiness, and the bounds on queue and memory."""
 
 import asyncio
+import contextvars
 import hashlib
 import hmac
 import re
 import secrets
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import structlog
@@ -21,19 +23,25 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from arc.engine.client import EngineClient
 from arc.engine.telemetry import summarise
 from arc.frontend.frontend import Frontend
-from arc.server.body import MAX_BODY_BYTES
-from arc.server.exchange import Exchange
+from arc.frontend.grammar_check import MAX_SLOW, abandoned
+from arc.server.connections import mark_in_use
+from arc.server.exchange import Exchange, Places
+from arc.server.memory import Claim, RequestMemory
 from arc.server.metrics import Metrics
 from arc.server.protocol import ApiError, ApiProtocol, Listing, Query, Responder, Service
 from arc.server.registry import PROTOCOLS
 from arc.server.settings import ServerSettings
+from arc.server.uploads import Uploads
+from arc.server.writer import Writer
 from arc.types.errors import RequestError
 
 _LARGE_BODY_BYTES = 1 << 16
-_POOL_THREADS = {"ordinary": 2, "large": 2, "grammar": 4}
+_POOL_THREADS = {"ordinary": 2, "large": 2, "inflate": 2, "grammar": 2 * MAX_SLOW}
 _CLIENT_LEFT = 499
 _REQUEST_ID = "X-Request-Id"
 _LOG_FIELDS = web.RequestKey("log_fields", dict[str, Any])
+
+T = TypeVar("T")
 
 
 def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
@@ -52,7 +60,9 @@ class App:
 
     def __init__(self, settings: ServerSettings, engine: EngineClient) -> None:
         self.closed_because: str | None = "the model is loading"
-        self.open_sequences = 0
+        self.open_requests = 0
+        self.memory = RequestMemory(settings.request_memory_mb)
+        self._places = Places()
         self._settings = settings
         self._engine = engine
         self._created = int(time.time())
@@ -60,18 +70,23 @@ class App:
         self._metrics: Metrics | None = None
         # Huge prompts and schemas have threads of their own, so ordinary requests never wait behind them.
         self._pools = {name: ThreadPoolExecutor(threads, name) for name, threads in _POOL_THREADS.items()}
+        self._uploads = Uploads(settings.client_timeout, self._pools["inflate"])
 
     def open(self, frontend: Frontend) -> None:
         self.service = Service(frontend, self._settings, self._created)
-        self._metrics = Metrics(frontend.name, self._engine.status)
+        self._metrics = Metrics(frontend.name, self._engine.status, self.memory)
         self.closed_because = None
+
+    def stop_admitting(self) -> None:
+        self.closed_because = "the server is shutting down"
+        self._uploads.close(self.closed_because)
 
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._log_and_count], client_max_size=MAX_BODY_BYTES)
+        app = web.Application(middlewares=[mark_in_use, self._log_and_count])
         app.on_response_prepare.append(self._add_request_id)
         for protocol in PROTOCOLS:
             posts: dict[str, type[Responder] | Query] = {**protocol.responders, **protocol.queries}
@@ -115,10 +130,9 @@ class App:
             if self.closed_because and (request.method != "GET" or self._metrics is None):
                 raise ApiError(503, self.closed_because)
             return await handler(request)
-        except ApiError as refusal:
-            error = refusal
-        except RequestError as refusal:
-            error = ApiError.refusing(refusal)
+        except (ApiError, RequestError) as refusal:
+            refusal.__traceback__ = None  # or a cycle would keep the body until the next full collection
+            error = refusal if isinstance(refusal, ApiError) else ApiError.refusing(refusal)
         except web.HTTPException as refusal:
             error = ApiError(refusal.status, f"{request.method} {request.path}: {refusal.reason}")
         except ConnectionError:
@@ -145,63 +159,62 @@ class App:
 
     def _check_room(self) -> None:
         """Refuses a request only if no place is free, so one of many sequences cannot be starved."""
-        if self.open_sequences >= self.service.frontend.config.max_seqs + self._settings.max_queue:
+        if self._places.taken >= self.service.frontend.config.max_seqs + self._settings.max_queue:
             raise ApiError(429, "the server's queue is full; try again shortly", "queue_full")
 
-    @contextmanager
-    def _holding(self, sequences: int) -> Iterator[None]:
-        self.open_sequences += sequences
-        try:
-            yield
-        finally:
-            self.open_sequences -= sequences
-
-    async def _read(self, request: web.Request) -> bytes:
-        too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise too_large
-        # Not `asyncio.wait_for`, which swallows the cancellation if the client hangs up as its body arrives.
-        too_slow = ApiError(408, "the body took too long to arrive")
-        timer = asyncio.get_running_loop().call_later(
-            self._settings.client_timeout, request.content.set_exception, too_slow
-        )
-        try:
-            return await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            raise too_large from None
-        except web.RequestPayloadError:
-            raise ApiError(400, "the body's encoding is broken") from None
-        finally:
-            timer.cancel()
-
     async def _post(self, kind: type[Responder] | Query, request: web.Request) -> web.StreamResponse:
-        """Parses and prepares a request off the event loop, and then answers it."""
+        """Reads a request, parses and prepares it off the event loop, and then answers it."""
         arrived = time.monotonic()
         self._check_room()
-        data = await self._read(request)
-        self._check_room()
-        if self._settings.log_prompts:
-            request[_LOG_FIELDS]["body"] = data.decode(errors="replace")
-        run = asyncio.get_running_loop().run_in_executor
-        pool = self._pools["large" if len(data) > _LARGE_BODY_BYTES else "ordinary"]
-        with self._holding(1):
+        with self._opened(request) as claim:
+            data = await self._uploads.read(request, claim)
+            self._check_room()
+            if self._settings.log_prompts:
+                request[_LOG_FIELDS]["body"] = data.decode(errors="replace")
+            pool = "large" if len(data) > _LARGE_BODY_BYTES else "ordinary"
             if not isinstance(kind, type):
-                return _json(await run(pool, kind, self.service, data))
-            responder = await run(pool, kind, self.service, data)
-            pool = self._pools["grammar"] if responder.may_be_constrained else pool
-            generation = await run(pool, responder.prepare)
-        assert self._metrics is not None
-        exchange = Exchange(responder, generation, self._metrics, arrived, self._settings.client_timeout)
-        try:
-            with self._holding(len(generation.choices)):
-                return await exchange.run(request, self._engine)
-        finally:
-            usage = generation.usage()
-            request[_LOG_FIELDS].update(
-                id=responder.id, prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens
+                body = msgspec.json.encode(await self._work(pool, kind, self.service, data))
+                claim.add(len(body))
+                return await Writer(request, self._settings.client_timeout).send_json(body)
+            responder = await self._work(pool, kind, self.service, data)
+            generation = await self._work(
+                "grammar" if responder.may_be_constrained else pool, responder.prepare
             )
-            if exchange.error:
-                request[_LOG_FIELDS]["error"] = exchange.error.status
+            assert self._metrics is not None
+            exchange = Exchange(responder, generation, self._metrics, arrived, claim, self._places)
+            try:
+                return await exchange.run(Writer(request, self._settings.client_timeout), self._engine)
+            finally:
+                usage = generation.usage()
+                request[_LOG_FIELDS].update(
+                    id=responder.id,
+                    prompt_tokens=usage.prompt_tokens,
+                    completion_tokens=usage.completion_tokens,
+                )
+                if exchange.error:
+                    request[_LOG_FIELDS]["error"] = exchange.error.status
+
+    @contextmanager
+    def _opened(self, request: web.Request) -> Iterator[Claim]:
+        self.open_requests += 1
+        try:
+            with self.memory.claim() as claim:
+                claim.add(2 * sum(len(name) + len(value) for name, value in request.raw_headers))
+                yield claim
+        finally:
+            self.open_requests -= 1
+
+    async def _work(self, pool: str, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls the function in a thread, which can learn that the client has left. This takes a place."""
+        context, left = contextvars.Context(), threading.Event()
+        context.run(abandoned.set, left)
+        call = partial(context.run, function, *arguments)
+        self._places.taken += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._pools[pool], call)
+        finally:
+            self._places.taken -= 1
+            left.set()
 
     async def _list(self, listing: Listing, request: web.Request) -> web.Response:
         return _json(listing(self.service, **request.match_info))

@@ -9,6 +9,8 @@ from prometheus_client.registry import Collector
 
 from arc.engine.status import Status
 from arc.frontend.choice import Choice
+from arc.server.memory import RequestMemory
+from arc.system import logs
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [step * 10.0**power for power in range(7) for step in (1, 2, 5)]
@@ -21,10 +23,12 @@ class Timing:
     arrived: float
     first_token: float = 0.0
     last_token: float = 0.0
+    tokens: int = 0
 
 
 class Metrics(Collector):
-    def __init__(self, model: str, status: Callable[[], Status]) -> None:
+    def __init__(self, model: str, status: Callable[[], Status], memory: RequestMemory) -> None:
+        self._memory = memory
         self._model = model
         self._status = status
         self._registry = registry = CollectorRegistry()
@@ -65,7 +69,7 @@ class Metrics(Collector):
             self._first_token.observe(now - timing.arrived)
             self._queued.observe(choice.queued_seconds)
             self._prefill.observe(max(now - timing.arrived - choice.queued_seconds, 0))
-        timing.last_token = now
+        timing.last_token, timing.tokens = now, choice.generated
         if choice.finish_reason:
             self._finished.labels(self._model, "length" if choice.finish_reason == "length" else "stop").inc()
             self._end_to_end.observe(now - timing.arrived)
@@ -103,6 +107,11 @@ class Metrics(Collector):
         info = gauge("vllm:cache_config_info", "The cache's shape, in labels.", labels=list(labels))
         info.add_metric(list(labels.values()), 1)
         yield info
+        yield counter(
+            "arc:nonfinite_logits", "Sequences ended by NaN or infinity.", counters.nonfinite_logits
+        )
+        yield counter("arc:log_lines_dropped", "Lines that stderr did not take.", logs.output.dropped_lines)
+        yield gauge("arc:request_memory_bytes", "Claimed from --request-memory-mb.", self._memory.used)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

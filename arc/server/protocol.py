@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from arc.frontend.events import Completion, Event
 from arc.frontend.frontend import Frontend, UnknownModelError
 from arc.frontend.generation import Generation
+from arc.frontend.grammar_check import BusyError
 from arc.server.settings import ServerSettings
 from arc.types.errors import ContextLimitError, RequestError
 
@@ -33,6 +34,8 @@ class ApiError(Exception):
     def refusing(cls, error: RequestError) -> "ApiError":
         if isinstance(error, UnknownModelError):
             return cls(404, str(error), "model_not_found", error.param)
+        if isinstance(error, BusyError):
+            return cls(429, str(error), "busy", error.param)
         # Agent frameworks look for this code, and then shorten the history.
         code = "context_length_exceeded" if isinstance(error, ContextLimitError) else None
         return cls(400, str(error), code, error.param)

@@ -8,7 +8,6 @@ import resource
 import signal
 import socket
 import sys
-import threading
 import time
 from contextlib import suppress
 from typing import Any
@@ -16,7 +15,6 @@ from typing import Any
 import structlog
 from aiohttp import web
 
-from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.config.announce import announce
 from arc.config.options import EngineOptions
 from arc.config.resolve import EngineConfig, resolve
@@ -24,7 +22,9 @@ from arc.engine.client import EngineClient
 from arc.engine.telemetry import log_lines
 from arc.frontend.frontend import Frontend, load_codec
 from arc.server.app import App
+from arc.server.connections import Connections
 from arc.server.settings import ServerSettings
+from arc.system import logs
 from arc.types.errors import ArcError
 
 _BACKLOG = 4096
@@ -43,7 +43,8 @@ def serve(options: EngineOptions, settings: ServerSettings) -> None:
         # The event loop gives up the interpreter at each send, and waits this long to get it back from a
         # thread that is rendering a prompt. The default, 5 ms, would be paid once for each open stream.
         sys.setswitchinterval(0.0001)
-        threading.stack_size(THREAD_STACK_BYTES)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closed terminal loses the log, and nothing else
+        logs.output.waits = False
         for library in ("aiohttp", "asyncio"):
             logging.getLogger(library).addHandler(_LibraryLog(logging.WARNING))
         asyncio.run(_serve(config, settings, listener))
@@ -81,27 +82,32 @@ async def _serve(config: EngineConfig, settings: ServerSettings, listener: socke
     engine = EngineClient(settings.stall_timeout)
     app = App(settings, engine)
     runner = web.AppRunner(
-        app.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
+        app.application(), handler_cancellation=True, shutdown_timeout=_LAST_WRITES_SECONDS
     )
     await runner.setup()
+    assert runner.server is not None
+    connections = Connections(runner.server, app.memory.for_sockets, settings.client_timeout)
+    accepting = await asyncio.get_running_loop().create_server(
+        connections.accept, sock=listener, backlog=_BACKLOG
+    )
     await engine.start(config, settings.log_format == "json")
     working = asyncio.create_task(_open_and_report(app, engine, config, settings, listener))
     try:
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         endings: list[asyncio.Future[Any]] = [working, engine.failure, asyncio.create_task(signals.get())]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if working.done():
             working.result()
         if not engine.failure.done():
-            app.closed_because = "the server is shutting down"
-            log.info("draining", sequences=app.open_sequences, timeout=settings.drain_timeout)
+            app.stop_admitting()
+            log.info("draining", requests=app.open_requests, timeout=settings.drain_timeout)
             deadline = time.monotonic() + settings.drain_timeout
-            while app.open_sequences and signals.empty() and time.monotonic() < deadline:
+            while app.open_requests and signals.empty() and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
         if engine.failure.done():
             raise engine.failure.result()
     finally:
-        app.closed_because = "the server is shutting down"
+        app.stop_admitting()
+        accepting.close()
         working.cancel()
         engine.close()
         await runner.cleanup()
@@ -114,6 +120,7 @@ async def _open_and_report(
 ) -> None:
     log = structlog.get_logger()
     codec = await asyncio.to_thread(load_codec, config)
+    engine.use_tokenizer(codec.tokenizer if codec else None)
     frontend = Frontend(config, codec, await asyncio.shield(engine.ready), settings.served_model_name)
     frontend.announce()
     gc.freeze()  # or each full collection would walk the vocabulary, with every stream waiting
@@ -124,6 +131,7 @@ async def _open_and_report(
         url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
         model=frontend.name,
         max_queue=settings.max_queue,
+        request_memory_mb=settings.request_memory_mb,
         stall_timeout=settings.stall_timeout,
         client_timeout=settings.client_timeout,
         key="not required" if settings.api_key is None else "required",

@@ -11,7 +11,8 @@ class ServerSettings:
     port: int = 1234
     api_key: str | None = field(default=None, repr=False)
     served_model_name: str | None = None
-    max_queue: int = 256
+    max_queue: int = 4096
+    request_memory_mb: int = 2048
     stall_timeout: float = 60.0
     client_timeout: float = 60.0
     drain_timeout: float = 30.0

@@ -34,6 +34,7 @@ def reply(tmp_path_factory):
     options = {"chat_template": str(folder / "mine.jinja"), "default_chat_template_kwargs": {"think": True}}
     client = InProcessClient(harness.engine_for(folder, **options))
     frontend = Frontend(client.engine.config, load_codec(client.engine.config), client.engine.limits)
+    client.use_tokenizer(frontend.codec.tokenizer)
 
     def write(pieces, options=(), **fields):
         tokens = [frontend.codec.tokenizer.pieces.index(piece.encode()) for piece in [*pieces, "<|im_end|>"]]

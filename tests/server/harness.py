@@ -67,7 +67,7 @@ class Answer(NamedTuple):
 
 
 class Server:
-    def __init__(self, model, *options, logs, scripted=False, env=None, key=None, launcher=()):
+    def __init__(self, model, *options, logs, scripted=False, env=None, key=None, launcher=(), stderr=None):
         self.model = model
         self.key = key
         self._log = logs / f"{uuid.uuid4().hex}.log"
@@ -80,7 +80,7 @@ class Server:
                 list(map(str, command)),
                 cwd=ROOT,
                 stdout=log,
-                stderr=log,
+                stderr=log if stderr is None else stderr,
                 env={**environment, "OMP_NUM_THREADS": "1", **(env or {})},
                 start_new_session=True,
             )
@@ -131,6 +131,14 @@ class Server:
 
     def status(self):
         return self.fetch("/v1/arc/status").json
+
+    def metric(self, name):
+        return float(re.search(rf"^{name} (.*)", self.fetch("/metrics").body.decode(), re.MULTILINE)[1])
+
+    @property
+    def children(self):
+        tasks = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        return [int(pid) for task in tasks for pid in task.read_text().split()]
 
     def wait_for(self, **fields):
         return eventually(lambda: (status := self.status()).items() >= fields.items() and status)

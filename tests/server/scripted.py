@@ -1,7 +1,7 @@
 """`arc`, with the real server and the real engine process around an engine that plays back scripts.
 
 A request's `cache_salt` names a JSON file in the model's folder: a list of steps, each a list of tokens or
-one of "wait", "raise", "hang", "spin" and "refuse". The request is saved beside it, for the test to read.
+one of "wait", "raise", "hang", "spin", "pause" and "refuse". The request is saved beside it, for the test.
 Without a script, and after its end, a request gets the letter "a" once a step.
 """
 
@@ -26,6 +26,8 @@ class ScriptedEngine:
         self.folder = Path(config.options.model_id)
         self.counters = Counters()
         self.live = {}
+        self.scheduler = types.SimpleNamespace(paused=set())
+        self._grammars = types.SimpleNamespace(load_tokenizer=lambda source, size: None)
         while (self.folder / "loading").exists():
             time.sleep(0.01)
 
@@ -42,10 +44,13 @@ class ScriptedEngine:
         self.live[request.id] = request, chain(steps, repeat(ids("a"))), []
 
     def cancel(self, request_id):
+        self.scheduler.paused.discard(request_id)
         self.counters["cancellations"] += self.live.pop(request_id, None) is not None
 
     def step(self):
         time.sleep(0.002)
+        if self.scheduler.paused:
+            return []
         outputs = []
         for request, steps, made in list(self.live.values())[: self.config.max_seqs]:
             step = next(steps)
@@ -53,6 +58,9 @@ class ScriptedEngine:
                 raise RuntimeError("scripted fault")
             if step == "hang":
                 time.sleep(600)
+            if step == "pause":  # as for a grammar that takes longer than --stall-timeout
+                self.scheduler.paused.add(request.id)
+                return []
             if step == "spin":
                 self.step = list
                 return []
@@ -111,10 +119,10 @@ if __name__ == "__main__":
     if sys.argv[1] == "serve":
         from arc.cli import main
         from arc.engine import client
-        from arc.server import exchange
+        from arc.server import writer
 
         client.ENGINE_COMMAND = (sys.executable, "-m", "tests.server.scripted")
-        exchange.KEEP_ALIVE_SECONDS = 0.3
+        writer.KEEP_ALIVE_SECONDS = 0.3
     else:
         from arc.engine.process import main
 

@@ -51,6 +51,29 @@ def test_an_engine_that_dies_or_stalls_fails_its_requests_and_the_process(launch
     assert message in server.log.splitlines()[-1]
 
 
+def test_an_engine_that_waits_for_a_grammar_has_not_stalled(launch):
+    server = launch("--stall-timeout", 1).ready()
+    waiting = server.send("/v1/completions", {"prompt": "x", "stream": True, **server.script("pause")})
+    lines = waiting.getresponse()
+    # They come 0.3 s apart.
+    assert [next(lines) for _ in range(16)][::2] == [b": keep-alive\n"] * 8
+    assert server.fetch("/health").status == 200
+    waiting.close()
+
+
+def test_sigterm_during_an_upload_is_a_503(launch):
+    server = launch("--drain-timeout", PATIENCE).ready()
+    engine_pid = server.engine_pid
+    upload = server.send("/v1/completions", b'{"prompt": ', {"Content-Length": "100"})
+    eventually(lambda: server.metric("arc:request_memory_bytes"))
+    server.process.terminate()
+    eventually(lambda: "status=503" in server.log)
+    upload.send(b" " * 89)  # a client may read nothing until it has sent all
+    assert upload.getresponse().status == 503
+    upload.close()
+    assert_ends(server, engine_pid, 0)
+
+
 def test_sigterm_to_the_whole_group_drains_and_then_exits(launch):
     server = launch("--drain-timeout", PATIENCE).ready()
     engine_pid = server.engine_pid

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from tests.chat.tiny_tokenizer import ids
-from tests.server.harness import eventually, user
+from tests.server.harness import PATIENCE, eventually, user
 
 ENDLESS = {"prompt": "x", "max_tokens": 30000}
 
@@ -25,6 +25,29 @@ def test_past_the_queue_comes_a_429_and_leaving_makes_room(scripted):
         connection.close()
     scripted.wait_idle()
     assert len(scripted.complete(n=20, max_tokens=1).choices) == 20
+
+
+def test_finished_choices_give_up_their_places(scripted):
+    scripted.wait_idle()
+    # Seven prompts leave room for one token each, and the eighth runs on.
+    prompts = [[5] * 32767] * 7 + [[5]]
+    held = scripted.send("/v1/completions", ENDLESS | {"prompt": prompts})
+    scripted.wait_for(running=1, waiting=0)
+    assert scripted.complete(max_tokens=1).choices[0].text == "a"
+    held.close()
+    scripted.wait_idle()
+
+
+def test_the_default_queue_takes_a_burst_beside_the_largest_request(launch):
+    server = launch().ready()
+    held = server.send("/v1/completions", ENDLESS | {"prompt": [[5]] * 16, "n": 128})
+    server.wait_for(idle=False)
+    burst = [server.send("/v1/completions", {"prompt": "x", "max_tokens": 1}) for _ in range(500)]
+    eventually(lambda: (status := server.status())["running"] + status["waiting"] == 2548)
+    held.close()
+    assert {connection.getresponse().status for connection in burst} == {200}
+    for connection in burst:
+        connection.close()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -60,6 +83,10 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(launch):
 
     half_sent = server.fetch("/v1/completions", b"{", {"Content-Length": "100"})
     assert half_sent.status == 408
+    for unfinished in (b"", b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"):
+        with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as quiet:
+            quiet.sendall(unfinished)
+            assert quiet.recv(1) == b""
 
 
 def test_a_stream_that_falls_behind_gets_larger_chunks_and_loses_nothing(scripted):

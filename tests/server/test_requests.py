@@ -87,11 +87,30 @@ def test_limits_and_options_reach_the_engine(scripted):
     assert text_of(sent(scripted, CHAT, reasoning_effort="none")[0]["prompt"]).endswith("</think>")
 
 
+def test_a_whole_number_may_be_written_as_pandas_writes_it(scripted):
+    fields = {"prompt": [[5.0, 6]], "max_tokens": 2.0, "min_tokens": 1.0, "n": 2.0, "seed": 7.0, "top_k": 3.0}
+    first, _ = sent(scripted, TEXT, **fields, logprobs=1.0, stop_token_ids=[9.0])
+    got = [first[name] for name in ("prompt", "max_tokens", "min_tokens", "logprobs", "stop_token_ids")]
+    assert (
+        json.dumps([*got, first["sampling"]["seed"], first["sampling"]["top_k"]])
+        == "[[5, 6], 2, 1, 1, [9], 7, 3]"
+    )
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"default": 1.0}}}
+    (chat,) = sent(scripted, CHAT, max_completion_tokens=2.0, logprobs=True, top_logprobs=2.0, tools=[tool])
+    assert (chat["max_tokens"], chat["logprobs"]) == (2, 2) and '"default": 1.0' in text_of(chat["prompt"])
+    assert scripted.fetch("/detokenize", {"tokens": [float(ids("a")[0])]}).json == {"prompt": "a"}
+
+
 def test_each_choice_has_a_seed_of_its_own(scripted):
     seeds = [
         [request["sampling"]["seed"] for request in sent(scripted, TEXT, n=3, seed=s)] for s in (7, 7, 8)
     ]
     assert seeds[0] == seeds[1] and seeds[0][0] == 7 and len({*seeds[0], *seeds[2]}) == 6
+
+
+def test_the_choices_of_one_request_have_one_parent(scripted):
+    parents = [{each["parent"] for each in sent(scripted, TEXT, prompt=["a", "b"], n=2)} for _ in range(2)]
+    assert [len(each) for each in parents] == [1, 1] and parents[0] != parents[1]
 
 
 def test_nulls_and_harmless_fields_are_accepted(scripted):
@@ -126,6 +145,7 @@ def schema_format(schema):
         (TEXT, {"n": 0}, "n"),
         (TEXT, {"n": wire.MAX_CHOICES + 1}, "n"),
         (TEXT, {"max_tokens": 0}, "max_tokens"),
+        (TEXT, {"max_tokens": 2.5}, "max_tokens"),
         (TEXT, {"max_tokens": True}, "max_tokens"),
         (TEXT, {"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
         (TEXT, {"temperature": -1}, "temperature"),

@@ -52,6 +52,12 @@ def _price(ctx: click.Context, param: click.Parameter, text: str | None) -> str 
     help="Sequences that may wait beyond --max-seqs. Further requests get a 429.",
 )
 @_setting(
+    "--request-memory-mb",
+    type=click.IntRange(min=16),
+    metavar="MB",
+    help="Host memory for all bodies, prompts, unsent replies and idle sockets. Past it, requests get a 429.",
+)
+@_setting(
     "--stall-timeout",
     type=click.FloatRange(min=1),
     metavar="SECONDS",
@@ -61,7 +67,7 @@ def _price(ctx: click.Context, param: click.Parameter, text: str | None) -> str 
     "--client-timeout",
     type=SECONDS,
     metavar="SECONDS",
-    help="Drop a client that reads nothing for this long, or takes longer to send its body.",
+    help="Drop a client that reads nothing for this long, or takes longer to send a header or a body.",
 )
 @_setting(
     "--drain-timeout",
@@ -85,8 +91,9 @@ def _price(ctx: click.Context, param: click.Parameter, text: str | None) -> str 
 def command(options: EngineOptions, **values: Any) -> None:
     """Serve a model behind an OpenAI-compatible API."""
     from arc.server.run import serve
-    from arc.system.logs import configure_logging
+    from arc.system.logs import configure_logging, guard_stderr
 
+    guard_stderr()
     if (launch := Launch.read(os.environ)) and launch.rank:
         from arc.engine.follower import follow
 
