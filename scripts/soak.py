@@ -1,18 +1,23 @@
-"""Soaks an Arc on this machine with good requests, malformed ones, disconnects and bursts.
+"""Soaks an Arc on this machine with good, malformed and heavy requests, disconnects and bursts.
 
-Passes, with status 0, if there was no 5xx, every well-formed request was answered in full or refused with
-429, the bursts did overflow the queue, no page is left in use, and memory stayed flat.
+Passes, with status 0, if a steady stream beside them never failed, there was no 5xx, every well-formed
+request was answered in full or refused with 429, the bursts did overflow the queue, no page is left in use,
+and memory stayed flat and under its cap.
 """
 
 import asyncio
 import json
 import random
+import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import click
+import soak_heavy
+from yarl import URL
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "additionalProperties": False}
@@ -81,10 +86,49 @@ async def one_request(session: aiohttp.ClientSession, rng: random.Random) -> str
 
 
 def resident_mb(pid: int) -> float:
-    """Of a process and its children."""
-    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return int(fields["VmRSS"].split()[0]) / 1024 + sum(resident_mb(int(child)) for child in children)
+    """Of a process and its children, which may end at any moment."""
+    with suppress(OSError, KeyError):
+        fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+        lists = Path(f"/proc/{pid}/task").glob("*/children")
+        children = [int(child) for each in lists for child in each.read_text().split()]
+        return int(fields["VmRSS"].split()[0]) / 1024 + sum(map(resident_mb, children))
+    return 0.0
+
+
+class Bystander:
+    """Keeps one stream open at all times, and watches the server's memory."""
+
+    def __init__(self, session: aiohttp.ClientSession, pid: int) -> None:
+        self.outcomes = Counter[str]()
+        self.longest_pause = 0.0  # between two chunks
+        self.peak_mb = 0.0
+        self.queue_is_full = False  # on purpose, so that a new stream may get a 429
+        self.stopping = False
+        self._session, self._pid = session, pid
+
+    async def stream(self) -> None:
+        body = {"prompt": "sun", "max_tokens": 100, "ignore_eos": True, "stream": True}
+        while not self.stopping:
+            excused, answer, last = self.queue_is_full, b"", None
+            try:
+                async with self._session.post(TEXT, json=body) as response:
+                    async for chunk in response.content.iter_any():
+                        now = time.monotonic()
+                        self.longest_pause = max(self.longest_pause, now - (last or now))
+                        answer, last = answer + chunk, now
+            except aiohttp.ClientError as error:
+                self.outcomes[type(error).__name__] += 1
+                return
+            if response.status == 429 and (excused or self.queue_is_full):
+                await asyncio.sleep(0.02)
+            else:
+                whole = is_complete(body, answer.decode())
+                self.outcomes["answered" if whole else f"incomplete, status {response.status}"] += 1
+
+    async def watch_memory(self) -> None:
+        while not self.stopping:
+            self.peak_mb = max(self.peak_mb, resident_mb(self._pid))
+            await asyncio.sleep(0.1)
 
 
 async def settled_status(session: aiohttp.ClientSession) -> dict[str, Any]:
@@ -96,12 +140,18 @@ async def settled_status(session: aiohttp.ClientSession) -> dict[str, Any]:
     return status
 
 
-async def soak(url: str, pid: int, requests: int, queue: int, seed: int) -> dict[str, Any]:
-    rng, outcomes, memory = random.Random(seed), Counter[str](), []
+async def soak(url: str, pid: int, queue: int, requests: int, minutes: float, scale: float, seed: int) -> Any:
+    rng, outcomes, heavy, memory = random.Random(seed), Counter[str](), Counter[str](), []
+    end = time.monotonic() + 60 * minutes
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+        async with session.post("/tokenize", json={"prompt": ""}) as response:
+            context = (await response.json())["max_model_len"]
+        status = await settled_status(session)
+        target = soak_heavy.Target(session, URL(url), context, status["max_seqs"], scale)
+        bystander = Bystander(session, pid)
 
         async def phase(count: int, at_once: int) -> None:
-            rngs = iter([random.Random(rng.random()) for _ in range(min(count, requests - outcomes.total()))])
+            rngs = iter([random.Random(rng.random()) for _ in range(count)])
 
             async def client() -> None:
                 for own in rngs:
@@ -109,17 +159,32 @@ async def soak(url: str, pid: int, requests: int, queue: int, seed: int) -> dict
 
             await asyncio.gather(*(client() for _ in range(at_once)))
 
-        while outcomes.total() < requests:
-            await phase(5 * queue, at_once=4)
+        async def send(kind: Any) -> None:
+            heavy["right" if await kind(target) else kind.__name__] += 1
+
+        while outcomes.total() < requests or time.monotonic() < end:
+            bystander.stopping = bystander.queue_is_full = False
+            beside = asyncio.gather(bystander.stream(), bystander.watch_memory())
+            await phase(5 * queue, at_once=3)
+            for kind in soak_heavy.KINDS:
+                await send(kind)
+            bystander.queue_is_full = True
             await phase(10 * queue, at_once=10 * queue)
+            await send(soak_heavy.many_choices)
+            bystander.stopping = True
+            await beside
             status = await settled_status(session)
             memory.append(round(resident_mb(pid), 1))
     return {
         "outcomes": dict(outcomes),
+        "heavy": dict(heavy),
+        "steady": dict(bystander.outcomes),
+        "longest_pause_seconds": round(bystander.longest_pause, 2),
         "idle": status["idle"],
         "pages_used": status["cache"]["pages_used"],
         "cancellations": status["counters"]["cancellations"],
         "resident_mb": memory,
+        "peak_mb": round(bystander.peak_mb, 1),
     }
 
 
@@ -129,20 +194,33 @@ async def soak(url: str, pid: int, requests: int, queue: int, seed: int) -> dict
 @click.option(
     "--queue", type=click.IntRange(1), required=True, help="Its --max-queue. A burst is ten times this."
 )
-@click.option("--requests", type=click.IntRange(1), default=2000, show_default=True)
+@click.option(
+    "--requests", type=click.IntRange(1), default=2000, show_default=True, help="At least this many."
+)
+@click.option("--minutes", default=0.0, help="For at least this long.")
+@click.option("--scale", type=click.FloatRange(0, 1), default=1.0, help="Shrinks the heavy requests.")
 @click.option("--max-growth-mb", default=32.0, show_default=True, help="Allowed over the run's second half.")
+@click.option(
+    "--max-peak-mb", default=2048.0, show_default=True, help="Allowed above the memory at the start."
+)
 @click.option("--seed", default=0, show_default=True)
-def main(url: str, pid: int, queue: int, requests: int, max_growth_mb: float, seed: int) -> None:
-    report = asyncio.run(soak(url, pid, requests, queue, seed))
+def main(max_growth_mb: float, max_peak_mb: float, **settings: Any) -> None:
+    start_mb = round(resident_mb(settings["pid"]), 1)
+    report = asyncio.run(soak(**settings))
     memory, seen = report["resident_mb"], set(report["outcomes"])
     # The first half is for warming up: allocators and the cache's pages fill as they are first used.
     growth = memory[-1] - max(memory[: (len(memory) + 1) // 2])
     failures = [f"outcome: {outcome}" for outcome in sorted(seen - ACCEPTABLE)]
     failures += [f"never provoked: {outcome}" for outcome in sorted(ACCEPTABLE - seen)]
+    failures += [f"answered wrongly: {kind}" for kind in report["heavy"] if kind != "right"]
+    failures += ["the steady stream failed"] if set(report["steady"]) != {"answered"} else []
     failures += ["pages are still in use"] if report["pages_used"] or not report["idle"] else []
     failures += ["too few rounds to judge memory"] if len(memory) < 2 else []
     failures += [f"memory grew by {growth:.0f} MB"] if growth > max_growth_mb else []
-    click.echo(json.dumps(report | {"growth_mb": round(growth, 1), "failures": failures}))
+    failures += ["memory passed its cap"] if report["peak_mb"] > start_mb + max_peak_mb else []
+    click.echo(
+        json.dumps(report | {"start_mb": start_mb, "growth_mb": round(growth, 1), "failures": failures})
+    )
     raise SystemExit(1 if failures else 0)
 
 

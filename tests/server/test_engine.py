@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import openai
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.chat.tiny_tokenizer import EOS, ids
 from tests.server.harness import ROOT, model_folder
@@ -163,7 +165,7 @@ def test_a_schema_holds_a_random_model_and_leaves_its_neighbour_alone(tiny):
 
 
 def test_a_slow_grammar_holds_up_no_other_request(tiny):
-    schema = {"type": "object", "properties": {str(at): {} for at in range(4000)}}
+    schema = {"type": "object", "patternProperties": {f"^k{at}_.*$": {"type": "null"} for at in range(120)}}
     response_format = {"type": "json_schema", "json_schema": {"name": "wide", "schema": schema}}
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(tiny.chat, "x", NO_THINKING, response_format=response_format, max_tokens=1)
@@ -190,6 +192,22 @@ def test_a_forced_call_follows_its_schema(tiny, choice):
     jsonschema.validate(json.loads(calls[0][1]), schema)
 
 
+def test_logits_that_are_not_finite_are_a_500_for_that_request_alone(launch, tiny_qwen3, tmp_path):
+    folder = shutil.copytree(tiny_qwen3, tmp_path / "damaged")
+    (path,) = folder.glob("*.safetensors")
+    weights = load_file(path)
+    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"].clone())
+    weights["model.embed_tokens.weight"][7] = float("nan")
+    save_file(weights, path)
+    server = launch("--max-seq-len", 64, "--pa-context-len", 256, model=folder, scripted=False).ready()
+    with pytest.raises(openai.InternalServerError, match="not finite"):
+        server.complete([5, 7], {"top_k": 3})
+    with pytest.raises(openai.APIError, match="not finite"):
+        list(server.complete([5, 7], stream=True))
+    assert len(tokens(server, [5, 6], max_tokens=1)) == 1
+    assert server.metric("arc:nonfinite_logits_total") == 2
+
+
 def test_a_small_soak(tiny):
     command = [
         sys.executable,
@@ -197,10 +215,11 @@ def test_a_small_soak(tiny):
         "--url",
         tiny.url,
         "--requests",
-        "300",
+        "240",
         "--queue",
         "8",
     ]
+    command += ["--scale", "0.02", "--max-peak-mb", "512"]
     result = subprocess.run([*command, "--pid", str(tiny.process.pid)], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Traceback" not in tiny.log
