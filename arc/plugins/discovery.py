@@ -1,16 +1,20 @@
 """Finding the installed plugins. One that fails is reported, and does not stop the others."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
+import msgspec
 import pluggy
 
+from arc.models.spec import ModelSpec
 from arc.plugins import hookspecs
 from arc.plugins.family import Family
 from arc.speculative import DRAFTERS
 from arc.speculative.drafter import Drafter
+from arc.types.context import BuildContext
 from arc.types.errors import ArcError, UsageError
 from flags import CORE_FLAGS, Flag, flag_name, suggestion
 
@@ -30,10 +34,14 @@ class Plugin:
         return self.entry_point.name
 
     @property
+    def model_types(self) -> set[str]:
+        return {model_type for family in self.families for model_type in family.model_types}
+
+    @property
     def claims(self) -> set[str]:
-        """The names that no other plugin may have."""
-        model_types = {model_type for family in self.families for model_type in family.model_types}
-        return model_types | {flag.name for flag in self.flags} | {each.name for each in self.drafters}
+        """The names that no other plugin may have. A built-in one yields its model types."""
+        names = {flag.name for flag in self.flags} | {each.name for each in self.drafters}
+        return names if _is_built_in(self.entry_point) else names | self.model_types
 
 
 @cache
@@ -41,18 +49,34 @@ def plugins() -> tuple[Plugin, ...]:
     """Every installed plugin, loaded once per process."""
     own_names = [flag.name for flag in CORE_FLAGS] + [drafter.name for drafter in DRAFTERS]
     owners = dict.fromkeys(own_names, "Arc itself")
-    found = []
-    # Built-in plugins come first, so that installing a package never changes how a model is served.
-    for entry in sorted(
-        entry_points(group="arc"), key=lambda e: (not e.value.startswith("arc_plugins."), e.name)
-    ):
+    found: list[Plugin] = []
+    for entry in sorted(entry_points(group="arc"), key=lambda each: (not _is_built_in(each), each.name)):
         plugin = _load(entry)
         if taken := sorted(plugin.claims & owners.keys()):
             error = f"{taken[0]} is already registered by {owners[taken[0]]}"
             plugin = Plugin(entry_point=entry, error=error)
+        elif won := plugin.model_types & {name for earlier in found for name in earlier.model_types}:
+            plugin = replace(plugin, families=tuple(_announced(each, entry, won) for each in plugin.families))
         owners |= dict.fromkeys(plugin.claims, f"the plugin {plugin.name}")
         found.append(plugin)
     return tuple(found)
+
+
+def _is_built_in(entry: EntryPoint) -> bool:
+    return entry.value.startswith("arc_plugins.")
+
+
+def _announced(family: Family, entry: EntryPoint, won: Collection[str]) -> Family:
+    """The family, with a notice for start-up on the models that it has won from a built-in one."""
+
+    def describe(config: Mapping[str, Any], context: BuildContext) -> ModelSpec:
+        spec = family.describe(config, context)
+        if (model_type := config.get("model_type")) not in won:
+            return spec
+        notice = f"the plugin {entry.name} ({entry.value}) serves {model_type}, in place of Arc's own family"
+        return msgspec.structs.replace(spec, notices=(*spec.notices, notice))
+
+    return replace(family, describe=describe)
 
 
 def _load(entry: EntryPoint) -> Plugin:
@@ -110,7 +134,7 @@ def foreign_flags(family: Family) -> list[Flag[Any]]:
 
 
 def find_family(model_type: str) -> Family:
-    """The family that serves a config.json's `model_type`."""
+    """The family that serves a config.json's `model_type`. An outside one beats a built-in one."""
     served = {name: family for family in all_families() for name in family.model_types}
     if model_type in served:
         return served[model_type]
