@@ -1,6 +1,7 @@
 """The chat format that a template implies, with tools even where it knows nothing of them."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -47,6 +48,16 @@ def with_reasoning(base: ChatFormat, template: Template, tags: tuple[str, str] |
     )
 
 
+def render_with_calls(template: Template, syntax: JsonCalls) -> Callable[[Conversation], str]:
+    """The template's `render`. If it would drop a history's calls, they are written into the content."""
+
+    def render(conversation: Conversation) -> str:
+        messages = [_spell_out_calls(message, syntax) for message in conversation.messages]
+        return template.render(replace(conversation, messages=messages))
+
+    return template.render if template.mentions("tool_calls") else render
+
+
 def _format_with_tools(template: Template) -> ChatFormat:
     if not template.exists:
         return ChatFormat(summary="none: the checkpoint has no chat template", render=template.render)
@@ -54,7 +65,7 @@ def _format_with_tools(template: Template) -> ChatFormat:
     if template.mentions("<tool_call>") and not template.mentions("<function="):
         return ChatFormat(
             summary="the checkpoint's template; tool calls are JSON between <tool_call> tags",
-            render=template.render,
+            render=render_with_calls(template, TAGGED_CALLS),
             tools=TAGGED_CALLS,
             control_tokens=TOOL_TAGS,
         )
@@ -103,9 +114,7 @@ def _spell_out_result(message: dict[str, Any]) -> str:
     return f"<tool_response>\n{text}\n</tool_response>" if message["role"] == "tool" else text
 
 
-def _spell_out_calls(message: dict[str, Any]) -> dict[str, Any]:
-    calls = [
-        f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
-        for call in message.get("tool_calls", ())
-    ]
-    return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}
+def _spell_out_calls(message: dict[str, Any], syntax: JsonCalls = TAGGED_CALLS) -> dict[str, Any]:
+    if not (calls := message.get("tool_calls")):
+        return message
+    return {**message, "content": "\n".join(filter(None, [message["content"], syntax.write(calls)]))}

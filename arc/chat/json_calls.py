@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from arc.chat.format import ToolUse
 from arc.chat.grammar import json_rule
@@ -24,6 +25,7 @@ class JsonCalls:
     closing: str = ""
     arguments_key: str = "arguments"
     several: bool = True  # whether one turn can hold more than one call
+    listed: bool = False  # one opening is followed by a JSON list of all the turn's calls
 
     def parse(self, reader: Reader, reply: Reply, use: ToolUse) -> Parse[None]:
         if self.opening:
@@ -58,15 +60,24 @@ class JsonCalls:
         return True
 
     def grammar(self, use: ToolUse, literal: Callable[[str], str]) -> str:
-        gap = "\n" if self.opening else ""
+        gap = "\n" if self.opening and not self.listed else ""
         choices, rules = [], []
         for number, (name, schema) in enumerate(use.schemas.items()):
             head = f'{gap}{{"name": {json.dumps(name)}, "{self.arguments_key}": '
             choices.append(f"{literal(head)} arguments_{number} {literal('}' + gap + self.closing)}")
             rules.append(f"arguments_{number}: {json_rule({'type': 'object', **schema})}")
-        separator = literal(gap + self.opening if self.opening else "; ")
-        calls = f"calls: call ({separator} call)*" if use.parallel and self.several else "calls: call"
-        return "\n".join([calls, "call: " + " | ".join(choices), *rules])
+        separator = literal(", " if self.listed else gap + self.opening if self.opening else "; ")
+        calls = f"call ({separator} call)*" if use.parallel and self.several else "call"
+        if self.listed:
+            calls = f'" "? "[" {calls} "]"'
+        return "\n".join([f"calls: {calls}", "call: " + " | ".join(choices), *rules])
+
+    def write(self, calls: list[dict[str, Any]]) -> str:
+        """A message's `tool_calls` as the model would write them."""
+        texts = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
+        if self.listed:
+            return f"{self.opening}[{', '.join(texts)}]"
+        return "\n".join(f"{self.opening}\n{text}\n{self.closing}" for text in texts)
 
 
 class _Call:

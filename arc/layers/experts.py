@@ -1,11 +1,11 @@
-"""A mixture of gated MLPs. Choosing among them is the family's job."""
+"""A mixture of gated MLPs. A family chooses among them in the usual way, or in its own."""
 
 import torch
 from torch import Tensor, nn
 
 from arc.compat import released
 from arc.distributed.collectives import all_reduce_sum
-from arc.kernels.moe.experts import Mixture, run_experts
+from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
 from arc.layers.linear import Linear
 from arc.types.context import current_context
 
@@ -48,6 +48,18 @@ class Experts(nn.Module):
             chosen = ((chosen - self.held.start) % self.count).clamp_max_(len(self.held))
         mixture = Mixture(self.gate_up.matrix, self.down.matrix, self.limit, self.used, self.ranks.count)
         return all_reduce_sum(self.ranks, run_experts(x, chosen, weights, mixture, plus))
+
+
+class SparseMLP(nn.Module):
+    """Experts behind a softmax router. With `normalise`, the weights of the `active` ones sum to 1."""
+
+    def __init__(self, hidden: int, width: int, count: int, active: int, *, normalise: bool) -> None:
+        super().__init__()
+        self.active, self.normalise = active, normalise
+        self.gate, self.experts = Linear(hidden, count), Experts(count, hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.experts(x, *choose_experts(self.gate(x), self.active, self.normalise))
 
 
 def track_use(model: nn.Module) -> Tensor | None:

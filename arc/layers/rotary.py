@@ -9,14 +9,17 @@ from torch import Tensor
 from arc.types.rope import Rope
 
 
-def rotary_cos_sin(positions: Tensor, rope: Rope, dim: int) -> Tensor:
-    """The cosine and sine [tokens, dim / 2, 2] of each token's angles, once a step for all layers."""
-    frequencies, magnitude = _constants(rope, dim, positions.device)
+def rotary_cos_sin(positions: Tensor, rope: Rope, dim: int, share: float = 1.0) -> Tensor:
+    """The cosine and sine [tokens, dim / 2, 2] of each token's angles, once a step for all layers.
+
+    Only the first `share` of the pairs turn, at the frequencies that they have when all do.
+    """
+    frequencies, magnitude = _constants(rope, dim, share, positions.device)
     return torch.view_as_real(torch.polar(magnitude, positions[:, None] * frequencies))
 
 
 @functools.cache
-def _constants(rope: Rope, dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _constants(rope: Rope, dim: int, share: float, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each pair's frequency, and the factor on its cosine and sine."""
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     magnitude = 1.0
@@ -40,4 +43,5 @@ def _constants(rope: Rope, dim: int, device: torch.device) -> tuple[Tensor, Tens
         stretched = ((torch.arange(dim // 2, dtype=torch.float32) - low) / max(high - low, 1e-3)).clamp(0, 1)
         frequencies = torch.lerp(frequencies, frequencies / rope.factor, stretched)
         magnitude = rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))
+    frequencies[int(share * dim // 2) :] = 0
     return frequencies.to(device), torch.tensor(magnitude, dtype=torch.float32, device=device)

@@ -29,6 +29,14 @@ class Mlp(NamedTuple):
     active: int = 1  # experts per token
 
 
+class Rotary(NamedTuple):
+    """A layer's rotary embedding, as the arguments of `rotary_cos_sin`."""
+
+    rope: Rope
+    dim: int
+    share: float = 1.0  # of the pairs of channels, those that turn
+
+
 @released
 class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The config of such a decoder. A family subclasses this with its own fields and defaults."""
@@ -111,6 +119,9 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     def window(self, layer: int) -> int | None:
         return None
 
+    def layer_rotary(self, layer: int) -> Rotary:
+        return Rotary(self.rope, self.head_dim)
+
     def stream(self, layer: int) -> Stream:
         return Stream(
             query_heads=self.num_attention_heads,
@@ -153,3 +164,23 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             rank_counts=rank_counts(self.divides),
             notices=self.rope_notices,
         )
+
+
+class SlidingConfig(DecoderConfig, frozen=True, kw_only=True):
+    """The config of a decoder in which some layers may attend only to a window."""
+
+    use_sliding_window: bool = False
+    sliding_window: Size | None = None
+    max_window_layers: int = 28  # the layers from this one on slide, unless `layer_types` says otherwise
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have one entry per layer")
+
+    def window(self, layer: int) -> int | None:
+        if self.layer_types:
+            slides = self.layer_types[layer] == "sliding_attention"
+        else:
+            slides = layer >= self.max_window_layers
+        return self.sliding_window if self.use_sliding_window and slides else None

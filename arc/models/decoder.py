@@ -40,6 +40,7 @@ class Decoder(CausalLM):
         self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
         self._blocks = list(layers)
         self.layers = nn.ModuleList(self._blocks)
+        self._rotaries = [config.layer_rotary(index) for index in range(len(self._blocks))]
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head: Head | None = None
         if not config.tie_word_embeddings:
@@ -57,11 +58,14 @@ class Decoder(CausalLM):
             head = Head(self.config.hidden_size, self.config.vocab_size)
         self.lm_head = head.to(self.embed_tokens.weight.dtype)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embed_tokens(tokens)
+
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        x, residual = self.embed_tokens(tokens), None
-        cos_sin = rotary_cos_sin(batch.positions, self.config.rope, self.config.head_dim)
-        for layer in self.layers:
-            x, residual = layer(x, residual, cos_sin, batch)
+        x, residual = self.embed(tokens), None
+        cos_sin = {each: rotary_cos_sin(batch.positions, *each) for each in dict.fromkeys(self._rotaries)}
+        for layer, rotary in zip(self.layers, self._rotaries, strict=True):
+            x, residual = layer(x, residual, cos_sin[rotary], batch)
         return self.norm(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from arc.cache.stores.vectors import VectorLayer
 from arc.cache.tokens import Tokens
 from arc.distributed.collectives import all_reduce_sum
 from arc.layers.attention import Attention
-from arc.layers.experts import Experts
+from arc.layers.experts import Experts, SparseMLP
 from arc.layers.linear import ColumnParallelLinear, GatedMLP, Head, Linear, RowParallelLinear, tied_logits
 from arc.layers.norm import RMSNorm
 from arc.layers.rotary import rotary_cos_sin

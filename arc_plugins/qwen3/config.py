@@ -1,28 +1,10 @@
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
-from arc.plugins import ArcError, BuildContext, DecoderConfig, Mlp, Size
-
-
-class Qwen3Config(DecoderConfig, frozen=True, kw_only=True):
-    use_sliding_window: bool = False
-    sliding_window: Size | None = None
-    max_window_layers: int = 28  # the layers from this one on slide, unless `layer_types` says otherwise
-    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
-
-    def __post_init__(self) -> None:
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have one entry per layer")
-
-    def window(self, layer: int) -> int | None:
-        if self.layer_types:
-            slides = self.layer_types[layer] == "sliding_attention"
-        else:
-            slides = layer >= self.max_window_layers
-        return self.sliding_window if self.use_sliding_window and slides else None
+from arc.plugins import ArcError, BuildContext, Mlp, Size, SlidingConfig
 
 
-class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
+class Qwen3MoeConfig(SlidingConfig, frozen=True, kw_only=True):
     num_experts: Size
     num_experts_per_tok: Size
     moe_intermediate_size: Size
@@ -43,10 +25,10 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
         return Mlp(self.moe_intermediate_size, self.num_experts, self.num_experts_per_tok)
 
 
-def read_config(raw: Mapping[str, Any], context: BuildContext) -> Qwen3Config:
+def read_config(raw: Mapping[str, Any], context: BuildContext) -> SlidingConfig:
     given = {"sliding_window": 4096, **raw}  # absent is not the same as null
     if raw.get("model_type") != "qwen3_moe":
-        return Qwen3Config.read(given, context)
+        return SlidingConfig.read(given, context)
     # transformers 5 has another name for the number of experts.
     experts, other = raw.get("num_experts"), raw.get("num_local_experts")
     if experts and other and experts != other:

@@ -18,6 +18,7 @@ from arc.chat.tokenizer import Tokenizer
 from arc.frontend.events import fold
 from arc.types.errors import RequestError
 from arc_plugins.deepseek4 import dsml
+from arc_plugins.mistral.chat import NamedCalls
 from tests.chat import tiny_tokenizer
 from tests.chat.tiny_tokenizer import EOS
 
@@ -27,6 +28,7 @@ NOISE = [*THINK, *"{}[]\"'\\ \n\xa0<>x1,:;`é", "\\u", "\\ud800", "True", "1e999
 SYNTAXES = {
     "tagged": (TAGGED_CALLS, ["<tool_call>", "</tool_call>", '{"name": "f", "arguments": {', '"function": ']),
     "bare": (JsonCalls(), ['{"name": "f", "arguments": {', '"name": "f"']),
+    "named": (NamedCalls(), ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "f"]),
     "dsml": (
         dsml.DsmlCalls(),
         [dsml.CALLS, dsml.END_CALLS, dsml.INVOKE + 'f">', dsml.PARAMETER, dsml.END_INVOKE],
@@ -45,6 +47,8 @@ def random_value(rng, depth=2):
 def written(kind, arguments):
     if kind == "dsml":
         return dsml.write_calls([{"function": {"name": "f", "arguments": arguments}}])
+    if kind == "named":
+        return f"[TOOL_CALLS]f[ARGS]{json.dumps(arguments)}"
     text = json.dumps({"name": "f", "arguments": arguments}, ensure_ascii=False)
     return f"<tool_call>\n{text}\n</tool_call>" if kind == "tagged" else text
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples" / "arc-qwen2"
+EXAMPLE = ROOT / "examples" / "arc-seed-oss"
 
 
 def test_it_is_found_and_passes_the_conformance_suite(tmp_path):
@@ -21,15 +21,15 @@ def test_it_is_found_and_passes_the_conformance_suite(tmp_path):
         assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
         return result.stdout
 
-    assert "qwen2" not in python("arc", "plugins")
+    assert "seed_oss" not in python("arc", "plugins")
     python("pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", site, source)
-    shutil.rmtree(source / "arc_qwen2")
-    assert "qwen2" in python("arc", "plugins")
+    shutil.rmtree(source / "arc_seed_oss")
+    assert "seed_oss" in python("arc", "plugins")
     assert int(re.search(r"(\d+) passed", python("pytest", "-q", source / "tests"))[1]) >= 12
 
 
 def test_the_tutorial_shows_every_file_as_it_is():
     page = (ROOT / "docs" / "plugins.md").read_text()
-    files = [EXAMPLE / "pyproject.toml", *EXAMPLE.glob("arc_qwen2/*.py"), *EXAMPLE.glob("tests/*.py")]
+    files = [EXAMPLE / "pyproject.toml", *EXAMPLE.glob("arc_seed_oss/*.py"), *EXAMPLE.glob("tests/*.py")]
     assert len(files) == 5
     assert [file.name for file in files if file.read_text() not in page] == []

@@ -1,13 +1,15 @@
+"""Qwen2 and Qwen2.5."""
+
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from arc.plugins import Family, hookimpl, import_on_use
-from arc_qwen2.config import Qwen2Config
+from arc_plugins.qwen2.config import read_config
 
 if TYPE_CHECKING:
-    from arc_qwen2.model import Qwen2
+    from arc_plugins.qwen2.model import Qwen2
 
-import_on_use(__name__)  # so the model, and torch with it, is imported only when one is built
+import_on_use(__name__)
 
 
 @hookimpl
@@ -16,8 +18,8 @@ def arc_register_families(register: Callable[[Family], None]) -> None:
         Family(
             name="qwen2",
             model_types=("qwen2",),
-            describe=lambda config, context: Qwen2Config.read(config, context).spec(),
-            build=lambda config, context: Qwen2(Qwen2Config.read(config, context)),
+            describe=lambda config, context: read_config(config, context).spec(),
+            build=lambda config, context: Qwen2(read_config(config, context)),
             parallel=True,
         )
     )

@@ -8,8 +8,8 @@ from arc.testing.conformance import Conformance
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return checkpoints.write(tmp_path_factory.mktemp("qwen2"), "qwen2")
+    return checkpoints.write(tmp_path_factory.mktemp("seed_oss"), "seed_oss")
 
 
-class TestQwen2(Conformance):
+class TestSeedOss(Conformance):
     pass
