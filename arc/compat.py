@@ -28,7 +28,7 @@ HOMES = {
     "arc.kernels.dispatch": ["arc.kernels.dispatch"],
     "arc.kernels.experts": ["arc.kernels.moe.experts"],
     "arc.kernels.heads": ["arc.kernels.attention.heads"],
-    "arc.kernels.linear": ["arc.kernels.gemm.linear"],
+    "arc.kernels.linear": ["arc.kernels.gemm.linear", "arc.kernels.gemm.activation"],
     "arc.kernels.narrow_linear": ["arc.kernels.gemm.narrow_linear"],
     "arc.kernels.packed_linear": ["arc.kernels.gemm.quant_linear"],
     "arc.kernels.paged_vectors": ["arc.kernels.attention.paged_vectors"],

@@ -20,19 +20,30 @@ class Closing(NamedTuple):
 
 
 class Tokens:
-    """The step's flat list of tokens, and what is planned for it once for all layers.
+    """The step's flat list of tokens, and what is planned for it once for all layers."""
 
-    A plan may take its shapes from the host, but its values only from the device: a graph replays it for
-    other tokens.
-    """
-
-    def __init__(
-        self, decodes: Decodes | None, prefills: Prefills | None, rows: Tensor, positions: Tensor
-    ) -> None:
-        self.rows, self.positions = rows, positions
-        self._decodes, self.chunks = decodes, prefills.chunks if prefills else []
-        self.num_decoding = decodes.positions.numel() if decodes else 0
+    def __init__(self, decodes: Decodes | None, prefills: Prefills | None) -> None:
+        self.decodes, self.prefills = decodes, prefills
+        self._generated = decodes.positions.numel() if decodes else 0
         self._plans: dict[Hashable, Any] = {}
+        if prefills:
+            self.rows, self.positions = prefills.rows, prefills.positions
+            if decodes:
+                self.positions = self.overlay(prefills.positions.clone(), decodes.positions.flatten())
+        elif decodes:
+            self.rows = decodes.rows[:, None].expand_as(decodes.positions).flatten().contiguous()
+            self.positions = decodes.positions.flatten().contiguous()
+
+    def overlay(self, prefilled: Tensor | None, decoded: Tensor | None) -> Tensor:
+        """Joins the results for the chunks' tokens, in place, with those for the leading, generated ones."""
+        if prefilled is None or decoded is None or self.decodes is None:
+            result = decoded if prefilled is None else prefilled
+            assert result is not None
+            return result
+        positions, leading = self.decodes.positions, prefilled[: len(decoded)]
+        generated = self.once("generated", lambda: positions.flatten() >= 0)
+        torch.where(generated.view(-1, *[1] * (decoded.dim() - 1)), decoded, leading, out=leading)
+        return prefilled
 
     def once(self, key: Hashable, plan: Callable[[], T]) -> T:
         """The result of `plan`, which runs only at the step's first call with this key."""
@@ -40,13 +51,10 @@ class Tokens:
             self._plans[key] = plan()
         return self._plans[key]
 
-    def forget_plans(self) -> None:
-        self._plans.clear()
-
     def parts(self, limit: int) -> list[tuple[range, int]]:
         """Runs of the flat list, each with a bound on its contexts. A decoding row's is `limit`."""
-        longest = max((chunk.end for chunk in self.chunks), default=0)
-        runs = [(range(self.num_decoding), limit), (range(self.num_decoding, len(self.rows)), longest)]
+        longest = self.prefills.bounds.longest if self.prefills else 0
+        runs = [(range(self._generated), limit), (range(self._generated, len(self.rows)), longest)]
         return [(run, bound) for run, bound in runs if run]
 
     def closing(self, stride: int) -> Closing:
@@ -63,21 +71,23 @@ class Tokens:
         return self.once("extents", lambda: (bound("amin"), bound("amax") + 1))
 
     def _closing(self, stride: int) -> Closing:
-        device, places, filled = self.rows.device, [], []
+        device, total = self.rows.device, len(self.rows)
         if stride == 1:
-            return Closing(torch.arange(len(self.rows), device=device), self.rows, self.positions)
-        if self._decodes:
-            count, queries = self._decodes.positions.shape
-            first = stride - 1 - self._decodes.positions[:, :1] % stride
+            return Closing(torch.arange(total, device=device), self.rows, self.positions)
+        if self.prefills:
+            # Each sequence closes at most one more block than its tokens would fill.
+            count = total // stride + self._generated + self.prefills.bounds.chunks
+            closes = self.positions.clamp_min(0) % stride == stride - 1
+            places = closes.byte().argsort(descending=True, stable=True)[:count]
+            filled = closes[places]
+        else:
+            assert self.decodes
+            count, queries = self.decodes.positions.shape
+            first = stride - 1 - self.decodes.positions[:, :1] % stride
             offsets = first + torch.arange(0, queries, stride, device=device)
             starts = torch.arange(count, device=device)[:, None] * queries
-            places.append((starts + offsets.clamp_max(queries - 1)).flatten())
-            filled.append((offsets < queries).flatten())
-        if self.chunks:
-            count = sum(chunk.end // stride - chunk.start // stride for chunk in self.chunks)
-            closes = self.positions[self.num_decoding :].clamp_min(0) % stride == stride - 1
-            firsts = closes.byte().argsort(descending=True, stable=True)[:count]
-            places.append(self.num_decoding + firsts)
-            filled.append(closes[firsts])
-        index = torch.cat(places)
-        return Closing(index, self.rows[index], self.positions[index].masked_fill_(~torch.cat(filled), -1))
+            places, filled = (
+                (starts + offsets.clamp_max(queries - 1)).flatten(),
+                (offsets < queries).flatten(),
+            )
+        return Closing(places, self.rows[places], self.positions[places].masked_fill_(~filled, -1))

@@ -49,7 +49,9 @@ class Budget:
         self.max_step_tokens = self.options.max_step_tokens or DEFAULT_MAX_STEP_TOKENS[machine.device]
 
         # Prefill gathers one layer's contexts into scratch, unquantised.
-        self.scratch_tokens = self.max_seq_len + self.max_step_tokens + self.max_seqs
+        self.context_tokens = self.max_seq_len + self.max_step_tokens + self.max_seqs  # in one step's chunks
+        extra = max(store.extra_scratch(self.max_step_tokens, self.max_seqs) for store in self.stores)
+        self.scratch_tokens = self.context_tokens + extra
         widest = max((stream.values_per_token for stream in spec.streams if stream.row == "heads"), default=0)
         self.scratch_bytes = self.scratch_tokens * widest * settings.itemsize
         # Each row has an int32 for each of its tokens, and one for each of its pages in each group.

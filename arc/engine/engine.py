@@ -140,7 +140,7 @@ class Engine:
             return
         if self._in_flight:
             self._in_flight[1].wait()
-        self.runner.graphs = self.runner.chunk_graphs = None  # a traceback may still hold the runner
+        self.runner.passes.graphs = None  # a traceback may still hold the runner
         del self.runner
         if self.config.gpu:
             gc.unfreeze()

@@ -1,5 +1,7 @@
 """What the first rank tells the others: once how to start, and then each step."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from arc.config.resolve import EngineConfig
@@ -19,13 +21,13 @@ class _Segment(Struct, array_like=True):
     size: int
     samples: bool
     scored: tuple[int, int]
-    decodes: bool
+    kind: Literal["prefill", "decode", "replay"]
 
 
 class Order(Struct, array_like=True):
     """A step without its requests. The others need only the tokens: they take the first rank's draws."""
 
-    admissions: list[tuple[int, list[int], int]]
+    admissions: list[tuple[int, list[int], int, int]]
     page_writes: list[PageWrite]
     segments: list[_Segment]
     drafts: int
@@ -33,9 +35,9 @@ class Order(Struct, array_like=True):
 
     @classmethod
     def of(cls, step: Step) -> "Order":
-        admissions = [(each.row, each.tokens, each.cached) for each in step.admissions]
+        admissions = [(each.row, each.tokens, each.cached, each.prefill_end) for each in step.admissions]
         segments = [
-            _Segment(s.row, s.start, s.size, s.samples, (s.scored.start, s.scored.stop), s.decodes)
+            _Segment(s.row, s.start, s.size, s.samples, (s.scored.start, s.scored.stop), s.kind)
             for s in step.segments
         ]
         return cls(admissions, step.page_writes, segments, step.drafts, step.length_bounds)
@@ -43,11 +45,11 @@ class Order(Struct, array_like=True):
     def step(self, requests: dict[int, Request]) -> Step:
         """Rebuilds the step. `requests` stand in for each row's own, and are kept from order to order."""
         step = Step(page_writes=self.page_writes, drafts=self.drafts, length_bounds=self.length_bounds)
-        for row, tokens, cached in self.admissions:
+        for row, tokens, cached, prefill_end in self.admissions:
             requests[row] = Request(id=str(row), prompt=tokens, max_tokens=1)
-            step.admissions.append(Admission(requests[row], row, tokens, cached))
+            step.admissions.append(Admission(requests[row], row, tokens, cached, prefill_end))
         for each in self.segments:
             request, scored = requests[each.row], range(*each.scored)
-            segment = Segment(request, each.row, each.start, each.size, each.samples, scored, each.decodes)
+            segment = Segment(request, each.row, each.start, each.size, each.samples, scored, each.kind)
             step.segments.append(segment)
         return step

@@ -1,6 +1,7 @@
 """From a configuration to a runner and a scheduler that are ready to serve."""
 
 import gc
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,10 +19,12 @@ from arc.engine.build import load_model
 from arc.engine.status import CacheStatus
 from arc.models.causal_lm import CausalLM
 from arc.plugins.discovery import all_drafters
-from arc.runner.chunk_graphs import chunk_sizes
+from arc.runner.graphs import buckets, mixed_shapes
+from arc.runner.inputs import Shape, padded_sizes
+from arc.runner.passes import Passes
 from arc.runner.rows import Rows
 from arc.runner.runner import Runner
-from arc.runner.warmup import time_steps, warm_up
+from arc.runner.warmup import compare_with_cublas, time_steps, warm_up
 from arc.scheduler.depth import Depth
 from arc.scheduler.group import CacheGroup
 from arc.scheduler.pages import ContiguousPool, PagePool
@@ -44,6 +47,8 @@ def start(
     drafting, budget, policy = config.drafting, config.budget, _policy(config)
     depth = Depth(drafting.depth if drafting else 0)
     depths = list(range(depth.most + 1)) if drafting and drafting.adaptive else sorted({0, depth.most})
+    shapes = _graph_shapes(config, policy, depth.most)
+    graph_tokens = shapes[-1].bounds.tokens if shapes else 0
     with _phase("weights"):
         model, drafter = model or load_model(config), None
         if drafting:
@@ -51,8 +56,8 @@ def start(
         if world:
             world.all_reduce_min()
     with _phase("warm-up"):
-        runner = _runner(config, model, drafter, policy.scratch_tokens, depth.overshoot)
-        room = _measure_room(config, runner, depths) if config.gpu else budget.cache_room()
+        runner = _runner(config, model, drafter, depth.overshoot)
+        room = _measure_room(config, runner, depths, graph_tokens) if config.gpu else budget.cache_room()
     with _phase("cache"):
         if world:
             room = world.all_reduce_min(room)  # one set of block tables serves all the ranks
@@ -65,9 +70,9 @@ def start(
         runner.cache.allocate([group.pool.total for group in groups])
     if config.flags[CUDA_GRAPHS]:
         with _phase("graphs"):
-            runner.capture(depths, _chunk_sizes(config), config.page_size)
+            runner.passes.capture(depths, shapes)
             torch.cuda.empty_cache()  # of the rehearsals
-        log.info("prefill chunks that are replayed", most_tokens=max(_chunk_sizes(config), default=0))
+        log.info("steps with chunks that are replayed", most_tokens=graph_tokens)
     if drafting and drafting.adaptive:
         with _phase("timing each depth"):
             depth.step_seconds = time_steps(runner, depths)
@@ -93,9 +98,7 @@ def _phase(name: str) -> Iterator[None]:
     log.info("start-up", phase=name, seconds=round(time.monotonic() - began, 2))
 
 
-def _runner(
-    config: EngineConfig, model: CausalLM, drafter: Drafter | None, scratch_tokens: int, overshoot: int
-) -> Runner:
+def _runner(config: EngineConfig, model: CausalLM, drafter: Drafter | None, overshoot: int) -> Runner:
     device, dtype, streams = torch.device(config.device), getattr(torch, config.dtype), config.spec.streams
     own = sum(not stream.drafter for stream in streams)
 
@@ -103,7 +106,9 @@ def _runner(
         return drafter.key_balance(layer, own) if drafter and layer >= own else model.key_balance(layer)
 
     width, settings = config.max_seq_len + overshoot, config.budget.settings
-    cache = Cache(streams, key_balance, settings, config.max_seqs, width, scratch_tokens, dtype, device)
+    cache = Cache(
+        streams, key_balance, settings, config.max_seqs, width, config.budget.scratch_tokens, dtype, device
+    )
     rows, verifier = Rows(config.max_seqs, width, device, config.ranks), None
     if drafter and config.drafting:
         drafter.attach(rows, cache)
@@ -115,43 +120,47 @@ def _runner(
         max_seq_len=config.max_seq_len,
         eos_token_ids=config.checkpoint.eos_token_ids,
     )
-    return Runner(model, cache, rows, limits, verifier)
+    return Runner(Passes(model, cache, rows, verifier), limits)
 
 
 def _policy(config: EngineConfig) -> Policy:
     stores, drafts = config.budget.stores, config.drafting.plan if config.drafting else DraftPlan()
-    page_span = config.page_size if any(store.prefill_differs for store in stores) else None
+    ring_readers = config.spec.shares_streams and any(store.exact_window for store in stores)
     return Policy(
         max_seqs=config.max_seqs,
         step_tokens=config.max_step_tokens,
         mixed_tokens=config.max_mixed_tokens,
-        scratch_tokens=config.max_seq_len + config.max_step_tokens + config.max_seqs,
+        scratch_tokens=config.budget.context_tokens,
         ragged=config.flags[RAGGED_ADMISSION],
         eager=not config.paged,
         prefix_cache=config.prefix_cache,
-        replayed_pages=max(store.replayed_pages for store in stores),
+        resume_multiple=math.lcm(*(store.resume_multiple for store in stores)),
         length_bounds=any(store.needs_length_bounds for store in stores),
-        score_span=page_span
-        if config.spec.shares_streams
-        else None,  # such layers always read as decoding does
-        decoding_score_span=1 if config.gpu else page_span,  # only single tokens reach the decode kernels
+        score_span=config.page_size if ring_readers else None,
         lookback=drafts.lookback,
         lookahead=drafts.lookahead,
     )
 
 
-def _chunk_sizes(config: EngineConfig) -> list[int]:
-    """The prefill chunk sizes to capture as CUDA graphs."""
-    # Which tokens reach layers that share streams is decided on the host.
-    if not config.flags[CUDA_GRAPHS] or config.spec.shares_streams:
+def _graph_shapes(config: EngineConfig, policy: Policy, depth: int) -> list[Shape]:
+    """The shapes of steps with chunks to capture as CUDA graphs."""
+    if not config.flags[CUDA_GRAPHS]:
         return []
     weight_bytes = config.spec.weight_bytes_per_step(config.budget.settings.itemsize)
-    return chunk_sizes(weight_bytes, min(config.max_step_tokens, config.max_seq_len - 1))
+    generated = config.max_seqs * (1 + depth) + config.page_size  # and one row's replay
+    return mixed_shapes(
+        weight_bytes, policy.step_tokens, generated, policy.scratch_tokens, config.spec.shares_streams
+    )
 
 
-def _measure_room(config: EngineConfig, runner: Runner, depths: list[int]) -> int:
+def _measure_room(config: EngineConfig, runner: Runner, depths: list[int], graph_tokens: int) -> int:
     """The bytes that the cache may take, if the GPU is to stay within its share during the heaviest step."""
-    working = warm_up(runner, config.max_step_tokens, config.page_size, depths, _chunk_sizes(config))
+    decoding = [size * (1 + drafts) for size in buckets(config.max_seqs) for drafts in depths]
+    sizes = sorted({*decoding, *padded_sizes(config.max_step_tokens + max(decoding))})
+    drafter_networks = runner.verifier.drafter.networks() if runner.verifier else []
+    for network in (runner.model, *drafter_networks):
+        compare_with_cublas(network, sizes, getattr(torch, config.dtype))
+    working = warm_up(runner, config.max_step_tokens, depths, graph_tokens)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     log.info("measured working memory", megabytes=working // 2**20)
@@ -175,6 +184,7 @@ def _capacity(config: EngineConfig, cache: Cache, groups: list[CacheGroup]) -> C
     streams = config.spec.streams
     lasting = [stream for stream in streams if stream.window is None]  # a window does not grow
     ring = next((stream.ring for stream in streams if stream.ring), None)
+    size = cache.bytes + config.budget.scratch_bytes
     status = CacheStatus(
         type=config.cache_type.name,
         paged=config.paged,
@@ -182,8 +192,8 @@ def _capacity(config: EngineConfig, cache: Cache, groups: list[CacheGroup]) -> C
         pages_total=sum(group.pool.total for group in groups),
         pages_used=0,
         tokens=tokens,
-        bytes=cache.bytes,
-        bytes_per_token=cache.bytes / tokens,
+        bytes=size,
+        bytes_per_token=size / tokens,
         page_bytes_per_token=config.budget.page_bytes / config.page_size,
         bf16_bytes_per_token=2 * sum(stream.values_per_token for stream in lasting or streams),
         rings=("PINNED" if ring.pinned else "RESIZING") if ring else None,

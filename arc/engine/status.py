@@ -72,7 +72,7 @@ class CacheStatus(Struct, frozen=True, kw_only=True):
     pages_total: int
     pages_used: int  # held by live requests
     tokens: int  # how many the cache holds
-    bytes: int  # pages with their side data, and every row's exact window
+    bytes: int  # pages with their side data, every row's exact window, and prefill's scratch
     bytes_per_token: float  # bytes / tokens
     page_bytes_per_token: float  # the pages' share, which is what a long context reads
     bf16_bytes_per_token: int

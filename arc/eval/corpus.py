@@ -71,7 +71,8 @@ def random_ids(count: int, vocab_size: int, rng: random.Random) -> list[int]:
 
 
 def load_codec(config: EngineConfig, purpose: str) -> Codec:
-    codec = Codec.load(config.checkpoint, config.family.chat, config.spec.vocab_size)
+    template, keywords = config.options.chat_template, config.options.default_chat_template_kwargs
+    codec = Codec.load(config.checkpoint, config.family.chat, config.spec.vocab_size, template, keywords)
     if codec is None:
         raise UsageError(f"{purpose} needs a tokenizer, and {config.options.model_id} has no tokenizer.json")
     return codec

@@ -13,6 +13,7 @@ from arc.config.resolve import EngineConfig, resolve_model
 from arc.engine.engine import Engine
 from arc.eval.gsm8k import Gsm8kTask
 from arc.eval.record import Result
+from arc.eval.repeatability import RepeatabilityTask
 from arc.eval.text import TextTask
 from arc.system.progress import progress_bar
 from arc.types.errors import UsageError
@@ -69,3 +70,10 @@ def evaluate(configs: Sequence[EngineConfig], task: Task) -> Iterator[Result]:
         finally:
             engine.close()
         yield result
+
+
+def repeat(configs: Sequence[EngineConfig], task: RepeatabilityTask) -> Iterator[Result]:
+    """Measures the repeatability of each configuration in turn."""
+    announce(configs[0])
+    for config in configs:
+        yield Result(cache_type=config.cache_type.name, repeatability=list(task.measure(config)))

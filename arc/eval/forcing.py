@@ -1,4 +1,4 @@
-"""Teacher forcing: the engine reads given tokens, and its scored queries read the cache as decoding does."""
+"""Teacher forcing: the engine scores given tokens as a prompt, which reads a lossy cache as decoding does."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,6 @@ def teacher_force(engine: Engine, trials: Sequence[Trial], progress: Progress) -
             max_tokens=1,
             logprobs=1,
             score_from=len(trial.prompt) - trial.scored,
-            score_as_decoding=True,
         )
         for index, trial in enumerate(trials)
     ]

@@ -61,7 +61,10 @@ def read_problems(path: Path, codec: Codec, limit: int | None) -> list[Problem]:
 class Gsm8kTask:
     generates = True
 
-    def __init__(self, config: EngineConfig, *, data: Path, limit: int | None, max_tokens: int) -> None:
+    def __init__(
+        self, config: EngineConfig, *, data: Path, limit: int | None, max_tokens: int | None
+    ) -> None:
+        max_tokens = max_tokens or 512
         self._codec = load_codec(config, "--task gsm8k")
         self._problems = read_problems(data, self._codec, limit)
         self._max_tokens = max_tokens

@@ -54,6 +54,17 @@ class Accuracy(Struct, frozen=True, kw_only=True):
     correct: str  # a 1 or a 0 for each problem
 
 
+class Repetition(Struct, frozen=True):
+    """One way of running the requests again."""
+
+    way: str
+    answers: int
+    differing: int
+    largest_gap: float  # of a logprob, before the tokens part
+    counter: str  # which shows that this way really was another
+    count: int
+
+
 class Result(Struct, kw_only=True):
     """One cache type. A test that was not run is null."""
 
@@ -64,6 +75,7 @@ class Result(Struct, kw_only=True):
     repeat_random: Recall | None = None
     pass_key: Recall | None = None
     gsm8k: Accuracy | None = None
+    repeatability: list[Repetition] | None = None
 
 
 class Record(Struct, kw_only=True):
@@ -110,9 +122,22 @@ class Record(Struct, kw_only=True):
 
 
 def table(results: list[Result]) -> list[list[str]]:
-    """A header, and a row for each cache type."""
-    rows = [_row(result) for result in results]
+    """A header, and a row for each cache type, or for each of its repetitions."""
+    rows = [row for result in results for row in _repetition_rows(result) or [_row(result)]]
     return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def _repetition_rows(result: Result) -> list[dict[str, str]]:
+    return [
+        {
+            "CACHE TYPE": result.cache_type,
+            "RUN AGAIN": each.way,
+            "ANSWERS THAT DIFFER": f"{each.differing} of {each.answers}",
+            "LARGEST GAP": f"{each.largest_gap:.1g}",
+            "EVIDENCE": f"{each.counter} {each.count}",
+        }
+        for each in result.repeatability or ()
+    ]
 
 
 def _row(result: Result) -> dict[str, str]:

@@ -71,6 +71,19 @@ def sortable_keys(x: tl.tensor) -> tl.tensor:
     return bits ^ bits >> 31 & 0x7FFFFFFF
 
 
+@triton.constexpr_function
+def log2(size: int) -> int:
+    return size.bit_length() - 1
+
+
+@triton.jit
+def ordered_sum(x: tl.tensor) -> tl.tensor:
+    """Sums the rows of [m, n] by halves. `tl.sum` would add in an order that follows the tile's layout."""
+    for _ in tl.static_range(log2(x.shape[1])):
+        x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1)
+    return tl.reshape(x, (x.shape[0],))
+
+
 @triton.jit
 def prefetch(Pointers: tl.tensor) -> None:
     """Prefetches weights into L2. It may precede `pdl_wait`, since no kernel writes them."""

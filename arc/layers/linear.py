@@ -33,7 +33,7 @@ class Linear(nn.Module):
         super().__init__()
         self.parts = {"": outputs} if isinstance(outputs, int) else dict(outputs)
         self.part_cuts: dict[str, Cut] = {}
-        self.inputs, self.rows = inputs, sum(self.parts.values())
+        self.inputs, self.rows, self.role = inputs, sum(self.parts.values()), role
         context = current_context()
         formats = {None: None, "dense": context.dense_format, "expert": context.expert_format}
         self.set_method(METHODS[formats[role]])

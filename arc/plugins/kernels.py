@@ -9,12 +9,13 @@ from arc.kernels.dispatch import (
     dependent_launch,
     is_hopper,
     kernel_for,
+    ordered_sum,
     pdl_launch_dependents,
     pdl_wait,
     sortable_keys,
 )
+from arc.kernels.gemm.activation import silu_gate
 from arc.kernels.gemm.gemm import PROGRAMS
-from arc.kernels.gemm.linear import silu_gate
 from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear
 from arc.kernels.moe.experts import choose_experts, top_k_ranks

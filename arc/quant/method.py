@@ -12,12 +12,12 @@ from arc.types.layouts import BITS, BLOCK, WeightLayout
 
 if TYPE_CHECKING:
     import torch
-    import torch.nn.functional as F
     from torch import Tensor
 
-    from arc.kernels.gemm.linear import linear, silu_gate
+    from arc.kernels.gemm.activation import silu_gate
+    from arc.kernels.gemm.linear import linear
     from arc.kernels.gemm.narrow_linear import is_narrow, narrow_linear
-    from arc.kernels.gemm.quant_linear import quant_linear
+    from arc.kernels.gemm.quant_linear import quant_linear, sums_as_plain
     from arc.kernels.gemm.weight_codes import dequantise
     from arc.kernels.gemm.weight_layout import Matrix
     from arc.weights.load import Source
@@ -101,9 +101,17 @@ class QuantMethod(ABC):
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
         """Computes `x @ matrix.T + bias`, and if `gated`, SwiGLU over the two halves of that."""
         if bias is None:
-            return quant_linear(x, matrix, gated)
-        y = quant_linear(x, matrix) + bias
+            return self.matmul(x, matrix, gated)
+        y = self.matmul(x, matrix, gated=False) + bias
         return silu_gate(y) if gated else y
+
+    def matmul(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
+        """As `linear`, without a bias. A token's bits must not depend on the other tokens."""
+        return quant_linear(x, matrix, gated)
+
+    def may_use_cublas(self, matrix: Matrix) -> bool:
+        """Whether start-up should compare cuBLAS with Arc's kernel at this shape."""
+        return sums_as_plain(matrix)
 
 
 class Unquantised(QuantMethod):
@@ -132,10 +140,10 @@ class Unquantised(QuantMethod):
     def finish_dummy(self, words: Tensor, scales: Tensor, rms: float) -> None:
         """Random floats are weights as they are."""
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
-        if bias is not None:
-            y = F.linear(x, matrix.weight, bias)
-            return silu_gate(y) if gated else y
+    def may_use_cublas(self, matrix: Matrix) -> bool:
+        return True
+
+    def matmul(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
         if is_narrow(matrix.weight) and not gated:
             return narrow_linear(x, matrix.weight)
         return linear(x, matrix.weight, gated)

@@ -1,22 +1,47 @@
-"""CUDA graphs of decode steps, one per batch bucket and number of drafts."""
+"""CUDA graphs of passes, each over an input buffer of its own."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from arc.cache.transfer import upload
+from arc.cache.inputs import Bounds
+from arc.runner.inputs import Shape, padded_sizes
 
-# A part of a step, given its rows and its number of drafts.
-Pass = Callable[[Tensor, int], Tensor]
 Replay = Callable[[], Tensor]
+
+MAX_TOKENS = 2560
+MAX_CHUNKS = 16
+HISTORY = 16384  # the most tokens ahead of a replayed step's chunks; each costs every replay a little
+# Rough, by arithmetic for an H100 or H200: launching a pass from Python takes about 55 ms, which is as long
+# as multiplying one token by so many bytes of weights.
+LAUNCH_AS_BYTES = 35 * 10**12
 
 
 def buckets(max_seqs: int) -> list[int]:
+    """The numbers of rows for which a step that only decodes is captured."""
     sizes = [1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, max_seqs, 32)]
     return [size for size in sizes if size < max_seqs] + [max_seqs]
+
+
+def mixed_shapes(
+    weight_bytes: int, step_tokens: int, max_generated: int, scratch_tokens: int, readers: bool
+) -> list[Shape]:
+    """The shapes in which steps with chunks are captured: those in which the GPU would wait for Python.
+
+    They follow from arithmetic and not from timing, so that all ranks and all runs agree.
+    """
+    most = min(MAX_TOKENS, LAUNCH_AS_BYTES // weight_bytes)
+    shapes = []
+    for tokens in padded_sizes(step_tokens):
+        if tokens <= most:
+            context = min(HISTORY + tokens, scratch_tokens)
+            # Layers that only read streams run on every place that might need logits.
+            logits = MAX_CHUNKS if readers else tokens
+            bounds = Bounds(tokens, MAX_CHUNKS, context, longest=context, logits=logits)
+            shapes.append(Shape(min(tokens, max_generated), bounds))
+    return shapes
 
 
 class Recorder:
@@ -48,31 +73,24 @@ class Recorder:
 
 
 class Graphs:
-    """Decode graphs, whose only input is a list of rows. Capture runs on padding, and changes nothing."""
+    """Graphs by kind of pass and size. Capture runs on inputs that are all padding, and changes nothing."""
 
-    def __init__(
-        self, recorder: Recorder, passes: Iterable[tuple[Pass, int]], padding: int, device: torch.device
-    ) -> None:
-        """The `padding` row follows all the others."""
-        self._sizes, self._padding = buckets(padding), padding
-        self._rows = torch.full((padding,), padding, device=device)
-        self._loaded: list[int] = []
-        self._size = 0
-        self._replays = {
-            (run, drafts, size): recorder.record(partial(run, self._rows[:size], drafts), size == padding)
-            for run, drafts in passes
-            for size in reversed(self._sizes)
-        }
+    def __init__(self) -> None:
+        self._recorder = Recorder()
+        self._replays: dict[Hashable, dict[int, Replay]] = {}
+        self._results: dict[Hashable, Tensor] = {}
 
-    def load(self, rows: list[int]) -> Tensor:
-        """Sets the rows of the replays that follow, and returns them on the device."""
-        if rows != self._loaded:
-            self._size = size = self._sizes[bisect_left(self._sizes, len(rows))]
-            self._rows[:size] = upload(rows + [self._padding] * (size - len(rows)), self._rows.device)
-            self._loaded = rows
-        return self._rows[: len(rows)]
+    def capture(self, kind: Hashable, size: int, run: Callable[[], Tensor]) -> None:
+        """Captures a pass. The sizes of one kind must come in falling order."""
+        replays = self._replays.setdefault(kind, {})
+        replays[size] = self._recorder.record(partial(self._into_result, kind, run), rehearse=not replays)
 
-    def replay(self, run: Pass, drafts: int) -> Tensor:
-        """Replays a pass, and returns its result without the padding rows' part."""
-        result = self._replays[run, drafts, self._size]()
-        return result[: len(result) // self._size * len(self._loaded)]
+    def replay(self, kind: Hashable, size: int) -> Tensor:
+        return self._replays[kind][size]()
+
+    def _into_result(self, kind: Hashable, run: Callable[[], Tensor]) -> Tensor:
+        """Gives all the sizes one result, where each would otherwise keep its own."""
+        result = run()
+        if kind not in self._results:  # in the rehearsal, so outside the graphs' memory
+            self._results[kind] = torch.empty_like(result)
+        return self._results[kind][: len(result)].copy_(result)

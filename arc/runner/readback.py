@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from arc.cache.transfer import upload
+from arc.kernels.sampling.logprobs import score_tokens
 from arc.types.request import LOGPROB_FLOOR, Logprob, Request
-from arc.types.step import NOT_FINITE, StepResult
+from arc.types.step import StepResult
 
 
 class _Scores(NamedTuple):
@@ -32,20 +33,19 @@ class Readback:
         self._ids, self._tokens = [request.id for request in requests], tokens.to("cpu", non_blocking=True)
         if asking := [i for i, request in enumerate(requests) if request.logprobs is not None]:
             index = upload(asking, tokens.device)
-            logprobs = logits[index].log_softmax(-1, dtype=torch.float32)
-            self.add_logprobs([requests[i] for i in asking], tokens[index], logprobs, of_prompt=False)
+            self.add_logprobs([requests[i] for i in asking], tokens[index], logits[index], of_prompt=False)
 
     def add_logprobs(
-        self, requests: list[Request], tokens: Tensor, logprobs: Tensor, of_prompt: bool
-    ) -> None:
-        top = logprobs.topk(min(max(request.logprobs or 0 for request in requests), logprobs.shape[1]))
-        chosen = logprobs.gather(1, (tokens.long() % NOT_FINITE).clamp_max(logprobs.shape[1] - 1)[:, None])[
-            :, 0
-        ]
-        columns = (tokens, _finite(chosen), top.indices, _finite(top.values))
-        self._scores.append(
-            _Scores(requests, of_prompt, [column.to("cpu", non_blocking=True) for column in columns])
+        self, requests: list[Request], tokens: Tensor, logits: Tensor, of_prompt: bool
+    ) -> Tensor:
+        """Scores one token for each request. Returns what each logit exceeds its logprob by."""
+        scores = score_tokens(
+            logits, tokens, min(max(each.logprobs or 0 for each in requests), logits.shape[1])
         )
+        columns = (tokens, _finite(scores.chosen), scores.top_tokens, _finite(scores.top))
+        copies = [column.to("cpu", non_blocking=True) for column in columns]
+        self._scores.append(_Scores(requests, of_prompt, copies))
+        return scores.log_total
 
     def add_experts(self, used: Tensor) -> None:
         self._experts_used = used.to("cpu", non_blocking=True, copy=True)

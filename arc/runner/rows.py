@@ -21,8 +21,7 @@ class Rows:
         self.padding = count  # the row that fills a graph's unused places; its length stays -1
         self.tokens = torch.zeros(count + 1, max_seq_len, dtype=torch.int32, device=device)
         self.lengths = torch.full((count + 1,), -1, device=device)  # tokens whose keys are cached
-        self.resumed = torch.zeros_like(self.lengths)
-        self.resumed_on_host = [0] * count
+        self.last_prompt = torch.zeros_like(self.lengths)  # the last position that is prefilled
         self.seeds = torch.zeros_like(self.lengths)
         self.settings = torch.zeros(count + 1, 4, device=device)  # as `sample` reads them
         self.accepts_drafts = torch.zeros_like(self.lengths, dtype=torch.bool)
@@ -37,7 +36,7 @@ class Rows:
         )
 
     def decodes(self, rows: Tensor, first: int, count: int) -> Decodes:
-        return Decodes(rows, self.span(rows, first, count), self.resumed[rows])
+        return Decodes(rows, self.span(rows, first, count), self.last_prompt[rows])
 
     def draw(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """The token that each row's settings and seed give at that position."""
@@ -55,19 +54,18 @@ class Rows:
         if not step.admissions:
             return
         numbers, settings = [], []
-        for request, row, tokens, cached in step.admissions:
+        for request, row, tokens, cached, prefill_end in step.admissions:
             sampling = request.sampling
             self.tokens[row, : len(tokens)] = upload(tokens, self.device, np.int32)
-            self.resumed_on_host[row] = cached
             seed = ((sampling.seed or 0) + 2**63) % 2**64 - 2**63
-            numbers.append((row, cached, seed, request.grammar is None))
+            numbers.append((row, cached, max(0, prefill_end - 1), seed, request.grammar is None))
             # Below this, dividing by the temperature would overflow, and the draw is greedy anyway.
             temperature = sampling.temperature if sampling.temperature > 1e-6 else 0
             settings.append(
                 (temperature, min(sampling.top_k, 2**30), max(sampling.top_p, 1e-30), sampling.min_p)
             )
-        rows, lengths, seeds, unconstrained = upload(np.transpose(numbers), self.device)
-        self.lengths[rows], self.resumed[rows], self.seeds[rows] = lengths, lengths, seeds
+        rows, lengths, last_prompt, seeds, unconstrained = upload(np.transpose(numbers), self.device)
+        self.lengths[rows], self.last_prompt[rows], self.seeds[rows] = lengths, last_prompt, seeds
         self.accepts_drafts[rows] = unconstrained.bool()
         for store in cache.stores.values():
             store.resume(rows, lengths)

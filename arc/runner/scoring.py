@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from arc.cache.transfer import upload
@@ -16,7 +15,7 @@ Observer = Callable[[str, int, Tensor], None]
 
 
 def score_prompts(
-    logits: Callable[[Tensor], Tensor],
+    to_logits: Callable[[Tensor], Tensor],
     hidden: Tensor,
     segments: list[Segment],
     readback: Readback,
@@ -31,9 +30,10 @@ def score_prompts(
         requests, positions, places = zip(*scored[first : first + SCORE_BLOCK], strict=True)
         targets = [request.prompt[at] for request, at in zip(requests, positions, strict=True)]
         index, tokens = upload(np.stack([places, targets]), hidden.device)
-        logprobs = logits(hidden[index]).log_softmax(-1, dtype=torch.float32)
-        readback.add_logprobs(list(requests), tokens, logprobs, of_prompt=True)
+        logits = to_logits(hidden[index])
+        log_total = readback.add_logprobs(list(requests), tokens, logits, of_prompt=True)
         if observer:
+            logprobs = logits - log_total[:, None]
             ids = [request.id for request in requests]
             for request_id in dict.fromkeys(ids):
                 start = ids.index(request_id)

@@ -12,12 +12,9 @@ class Policy:
     ragged: bool = True  # off: only sequences of one length decode together
     eager: bool = False  # reserve every page at admission, so nothing is preempted
     prefix_cache: bool = True
-    replayed_pages: int = 0  # full pages that a prefix hit computes again, to refill a store's state
+    resume_multiple: int = 1  # a prefix hit ends at a multiple of so many tokens
     length_bounds: bool = False  # fill in `Step.length_bounds`
-    # A chunk that scores its prompt stays within one aligned span: of this size always, and of that
-    # size if it must read the cache as decoding does.
-    score_span: int | None = None
-    decoding_score_span: int | None = None
+    score_span: int | None = None  # a chunk that scores its prompt stays within one aligned span of this size
     # Of a drafter with a cache: how many of a row's newest positions it feeds again, and how many tokens
     # past a position its entry there depends on.
     lookback: int = 0

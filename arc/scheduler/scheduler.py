@@ -1,5 +1,6 @@
 """Decides how many tokens each request gets in the next step, and owns the pages and rows."""
 
+import math
 import time
 
 from arc.scheduler.cohorts import Cohorts
@@ -82,7 +83,8 @@ class Scheduler:
             self._release_stuck_cohorts()
         # Only now: a page that this step writes cannot be read by another row of the same step.
         for segment in step.segments:
-            self._publish(self.sequences[segment.request.id])
+            if segment.kind == "prefill":
+                self._publish(self.sequences[segment.request.id])
 
         if decoded := step.counts["decoded_sequences"]:
             step.counts.update(decode_steps=1, offered_sequences=len(offered), length_buckets=buckets)
@@ -107,14 +109,12 @@ class Scheduler:
             if not segment.samples:
                 continue
             tokens = result.tokens[segment.request.id]
-            if segment.decodes and step.drafts:
+            if segment.kind == "decode" and step.drafts:
                 self._count_drafts(sequence, step, len(tokens) - 1)
             outputs.append(output := sequence.accept(tokens, result.logprobs.get(segment.request.id, [])))
             if output.error:
                 self._distrust(sequence)
                 step.counts["nonfinite_logits"] += 1
-            elif sequence.row >= 0:
-                self._publish(sequence)
             if output.finish_reason:
                 self.remove(output.id)
         return outputs
@@ -159,51 +159,43 @@ class Scheduler:
     def _decode(self, sequence: Sequence) -> None:
         start, step = sequence.scheduled, self._step
         size = 1 + step.drafts
-        if size > self._tokens_left or not self._find_pages(
-            sequence, start + sequence.inflight_drafts + size
-        ):
+        reach = start + sequence.inflight_drafts + size
+        if size > self._tokens_left or not self._find_pages(sequence, reach):
             return
         self._tokens_left -= size
         sequence.scheduled += 1
         sequence.inflight_tokens += 1
         sequence.inflight_drafts += step.drafts
         sequence.last_decoded = self._planned
-        if not self.policy.lookback:
-            sequence.num_final_tokens = start + 1
-        elif not step.drafts:
+        if self.policy.lookback and not step.drafts:
             sequence.skipped_drafter = True
-        elif not sequence.skipped_drafter:
-            sequence.num_final_tokens = start  # the drafter catches up at the start of the step
         step.counts["decoded_sequences"] += 1
         step.counts["context_tokens"] += start + 1
-        step.segments.append(Segment(sequence.request, sequence.row, start, size, True, decodes=True))
+        step.segments.append(Segment(sequence.request, sequence.row, start, size, True, kind="decode"))
 
     def _prefill(self, sequence: Sequence) -> None:
-        start, unscored = sequence.scheduled, sequence.unscored
-        end = min(sequence.length, start + min(self._tokens_left, self._prefill_left))
-        span = self.policy.decoding_score_span if sequence.request.score_as_decoding else None
-        if unscored and (span := span or self.policy.score_span):
-            end = min(end, unscored.start if start < unscored.start else (start // span + 1) * span)
-        # A single token needs no scratch, unless the decode kernels are taken up with drafts.
-        decodes = end - start == 1 and not self.depth.most
-        if not decodes:
-            end = min(end, self._scratch_left)
-            self._scratch_left -= end
+        """Plans a chunk of the prompt, or else of the generated tokens that a preemption lost."""
+        start, unscored, span = sequence.scheduled, sequence.unscored, self.policy.score_span
+        replays = start >= sequence.prefill_end
+        end = min(sequence.length, start + min(self._tokens_left, self._prefill_left), self._scratch_left)
+        # Decoding commits a page before it reads on.
+        end = min(end, _next_multiple(start, self.page_size) if replays else sequence.prefill_end)
+        if unscored and span:
+            end = min(end, unscored.start if start < unscored.start else _next_multiple(start, span))
         if end <= start or not self._find_pages(sequence, end):
             return
         samples, scored = end == sequence.length, unscored[: max(0, end - unscored.start)]
+        self._scratch_left -= end
         self._tokens_left -= end - start
         self._prefill_left -= end - start
         sequence.scheduled = end
-        sequence.num_final_tokens = end - self.policy.lookahead if samples else end
         sequence.unscored = unscored[len(scored) :]
         if samples:
             sequence.inflight_tokens += 1
             self._cohorts.leave(sequence.request)
         self._step.counts.update(prefill_tokens=end - start, partial_chunks=int(not samples))
-        self._step.segments.append(
-            Segment(sequence.request, sequence.row, start, end - start, samples, scored, decodes)
-        )
+        segment = Segment(sequence.request, sequence.row, start, end - start, samples, scored)
+        self._step.segments.append(segment._replace(kind="replay") if replays else segment)
 
     def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
         """Preempts the newest until the pages are there. False if that was this sequence."""
@@ -243,14 +235,17 @@ class Scheduler:
         self.running.append(sequence)
         sequence.row, sequence.block_tables = self._free_rows.pop(), block_tables
         sequence.skipped_drafter = False
-        sequence.scheduled = sequence.num_final_tokens = cached = len(keys) * self.page_size
+        sequence.scheduled = cached = len(keys) * self.page_size
         for number, (group, block_table) in enumerate(zip(self.groups, block_tables, strict=True)):
             for page in block_table.pages.values():
                 group.pool.share(page)
             self._map(number, sequence, block_table.pages)
         if self.policy.eager:
             self._find_pages(sequence, reserved)
-        self._step.admissions.append(Admission(sequence.request, sequence.row, list(sequence.tokens), cached))
+        admission = Admission(
+            sequence.request, sequence.row, list(sequence.tokens), cached, sequence.prefill_end
+        )
+        self._step.admissions.append(admission)
         if self.policy.prefix_cache:
             self._step.counts.update(prefix_query_tokens=sequence.length, prefix_hit_tokens=cached)
         if sequence.cached_tokens is None:
@@ -263,15 +258,19 @@ class Scheduler:
         if not self.policy.prefix_cache:
             return []
         first_logits = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        most = max(0, (first_logits - self.policy.lookback) // self.page_size - self.policy.replayed_pages)
+        first_fed = min(first_logits, sequence.prefill_end - 1) - self.policy.lookback
+        stride = math.lcm(self.policy.resume_multiple, self.page_size) // self.page_size
+        most = max(0, first_fed // self.page_size) // stride * stride
         keys = self._keys(sequence, most)[:most]
-        hit = max(set.intersection(*(group.resumable(keys) for group in self.groups)))
+        resumable = set.intersection(*(group.resumable(keys) for group in self.groups))
+        hit = max(pages for pages in resumable if pages % stride == 0)
         if hit == most:
             return keys
+        last = hit + stride - 1  # of the pages that the next longer hit would need
         for segment in self._step.segments:
             writer = self.sequences[segment.request.id]
-            writing = writer.block_tables[0].published <= hit < self._final_pages(writer)
-            if writing and self._keys(writer, hit + 1)[hit] == keys[hit]:
+            writing = writer.block_tables[0].published <= last < self._final_pages(writer)
+            if writing and self._keys(writer, last + 1)[last] == keys[last]:
                 return None
         return keys[:hit]
 
@@ -279,8 +278,8 @@ class Scheduler:
         return sequence.page_keys(count, self.page_size, self.policy.lookahead)
 
     def _final_pages(self, sequence: Sequence) -> int:
-        """How many of its pages hold only verified tokens that the host has seen."""
-        return min(sequence.num_final_tokens, len(sequence.tokens) - self.policy.lookahead) // self.page_size
+        """How many of its pages hold only prefilled tokens, whose entries no later step changes."""
+        return min(sequence.scheduled, max(0, sequence.prefill_end - self.policy.lookahead)) // self.page_size
 
     def _publish(self, sequence: Sequence) -> None:
         """Offers the sequence's final pages to the prefix index."""
@@ -302,3 +301,7 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.block_tables, sequence.scheduled = -1, [], 0
+
+
+def _next_multiple(position: int, size: int) -> int:
+    return (position // size + 1) * size

@@ -27,11 +27,14 @@ class Sequence:
         self.scheduled = 0  # positions whose keys and values the launched steps leave in the cache
         self.inflight_tokens = 0  # tokens that those steps draw
         self.inflight_drafts = 0  # their drafts, each of which may add one to both
-        self.num_final_tokens = 0  # positions that no later step changes, in any stream
         self.skipped_drafter = False  # it decoded without the drafter, whose cache now has a gap
         self.last_decoded = 0  # the number of the step
         # The positions whose logits are still wanted for prompt logprobs.
         self.unscored = range((request.score_from or len(self.tokens)) - 1, len(self.tokens) - 1)
+        # The tokens from here on get the arithmetic of decoding, so their pages serve no other request.
+        self.prefill_end = (
+            self.unscored.start if request.score_as_decoding and self.unscored else len(self.tokens)
+        )
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens: int | None = None  # set at the first admission
         self.queued_seconds = 0.0

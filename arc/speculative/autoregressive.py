@@ -25,6 +25,9 @@ class AutoregressiveDrafter(Drafter):
 
     network: Any  # whose `logits` reads what `run` gives
 
+    def networks(self) -> list[Any]:
+        return [self.network]
+
     @abstractmethod
     def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         """Makes one pass. `hidden` is its output for the position before, if it has just drafted from it."""

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from arc.cache.batch import Batch
+    from arc.cache.inputs import Prefills
     from arc.models.causal_lm import CausalLM
 
 import_on_use(__name__)
@@ -46,9 +47,9 @@ class DraftModel(AutoregressiveDrafter):
     def key_balance(self, layer: int, first: int) -> Tensor:
         return self.network.key_balance(layer - first)
 
-    def observe(self, batch: Batch, hidden: Tensor) -> None:
-        if batch.prefills:
-            self.run(Batch(self.cache, None, batch.prefills, drafter=True), None)
+    def observe(self, batch: Batch, hidden: Tensor, chunks: Prefills | None) -> None:
+        if chunks:
+            self.run(Batch(self.cache, None, chunks, drafter=True), None)
 
     def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         return self.network(self.tokens(batch), batch)

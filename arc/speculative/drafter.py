@@ -16,8 +16,10 @@ from arc.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
     from arc.cache.batch import Batch
+    from arc.cache.inputs import Prefills
     from arc.cache.manager import Cache
     from arc.models.causal_lm import CausalLM
     from arc.runner.rows import Rows
@@ -64,6 +66,10 @@ class Drafter(ABC):
         """`Attention.key_balance` of one of its streams of heads, which the spec numbers from `first`."""
         raise NotImplementedError
 
+    def networks(self) -> list[Module]:
+        """Its modules, whose projections start-up prepares as it does the target's."""
+        return []
+
     def attach(self, rows: Rows, cache: Cache) -> None:
         self.rows, self.cache = rows, cache
 
@@ -71,5 +77,5 @@ class Drafter(ABC):
     def propose(self, rows: Tensor, depth: int) -> None:
         """Writes `depth` drafts for each of these rows. Any valid ids will do: bad ones only cost time."""
 
-    def observe(self, batch: Batch, hidden: Tensor) -> None:  # noqa: B027
-        """Sees the final hidden states of each pass of the target."""
+    def observe(self, batch: Batch, hidden: Tensor, chunks: Prefills | None) -> None:  # noqa: B027
+        """Sees the target's pass and its final hidden states. `chunks` are the tokens for it to prefill."""

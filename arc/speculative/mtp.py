@@ -12,11 +12,10 @@ from arc.types.errors import UsageError
 from arc.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    import numpy as np
     from torch import Tensor
 
     from arc.cache.batch import Batch
-    from arc.cache.transfer import upload
+    from arc.cache.inputs import Prefills
     from arc.models.causal_lm import CausalLM
 
 import_on_use(__name__)
@@ -51,20 +50,18 @@ class MtpDrafter(AutoregressiveDrafter):
     def key_balance(self, layer: int, first: int) -> Tensor:
         return self.target.key_balance(layer)
 
-    def observe(self, batch: Batch, hidden: Tensor) -> None:
+    def observe(self, batch: Batch, hidden: Tensor, chunks: Prefills | None) -> None:
         if self.states is None:
             self.states = hidden.new_zeros(len(self.rows.lengths), self.ring_slots, hidden.shape[1])
-        kept: Tensor | slice = slice(None)
-        if batch.prefills:
-            end = decoding = batch.tokens.num_decoding
-            ranges = [np.arange(decoding)]
-            for chunk in batch.chunks:  # a long one would lap the ring
-                end += chunk.size
-                ranges.append(np.arange(end - min(self.ring_slots, chunk.size), end))
-            kept = upload(np.concatenate(ranges), hidden.device)
+        rows = batch.rows
+        if chunks:
             # A prompt's last position gets a wrong next token here; `propose` feeds it again.
-            self.run(Batch(self.cache, None, batch.prefills, drafter=True), hidden[decoding:])
-        self.states[batch.rows[kept], batch.positions[kept] % self.ring_slots] = hidden[kept]
+            self.run(Batch(self.cache, None, chunks, drafter=True), hidden)
+            _, ends = batch.tokens.extents(len(self.states))
+            rows = rows.masked_fill(
+                batch.positions < ends - self.ring_slots, self.rows.padding
+            )  # it would lap
+        self.states[rows, batch.positions % self.ring_slots] = hidden
 
     def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         assert self.states is not None

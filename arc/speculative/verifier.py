@@ -28,6 +28,11 @@ class Verifier:
         # The model's draws [row in the step, query]. A graph reads its input from a fixed place.
         self.drawn = self.rows.tokens.new_zeros(self.rows.padding, max_depth + 1)
 
+    def propose(self, rows: Tensor, depth: int) -> Tensor:
+        """Has the drafter write its drafts to the rows' table. A pass must return something: the rows."""
+        self.drafter.propose(rows, depth)
+        return rows
+
     def accept(self, rows: Tensor, depth: int) -> Tensor:
         """Returns each row's new tokens [rows, depth + 1], padded with -1. Its length already counts one."""
         tables, drawn = self.rows, self.drawn[: len(rows), : depth + 1]

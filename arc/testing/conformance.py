@@ -14,8 +14,10 @@ import torch
 from arc.cache.stores import CACHE_TYPES
 from arc.engine.engine import Engine
 from arc.engine.status import Counters
+from arc.eval.repeatability import RepeatabilityTask
 from arc.testing.harness import (
     LENGTHS,
+    config_for,
     distributions,
     engine_for,
     held_bytes,
@@ -71,7 +73,7 @@ class Parity:
             assert status.cache.pages_used == 0
             assert (status.counters.graph_steps > 0) == (device == "cuda")
             if replays:
-                assert bool(status.counters.graph_chunks) == bool(engine.runner.chunk_graphs)
+                assert bool(status.counters.graph_chunks) == (device == "cuda")
             return status.counters
 
         return run
@@ -166,9 +168,29 @@ class Conformance(Parity):
         alone = distributions(
             engine({"ARC_CUDA_GRAPHS": "0", "ARC_OVERLAP": "0"}, max_seqs=1), LONG_PROMPTS, 1
         )
-        assert (together.status().counters.graph_steps > 0) == (device == "cuda")
+        assert (together.status().counters.graph_chunks > 0) == (device == "cuda")
         assert kl(alone, batched) < AGREE
         assert 1e-7 < kl(exact, batched) < 0.25
+
+    @pytest.mark.parametrize("cache_type", ["auto", "turboquant"])
+    def test_an_answer_is_the_same_however_it_is_run(
+        self, checkpoint: Path, device: str, cache_type: str
+    ) -> None:
+        """In other batches and chunks, after a hit, preempted, with drafts. On a GPU, bit for bit."""
+        if cache_type not in self.cache_types:
+            pytest.skip(f"{cache_type} is refused")
+        dtype = "bfloat16" if device == "cuda" else "float32"
+        config = config_for(checkpoint, device=device, dtype=dtype, pa_cache_type=cache_type, max_seqs=40)
+        # It takes answers of several pages to bring on preemption. On the CPU, `test_preemption` has those.
+        new_tokens = 3 * config.page_size if device == "cuda" else 12
+        task = RepeatabilityTask(config, text=None, window_tokens=300, prompts=6, max_tokens=new_tokens)
+        for each in task.measure(config):
+            assert each.count or (device, each.counter) == ("cpu", "preemptions"), (
+                f"nothing was run {each.way}"
+            )
+            if device == "cuda":
+                assert not each.differing, each
+            assert each.largest_gap < (SAME if cache_type == "auto" else 0.05), each
 
     @pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
     @pytest.mark.parametrize("as_decoding", [True, False])

@@ -8,6 +8,8 @@ from typing import Literal
 WeightLayout = Literal["fp8", "awq", "mxfp4", "rotated3", "rotated2"]
 BITS: dict[WeightLayout, int] = {"fp8": 8, "awq": 4, "mxfp4": 4, "rotated3": 3, "rotated2": 2}
 BLOCK = 128  # every side of a quantised matrix is a multiple of this
+DENSE_TILE = 64  # tokens of unpacked pages that decode attention plans by
+EXACT_GRID = 256  # no prompt's exact window reaches back past a multiple of this, so a hit can resume there
 FP8_GROUP = 64  # channels of a latent that share a scale
 
 

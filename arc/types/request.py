@@ -43,8 +43,7 @@ class Request(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # alternatives reported per token; None reports no logprobs at all
     # Report logprobs for prompt[score_from:]; at least 1, since nothing predicts the first token.
     score_from: int | None = None
-    # Scored tokens read the cache as decoding does. A prefill chunk reads itself exactly, which
-    # flatters a quantised cache.
+    # For tests of the decode kernels: the scored tokens get their arithmetic, as if they were generated.
     score_as_decoding: bool = False
     grammar: str | None = None  # in llguidance's format
     cache_salt: str = ""

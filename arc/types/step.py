@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from arc.types.request import Logprob, Request
 
@@ -16,6 +16,7 @@ class Admission(NamedTuple):
     row: int
     tokens: list[int]
     cached: int
+    prefill_end: int  # the tokens from here on count as generated
 
 
 class PageWrite(NamedTuple):
@@ -26,7 +27,7 @@ class PageWrite(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """A row's share of a step: a prefill chunk, or one token and the step's drafts."""
+    """A row's share of a step."""
 
     request: Request
     row: int
@@ -34,7 +35,9 @@ class Segment(NamedTuple):
     size: int
     samples: bool  # it ends at the sequence's last token, so the next one is drawn
     scored: range = range(0)  # the positions whose logits score the prompt's next token
-    decodes: bool = False  # it goes through the decode kernels, at the length that the device knows
+    # A chunk of the prompt; the next token and the step's drafts, at the length that the device knows; or
+    # generated tokens that a preemption lost, which get the arithmetic of decoding again.
+    kind: Literal["prefill", "decode", "replay"] = "prefill"
 
     @property
     def end(self) -> int:

@@ -10,7 +10,6 @@ from torch import Tensor
 from arc.plugins.kernels import (
     LOG2_E,
     NO_SCORE,
-    PROGRAMS,
     VectorLayout,
     attend_tile,
     dependent_launch,
@@ -25,7 +24,8 @@ from arc.plugins.kernels import (
 from arc.plugins.layers import VectorLayer
 
 REFERENCE_TOKENS = 32  # whose entries the reference gathers at once
-MAX_SPLITS = tl.constexpr(32)
+MAX_SPLITS = tl.constexpr(8)
+SPLIT_ENTRIES = 128  # that a generated token gives each of its splits, where their number is bounded
 
 
 class Memory(NamedTuple):
@@ -121,7 +121,6 @@ class Tiling(NamedTuple):
     block_n: int  # entries
     num_warps: int
     num_stages: int
-    programs: int = PROGRAMS  # that fill the GPU
 
 
 def _tiling(queries: Tensor, layout: VectorLayout) -> Tiling:
@@ -130,26 +129,38 @@ def _tiling(queries: Tensor, layout: VectorLayout) -> Tiling:
         return Tiling(16, 16, 8, 2)
     # As measured on an H200: with tokens enough, a program reads each entry once for all of the heads.
     if len(queries) >= 24 and queries.shape[1] % 64 == 0 and is_hopper():
-        return Tiling(64, 32, 8, 3, PROGRAMS // 2)
+        return Tiling(64, 32, 8, 3)
     return Tiling(16, 32, 8 if len(queries) <= 4 else 4, 3)
 
 
 @kernel_for(attend_reference)
 def attend(queries: Tensor, sinks: Tensor, memory: Memory) -> Tensor:
+    """A generated token is always split in the same way, however large its batch, and a prompt's never."""
+    tokens, top_k = memory.window.tokens, 0 if memory.chosen is None else memory.chosen.shape[1]
+    unbounded = memory.compressed is not None and not top_k
+    splits = 4 if unbounded else min(triton.cdiv(memory.window_size + top_k, SPLIT_ENTRIES), MAX_SPLITS.value)
+    prefilled = decoded = None
+    if tokens.prefills:
+        prefilled = _launch(queries, sinks, memory, tokens.prefills.positions, splits=1)
+    if tokens.decodes:
+        positions = tokens.decodes.positions.flatten().contiguous()
+        decoded = _launch(queries[: len(positions)], sinks, memory, positions, splits)
+    return tokens.overlay(prefilled, decoded)
+
+
+def _launch(queries: Tensor, sinks: Tensor, memory: Memory, positions: Tensor, splits: int) -> Tensor:
     tokens, heads, dim = queries.shape
     window, size, compressed, chosen = memory
     layout, out = window.store.layout, torch.empty_like(queries)
     tiling = _tiling(queries, layout)
     top_k = 0 if chosen is None else chosen.shape[1]
     programs = tokens * triton.cdiv(heads, tiling.block_m)
-    max_splits = MAX_SPLITS.value if compressed and not top_k else triton.cdiv(size + top_k, tiling.block_n)
-    splits = max(1, min(tiling.programs // programs, max_splits, MAX_SPLITS.value))
     parts, lse = out, None
     if splits > 1:
         parts, lse = out.new_empty(tokens, heads, splits, dim), sinks.new_empty(tokens, heads, splits)
     store = compressed.store if compressed else None
     _attend[programs, splits](
-        queries, sinks, window.tokens.rows, window.tokens.positions, window.pages, window.store.table,
+        queries, sinks, window.tokens.rows, positions, window.pages, window.store.table,
         compressed and compressed.pages, store and store.table, chosen, parts, lse,
         window.store.table.stride(0), heads, size, store and store.stride, top_k, layout,
         store and store.layout, tiling.block_m, tiling.block_n,

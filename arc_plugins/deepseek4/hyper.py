@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from arc.plugins.kernels import (
     dependent_launch,
     kernel_for,
+    ordered_sum,
     padded,
     pdl_launch_dependents,
     pdl_wait,
@@ -86,7 +87,7 @@ def _sum_mixes(
         x = tl.load(Streams + token * WIDTH + k[None, :], (token < tokens) & (k[None, :] < WIDTH), 0.0)
         acc = tl.dot(x, high, input_precision="ieee") + tl.dot(x, low, input_precision="ieee")
         wide = x.to(tl.float32)
-        acc = tl.where(mix == MIXES, tl.sum(wide * wide, 1)[:, None], acc)
+        acc = tl.where(mix == MIXES, ordered_sum(wide * wide)[:, None], acc)
         Part = Parts + (token * tl.num_programs(0) + tl.program_id(0)) * mix.shape[1]
         tl.store(Part + mix, acc, token < tokens)
 

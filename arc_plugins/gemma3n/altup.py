@@ -1,4 +1,4 @@
-"""AltUp and a layer's other small steps, as three float32 kernels with a program per token.
+"""AltUp and a layer's other small steps, as float32 kernels with a program per token.
 
 Streams are [tokens, 4, hidden]. Every kernel loads its weights before it waits for its inputs.
 """
@@ -61,16 +61,39 @@ def _modalities(x: tl.tensor, router: tl.tensor, eps: float, WIDTH: tl.constexpr
     return 2 * tl.sigmoid(2 * routed) - 1
 
 
-def inject(streams: Tensor, pending: Normed, eps: float) -> Tensor:
+def inject(streams: Tensor, added: Tensor) -> Tensor:
     """Adds a layer's per-layer input, which goes to every stream but the first."""
-    return torch.cat([streams[:, :1].float(), streams[:, 1:] + pending.value(eps)[:, None]], 1)
+    return torch.cat([streams[:, :1].float(), streams[:, 1:] + added[:, None]], 1)
+
+
+def match_norms_reference(streams: Tensor) -> Tensor:
+    """Scales each token's other streams to the norm of its first."""
+    norms = torch.linalg.vector_norm(streams, dim=2, keepdim=True, dtype=torch.float32)
+    others = streams[:, 1:] * (norms[:, :1] / norms[:, 1:].clamp_min((1e-5 * streams.shape[2]) ** 0.5))
+    return torch.cat([streams[:, :1], others.to(streams.dtype)], 1)
+
+
+@triton.jit
+def _match_norms(Streams: tl.tensor, Out: tl.tensor, WIDTH: tl.constexpr) -> None:
+    token, stream = tl.program_id(0).to(tl.int64), tl.arange(0, 4)[:, None]
+    x = _load(Streams, 4 * token + stream, WIDTH)
+    squares = tl.sum(x * x, 1, keep_dims=True)
+    ratios = tl.sqrt(tl.sum(tl.where(stream == 0, squares, 0.0)) / tl.maximum(squares, 1e-5 * WIDTH))
+    _store(Out, 4 * token + stream, tl.where(stream == 0, x, x * ratios), WIDTH)
+
+
+@kernel_for(match_norms_reference)
+def match_norms(streams: Tensor) -> Tensor:
+    out = torch.empty_like(streams)
+    _match_norms[(len(streams),)](streams, out, streams.shape[2], num_warps=WARPS)
+    return out
 
 
 def predict_reference(
     streams: Tensor, pending: Normed | None, router: Router, norm: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Finishes the layer before, and mixes the streams. Returns them, and the norm of the first."""
-    x = inject(streams, pending, eps) if pending else streams.float()
+    x = inject(streams, pending.value(eps)) if pending else streams.float()
     x = x + router.route(x[:, 0], eps).unflatten(1, (4, 4)) @ x
     return x.to(streams.dtype), rms_norm(x[:, 0], norm, eps).to(streams.dtype)
 

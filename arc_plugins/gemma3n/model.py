@@ -16,7 +16,7 @@ from arc.plugins.layers import (
     rotary_cos_sin,
     tied_logits,
 )
-from arc_plugins.gemma3n.altup import Normed, Router, correct, inject, join, predict
+from arc_plugins.gemma3n.altup import Normed, Router, correct, inject, join, match_norms, predict
 from arc_plugins.gemma3n.config import STREAMS, Gemma3nConfig
 from arc_plugins.gemma3n.gelu import gelu_gate
 
@@ -133,7 +133,7 @@ class Gemma3n(CausalLM):
         config = self.config
         x = self.embed_tokens(tokens) * config.hidden_size**0.5
         inputs = self._per_layer_inputs(tokens, x)
-        streams = _matched(x, [projection(x) for projection in self.altup_projections])
+        streams = match_norms(torch.stack([x, *(projection(x) for projection in self.altup_projections)], 1))
         cos_sin = [
             rotary_cos_sin(batch.positions, rope, config.head_dim)
             for rope in (config.rope, config.local_rope)
@@ -150,9 +150,11 @@ class Gemma3n(CausalLM):
             layer_cos_sin = cos_sin[config.window(index) is not None]
             streams, pending = layer(streams, pending, inputs[:, index], layer_cos_sin, view)
         assert pending
-        streams = inject(streams, pending, config.rms_norm_eps).to(x.dtype).transpose(0, 1).contiguous()
+        added, _ = self._blocks[-1].post_per_layer_input_norm(pending.x.float(), None)
+        streams = inject(streams, added).to(x.dtype).transpose(0, 1).contiguous()
         others = [projection(streams[k]) for k, projection in enumerate(self.altup_unembed_projections, 1)]
-        hidden = self.norm(_matched(streams[0], others).mean(1), None)[0]
+        first, *rest = match_norms(torch.stack([streams[0], *others], 1)).float().unbind(1)
+        hidden, _ = self.norm((sum(rest, first) / STREAMS).to(x.dtype), None)  # `mean` has no fixed order
         return view.spread(hidden) if isinstance(view, Readers) else hidden
 
     def _per_layer_inputs(self, tokens: Tensor, x: Tensor) -> Tensor:
@@ -185,11 +187,3 @@ class Gemma3n(CausalLM):
         shared = range(self.config.owners, self.config.num_hidden_layers)
         unused = (f"layers.{i}.self_attn.{part}." for i in shared for part in ("k_proj", "v_proj", "k_norm"))
         return name.startswith((*TOWERS, "lm_head.", *map(self.stored_name, unused)))
-
-
-def _matched(first: Tensor, others: list[Tensor]) -> Tensor:
-    """The streams [tokens, 4, hidden], the others made as loud as the first."""
-    streams = torch.stack([first, *others], 1)
-    lengths = torch.linalg.vector_norm(streams, dim=2, keepdim=True, dtype=torch.float32)
-    streams[:, 1:] *= lengths[:, :1] / lengths[:, 1:].clamp_min((1e-5 * first.shape[1]) ** 0.5)
-    return streams

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import torch
 
-from arc.cache.batch import Batch
-from arc.cache.inputs import Chunk, Decodes, Prefills
 from arc.cache.manager import Cache
 from arc.models.loading import checkpoint_tensors
 from arc.quant import declared_method
@@ -14,6 +12,7 @@ from arc.testing.harness import engine_for
 from arc.types.context import BuildContext
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.model import DeepseekV4
+from tests.batches import batch_of
 
 PUBLISHED = Path(__file__).with_name("published")
 FLASH = json.loads((PUBLISHED / "config.json").read_text())
@@ -94,12 +93,12 @@ class Passes:
         self.cache.tables[:, :rows] = torch.arange(3 * rows).flip(0).view(rows, 3)
 
     def prefill(self, lengths, drafter=False):
-        spans = [(Chunk(row, 0, length, 0, 0), 0, length) for row, length in enumerate(lengths)]
-        return Batch(self.cache, None, Prefills.of(spans, torch.device("cpu")), drafter)
+        return batch_of(
+            self.cache, chunks=[(row, 0, end) for row, end in enumerate(lengths)], drafter=drafter
+        )
 
     def decode(self, positions, drafter=False):
-        rows = torch.arange(len(positions))
-        return Batch(self.cache, Decodes(rows, positions, torch.zeros_like(rows)), None, drafter)
+        return batch_of(self.cache, range(len(positions)), positions, drafter=drafter)
 
 
 def v4_engine(folder, flags=None, **options):

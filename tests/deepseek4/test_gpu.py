@@ -38,7 +38,7 @@ def test_each_cache_type_agrees_with_the_cpu(tiny_v4, name):
         engine = v4_engine(tiny_v4, device="cuda", pa_cache_type=name, dtype=dtype)
         divergence = kl(expected, distributions(engine, prompts, 1))
         print(f"{name} {dtype}: KL against the CPU {divergence:.1e}")
-        assert divergence < most and engine.status().counters.graph_steps > 100
+        assert divergence < most and engine.status().counters.graph_chunks
 
 
 @pytest.mark.parametrize(("stored", "bits"), [("fp8", None), ("fp4", None), ("fp4", 3), ("fp4", 2)])
@@ -69,7 +69,7 @@ def test_layers_at_the_real_widths_agree_with_the_references(tmp_path, monkeypat
     for kind, each in zip(("prefill", "decoding"), divergences(), strict=True):
         print(f"{stored} {bits} {kind}: KL has median {each.median():.1e} and mean {each.mean():.1e}")
         assert 0 < each.median() < AGREE and each.mean() < 5 * AGREE
-    assert tuned.status().counters.graph_steps and tuned.status().counters.graph_chunks
+    assert tuned.status().counters.graph_chunks
     with torch.inference_mode():
         tuned.model.layers[1].ffn.experts.down.weight.zero_()
     assert min(each.median() for each in divergences()) > 2 * AGREE

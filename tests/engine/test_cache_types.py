@@ -47,15 +47,21 @@ def test_scoring_reads_the_cache_as_decoding_does(tmp_path, cache_type, sliding)
     decoded = torch.tensor([entry.logprob for entry in output.logprobs])
 
     def gap(engine):
-        logprobs = distributions(engine, [prompt + output.tokens], len(prompt))
+        logprobs = distributions(engine, [prompt + output.tokens], len(prompt), as_decoding=False)
         return (logprobs[range(120), output.tokens] - decoded).abs().mean()
 
     assert gap(engine) < 0.05 * gap(engine_for(model))
 
 
-def test_a_chunk_reads_itself_exactly_which_flatters_the_cache(tiny_qwen3, exact):
-    engine = engine_for(tiny_qwen3, pa_cache_type="turboquant", max_step_tokens=2048)
-    assert kl(exact, distributions(engine, PROMPTS, SCORE_FROM, as_decoding=False)) < 1e-6
+@pytest.mark.parametrize("window", [None, 150])
+def test_what_a_prompts_query_reads_does_not_depend_on_its_chunk(tmp_path, window):
+    sliding = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1} if window else {}
+    model = checkpoints.write(tmp_path, "qwen3", **sliding)
+    exact, whole, cut = (
+        distributions(engine_for(model, pa_cache_type=name, max_step_tokens=size), PROMPTS, 1, False)
+        for name, size in (("auto", 2048), ("turboquant", 2048), ("turboquant", 37))
+    )
+    assert kl(whole, cut) < 1e-5 < 1e-3 < kl(exact, whole)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
@@ -70,35 +76,41 @@ def test_balancing_makes_outlier_keys_harmless(tmp_path, monkeypatch, model_type
     assert kl(exact, scored(loud, "turboquant")) > 3 * usual
 
 
-def test_a_prefix_hit_restores_the_sinks_and_the_exact_window(tiny_qwen3, exact):
+def test_a_prefix_hit_resumes_on_the_grid_and_changes_nothing(tiny_qwen3, exact):
     engine = engine_for(tiny_qwen3, pa_cache_type="turboquant", max_seqs=3)
-    cold = distributions(engine, PROMPTS, SCORE_FROM)
+    cold = distributions(engine, PROMPTS, 270, as_decoding=False)
     engine.generate(requests_for(prompts_of([200] * 3, seed=1)))  # overwrites every row's ring
-    warm = distributions(engine, PROMPTS, SCORE_FROM)
-    assert engine.status().counters.prefix_hit_tokens == 3 * 128
-    assert not torch.equal(cold, warm)
-    assert kl(exact, warm) < 1.25 * kl(exact, cold)
+    warm = distributions(engine, PROMPTS, 270, as_decoding=False)
+    assert engine.status().counters.prefix_hit_tokens == 3 * 256
+    assert kl(cold, warm) < 1e-5
+
+
+def test_a_repeated_prompt_takes_all_but_256_tokens_from_the_cache(tmp_path):
+    model = checkpoints.write(tmp_path, "qwen3", max_position_embeddings=8192, num_hidden_layers=1)
+    engine = engine_for(model, pa_cache_type="turboquant", pa_context_len=8192)
+    cached = [engine.generate(requests_for(prompts_of([4096]), 1))[0].cached_tokens for _ in range(2)]
+    assert cached == [0, 3840]
 
 
 @pytest.mark.parametrize("prefix_cache_n", [None, 0])
-def test_preemption_restores_them_too(tiny_qwen3, prefix_cache_n):
-    prompts = prompts_of((330, 400, 290))
-    exact = distributions(engine_for(tiny_qwen3), prompts, 20)
-    roomy = distributions(engine_for(tiny_qwen3, pa_cache_type="turboquant"), prompts, 20)
-    engine = engine_for(
-        tiny_qwen3, pa_cache_type="turboquant", pa_context_len=768, prefix_cache_n=prefix_cache_n
+def test_a_preempted_request_replays_its_answer_as_it_was_decoded(tiny_qwen3, prefix_cache_n):
+    requests = requests_for(prompts_of((270, 250, 200)), 150, sampling=Sampling(temperature=1, seed=0))
+    options = {"pa_cache_type": "turboquant", "pa_block_size": 32, "prefix_cache_n": prefix_cache_n}
+    roomy, tight = (engine_for(tiny_qwen3, pa_context_len=size, **options) for size in (4096, 960))
+    expected, got = (
+        torch.tensor([[entry.logprob for entry in output.logprobs] for output in engine.generate(requests)])
+        for engine in (roomy, tight)
     )
-    tight = distributions(engine, prompts, 20)
-    assert engine.status().counters.preemptions > 0
-    assert kl(exact, tight) < 1.1 * kl(exact, roomy)
+    assert tight.status().counters.preemptions > roomy.status().counters.preemptions == 0
+    assert (expected - got).abs().mean() < 1e-3
 
 
 def test_forks_share_their_prompt_and_agree_with_it(tiny_qwen3):
     engine = engine_for(tiny_qwen3, pa_cache_type="turboquant", max_step_tokens=2048)
     first, *forks = engine.generate(requests_for([PROMPTS[1]] * 3, 4))
-    assert [output.cached_tokens for output in (first, *forks)] == [0, 320, 320]
+    assert [output.cached_tokens for output in (first, *forks)] == [0, 256, 256]
     assert forks[0].logprobs == forks[1].logprobs
-    assert forks[0].logprobs[0].top[0][1] == pytest.approx(first.logprobs[0].top[0][1], abs=0.3)
+    assert forks[0].logprobs[0].top[0][1] == pytest.approx(first.logprobs[0].top[0][1], abs=0.01)
 
 
 @pytest.mark.flag("ARC_TURBOQUANT_KV", "on", "off")
@@ -116,7 +128,7 @@ def test_the_eager_cache_gives_what_the_paged_one_does(tiny_qwen3, flag, cache_t
 def test_capacity_is_that_of_the_tensors_and_within_the_budget(tiny_qwen3, cache_type):
     engine = engine_for(tiny_qwen3, pa_cache_type=cache_type, pa_context_len=None, pa_memory_mb=8)
     cache = engine.status().cache
-    assert 0.97 * 2**23 < cache.bytes < 1.001 * 2**23
+    assert 0.97 * 2**23 < cache.bytes - engine.config.budget.scratch_bytes < 1.001 * 2**23
     assert cache.bytes_per_token == cache.bytes / cache.tokens >= cache.page_bytes_per_token
 
 
@@ -135,25 +147,15 @@ def test_a_prompt_that_nearly_fills_a_packed_cache_is_scored_in_chunks(tiny_qwen
         assert torch.cuda.max_memory_allocated() <= reserved
 
 
-def test_real_weights_keep_their_quality_after_a_hit_and_after_a_preemption(smollm2):
+def test_real_weights_keep_their_quality_after_a_hit(smollm2):
     from transformers import AutoTokenizer
 
     text = files("arc.eval").joinpath("default_text.txt").read_text("utf-8")
     tokens = AutoTokenizer.from_pretrained(smollm2)(text).input_ids
-    windows, score_from = [tokens[:512], tokens[1500:2012]], 256
+    windows, score_from = [tokens[:512], tokens[1500:2012]], 260
     plain = engine_for(smollm2)
-    exact = distributions(plain, windows, score_from)
-
-    def packed(**options):
-        options = replace(plain.config.options, pa_cache_type="turboquant", **options)
-        return Engine(resolve(options, {}), plain.model)
-
-    roomy, tight = packed(), packed(pa_context_len=960)
-    roomy.generate(requests_for([window[:score_from] for window in reversed(windows)], 1))
-    after_hit = kl(exact, distributions(roomy, windows, score_from))
-    after_preemption = kl(exact, distributions(tight, windows, score_from))
-    print(f"KL after a hit: {after_hit:.4f}; after a preemption: {after_preemption:.4f}")
-    assert roomy.status().counters.prefix_hit_tokens == 2 * 128
-    assert tight.status().counters.preemptions > 0
-    assert 1e-4 < after_hit <= 0.006
-    assert 1e-4 < after_preemption <= 0.006
+    exact = distributions(plain, windows, score_from, as_decoding=False)
+    packed = Engine(resolve(replace(plain.config.options, pa_cache_type="turboquant"), {}), plain.model)
+    packed.generate(requests_for([window[:score_from] for window in reversed(windows)], 1))
+    assert 1e-4 < kl(exact, distributions(packed, windows, score_from, as_decoding=False)) <= 0.006
+    assert packed.status().counters.prefix_hit_tokens == 2 * 256

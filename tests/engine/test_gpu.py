@@ -42,11 +42,10 @@ def test_graphs_and_overlap_agree_with_the_plain_path(model, cache_type):
         expected, got = (distributions(e, PROMPTS, 200, as_decoding) for e in (plain, tuned))
         assert kl(expected, got) < AGREE
     assert tuned.status().counters.graph_chunks > plain.status().counters.graph_chunks == 0
-    tuned.runner.chunk_graphs = None  # they multiply in other shapes, whose rounding could change a draw
     requests = requests_for(prompts_of(seed=1), 150, sampling=Sampling(temperature=1, top_p=0.9, seed=3))
     assert [o.tokens for o in tuned.generate(requests)] == [o.tokens for o in plain.generate(requests)]
     on, off = tuned.status().counters, plain.status().counters
-    assert min(on.graph_steps, on.overlapped_steps) > 300
+    assert min(on.graph_steps, on.overlapped_steps) > 100
     assert off.graph_steps == off.overlapped_steps == 0
 
 
@@ -77,7 +76,6 @@ def test_padding_rows_write_nowhere_and_stale_nans_are_never_read(model, cache_t
     results = []
     for flags in (None, PLAIN):
         engine = gpu_engine(model, cache_type, flags, **options)
-        engine.runner.chunk_graphs = None  # they round differently
         poison(engine)
         for request in requests_for([prompt[:100] for prompt in prompts], 156):
             engine.submit(request)

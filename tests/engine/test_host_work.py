@@ -16,9 +16,9 @@ def lines_per_step(tmp_path_factory):
     model = checkpoints.write(tmp_path_factory.mktemp("long"), "qwen3", max_position_embeddings=8192)
     engine = engine_for(model, max_seqs=320, pa_block_size=PAGE, pa_context_len=2**17, max_step_tokens=2**15)
     # On a GPU these run within a graph, or only for prefill.
-    engine.runner._run_model = lambda batch: torch.zeros(len(batch.rows), engine.model.config.hidden_size)
+    engine.model.forward = lambda tokens, batch: torch.zeros(len(batch.rows), engine.model.config.hidden_size)
     for store in engine.runner.cache.stores.values():
-        store.plan_decode = store.plan_prefill = lambda tokens: None
+        store.plan_launches = store.plan_prefill = lambda tokens: None
 
     def lines_per_step(batch, context):
         prompts, lines = prompts_of([context] * batch, seed=batch + context), 0

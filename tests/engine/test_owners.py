@@ -144,7 +144,10 @@ def test_a_new_store_is_sized_served_and_refused_by_its_own_word(tiny_qwen3, tmp
     engine, requests = engine_for(tiny_qwen3, pa_cache_type="half"), requests_for(prompts_of([70]))
     assert 1e-5 < worst_error(tiny_qwen3, requests, engine.generate(requests)) < 0.05
     cache = engine.status().cache
-    assert cache.bytes == engine.config.budget.cache_bytes(cache.pages_total)
+    assert (
+        cache.bytes
+        == engine.config.budget.cache_bytes(cache.pages_total) + engine.config.budget.scratch_bytes
+    )
     sliding = checkpoints.write(
         tmp_path, "qwen3", use_sliding_window=True, sliding_window=8, max_window_layers=0
     )

@@ -48,7 +48,7 @@ def test_the_packed_kernels_agree_with_the_twin(packed, as_decoding):
         engine_for(m, device="cuda", dtype="float16", pa_cache_type="auto") for m in (packed.parent, packed)
     ]
     assert 0 < kl(*(distributions(engine, LONG_PROMPTS, 1, as_decoding) for engine in engines)) < AGREE
-    assert (engines[1].status().counters.graph_steps > 0) == as_decoding
+    assert engines[1].status().counters.graph_chunks
 
 
 def test_turboquant_balances_keys_as_the_twin_does(packed):

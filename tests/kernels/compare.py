@@ -26,7 +26,9 @@ def run_and_compare(op, *args, **kwargs):
     name = op.reference.__name__.removesuffix("_reference")
     for a, b in zip(tree_leaves(got), tree_leaves(expected), strict=True):
         if isinstance(b, torch.Tensor):
-            assert_agree(name, args, a, b, torch.ones_like(b, dtype=torch.bool))
+            # Prefill leaves the tokens of no chunk unwritten, and its reference marks them with NaN.
+            specified = b == b if name == "prefill_attention" else torch.ones_like(b, dtype=torch.bool)
+            assert_agree(name, args, a, b, specified)
     for a, b, old in zip(*map(tree_leaves, ((args, kwargs), copies, before)), strict=True):
         # Only what either side wrote counts, so that a large untouched cache hides nothing.
         if isinstance(b, torch.Tensor) and (written := ~(same(a, old) & same(b, old))).any():

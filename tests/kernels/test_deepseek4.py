@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from arc.cache.batch import Batch
-from arc.cache.inputs import Chunk, Decodes, Prefills
 from arc.cache.manager import Cache
 from arc.cache.stores import CACHE_TYPES
 from arc.cache.stores.base import CacheSettings
@@ -15,6 +13,7 @@ from arc_plugins.deepseek4.attention import Attention
 from arc_plugins.deepseek4.hyper import Collapse, HyperConnection
 from arc_plugins.deepseek4.indexer import choose_entries
 from arc_plugins.deepseek4.moe import Router
+from tests.batches import batch_of
 from tests.deepseek4.support import FLASH, TINY, randomise, read_config, stores_of
 from tests.kernels.conftest import TARGET, on_gpu_only
 
@@ -85,9 +84,8 @@ def test_an_attention_layer(device, half, ratio, cache_type, lengths):
         ring.row_state[:, :-2].normal_()
 
     positions = torch.tensor([[n, n + 1] for n in lengths] + [[-1, -1]], device=device)
-    decoding = torch.tensor([*range(len(lengths)), rows], device=device)
-    decodes, ends = Decodes(decoding, positions, torch.zeros_like(decoding)), [9] if TARGET else [30, 200]
-    chunks = [Prefills.of([(Chunk(rows - 1, 0, end, 0, 0), 0, end)], device) for end in ends]
-    for batch in (Batch(cache, decodes, chunk) for chunk in [None, *chunks][ratio != 4 and bool(TARGET) :]):
+    ends = [9] if TARGET else [30, 200]
+    for chunks in [[], *([(rows - 1, 0, end)] for end in ends)][ratio != 4 and bool(TARGET) :]:
+        batch = batch_of(cache, [*range(len(lengths)), rows], positions, chunks)
         x = torch.randn(len(batch.rows), config.hidden_size, device=device).to(half)
-        assert layer(x, batch).isfinite().all()
+        assert layer(x, batch)[batch.positions >= 0].isfinite().all()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from arc.kernels.gemm.linear import silu_gate
+from arc.kernels.gemm.activation import silu_gate
 from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear, quant_linear
 from arc.kernels.gemm.rotate_inputs import rotate_inputs

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from arc.kernels.attention.heads import Heads, Writes, finish_heads
-from arc_plugins.gemma3n.altup import Normed, Router, correct, join, predict
+from arc_plugins.gemma3n.altup import Normed, Router, correct, join, match_norms, predict
 from arc_plugins.gemma3n.gelu import gelu_gate
 from tests.kernels.conftest import on_gpu_only
 
@@ -42,3 +42,9 @@ def test_normed_values_and_heads_that_are_only_queries(device, random, queries_o
     cache = Writes(0 * random(3, 2, 2, 64), torch.arange(3, device=device))
     assert finish_heads(heads, cache).exact.shape == (3, 4, 64)
     assert cache.storage[:, :, 1].float().square().mean().item() == pytest.approx(1 - queries_only, abs=0.01)
+
+
+def test_matching_norms(device, half):
+    streams = (torch.randn(3, 4, 96, device=device) * torch.arange(1, 5, device=device)[:, None]).to(half)
+    norms = match_norms(streams).float().norm(dim=2)
+    torch.testing.assert_close(norms, streams[:, :1].float().norm(dim=2).expand(-1, 4), rtol=0.01, atol=0)

@@ -3,23 +3,23 @@
 import pytest
 import torch
 
-from arc.cache.batch import Batch
-from arc.cache.inputs import Chunk, Decodes, Prefills
 from arc.cache.manager import Cache
 from arc.cache.stores import CACHE_TYPES
 from arc.cache.stores.base import CacheSettings
 from arc.kernels.attention.decode_dense import TILE, dense_attention
 from arc.kernels.attention.decode_packed import PackedLayer, packed_attention
-from arc.kernels.attention.decode_plan import Reads, plan_splits
+from arc.kernels.attention.decode_plan import Cuts, Reads, plan_splits
 from arc.kernels.attention.heads import Heads, Writes, finish_heads
 from arc.kernels.gemm.linear import linear
 from arc.kernels.kv_quant.pages import PageJobs, pack_pages
 from arc.kernels.norm import add_rms_norm
+from arc.kernels.sampling.logprobs import score_tokens
 from arc.kernels.sampling.lookup import look_up
 from arc.kernels.sampling.sample import sample
 from arc.types.layouts import PageLayout
 from arc.types.step import NOT_FINITE
 from arc.types.stream import Stream
+from tests.batches import batch_of
 from tests.kernels.conftest import TARGET, on_gpu_only
 
 
@@ -74,23 +74,15 @@ def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, gro
     lengths = [0, 0, 0, -1]  # the last row is padding
 
     def step(decoding, chunks, padded=False):
-        spans, base = [], 0
-        for row, size in chunks.items():
-            start, end = lengths[row], lengths[row] + size
-            spans.append((Chunk(row, start, end, 0, base), start, end))
-            base += end
         rows = torch.tensor(decoding, dtype=torch.long, device=device)
         before = rows.new_tensor(lengths)[rows]
-        decodes = Decodes(rows, before[:, None], torch.zeros_like(rows)) if decoding else None
-        batch = Batch(cache, decodes, Prefills.of(spans, device) if spans else None)
-        if padded:  # as in a graph; the step before left what this then skips
-            plan = batch._prefill_plans[store]
-            (plan.old.firsts if hasattr(plan, "old") else plan.scratch_slots)[0] = -1
+        spans = [(row, lengths[row], lengths[row] + size) for row, size in chunks.items()]
+        batch = batch_of(cache, decoding, before[:, None], spans, padded, last_prompt=317)
         for layer in range(2 if TARGET is None else 1):
             out = batch.attend(
                 layer, random_heads(len(batch.rows), stream, dtype, device, window is None), dim**-0.5
             )
-            assert out.isfinite().all()
+            assert out[batch.positions >= 0].isfinite().all()
         if TARGET and cache_type.startswith("turboquant"):
             store.rings[1] = store.rings[0]  # the layer that was skipped to save time
         if decoding:
@@ -125,23 +117,22 @@ def test_several_queries_of_a_sequence_each_see_their_own_window(device, half, p
         jobs = PageJobs(*rows.new_tensor([[0, 1, 1, 1], [0, 0, 32, 64], [0, 160, 160, 160]]), 160)
         pack_pages(pages[None], exact[None], gains[None], table, jobs, layout)
         layer = PackedLayer(pages, exact, gains, table, ring, layout)
-        out = packed_attention(queries, layer, reads, plan_splits(reads, 32, 3), 0.125)
+        out = packed_attention(queries, layer, reads, plan_splits(reads, Cuts.of(32, 160, device)), 0.125)
     else:
-        out = dense_attention(queries.exact, exact, table % 10, 32, reads, plan_splits(reads, TILE, 3), 0.125)
+        out = dense_attention(
+            queries.exact, exact, table % 10, 32, reads, plan_splits(reads, Cuts.of(TILE, 160, device)), 0.125
+        )
     assert out.abs().amax(-1).all()
 
 
-@pytest.mark.parametrize("target", [1, 40, on_gpu_only(512)])
-def test_splits_follow_true_lengths(device, target):
-    ends = torch.tensor([[30000], [0], [64], [65], [3000]], device=device)
-    splits = plan_splits(Reads(torch.arange(5, device=device), ends - 1, ends // 10, ends), 64, target)
-    for sequence, (first, count) in enumerate(splits.ranges.tolist()):
-        tiles = [
-            tile
-            for _, _, low, high in splits.work[first : first + count].tolist()
-            for tile in range(low, high)
-        ]
+def test_splits_cover_each_sequence_and_are_cut_at_the_same_positions(device):
+    ends, cuts = torch.tensor([[70000], [0], [64], [65], [3000]], device=device), Cuts.of(64, 70000, device)
+    splits = plan_splits(Reads(torch.arange(5, device=device), ends - 1, ends // 10, ends), cuts)
+    for sequence, (first, count, _) in enumerate(splits.ranges.tolist()):
+        spans = splits.work[first : first + count, 2:].tolist()
+        tiles = [tile for low, high in spans for tile in range(low, high)]
         assert tiles == list(range(int(ends[sequence]) // 640, -(-int(ends[sequence]) // 64)))
+        assert {low for low, _ in spans[1:]} <= set(cuts.edges.tolist())
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -202,6 +193,14 @@ def test_logits_that_are_not_finite_draw_no_token(device):
         True,
         False,
     ] * 2
+
+
+def test_scores_rank_equal_logits_by_their_ids(device, half):
+    logits = (3 * torch.randn(3, 9001, device=device)).round().to(half)
+    scores = score_tokens(logits, torch.tensor([5, 9000, 0], device=device), 6)
+    assert torch.equal(scores.top_tokens.long(), logits.argsort(descending=True, stable=True)[:, :6])
+    assert (scores.top.diff() == 0).any()
+    assert score_tokens(logits, scores.top_tokens[:, 0], 0).chosen.tolist() == scores.top[:, 0].tolist()
 
 
 def test_prompt_lookup(device):

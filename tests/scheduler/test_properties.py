@@ -35,7 +35,7 @@ class Device:
     """Runs a step as the runner does: from its own tables, never from the scheduler's."""
 
     def __init__(self, groups, policy=None, rng=None):
-        self.groups, self.rng = groups, rng
+        self.groups, self.rng, self.prefill_ends = groups, rng, {}
         self.lookback, self.lookahead = (policy.lookback, policy.lookahead) if policy else (0, 0)
         self.tables, self.slots, self.tokens, self.lengths, self.drafted = {}, {}, {}, {}, {}
 
@@ -46,12 +46,19 @@ class Device:
         return cells | ({(number, self.tables[number, row, 0], 0): 0} if head and 0 in positions else {})
 
     def run(self, step):
-        for _, row, tokens, cached in step.admissions:
+        for _, row, tokens, cached, prefill_end in step.admissions:
+            self.prefill_ends[row] = prefill_end
             self.tokens[row], self.lengths[row], self.drafted[row] = list(tokens), cached, True
         for group, row, column, page in step.page_writes:
             self.tables[group, row, column] = page
         result, self.writers, self.readers = StepResult({}, {}, {}), {}, []
-        for request, row, least, size, samples, scored, decodes in step.segments:
+        for request, row, least, size, samples, scored, kind in step.segments:
+            decodes = kind == "decode"
+            assert (
+                (least + size <= self.prefill_ends[row])
+                if kind == "prefill"
+                else least >= self.prefill_ends[row]
+            )
             start, tokens, drafts = self.lengths[row], self.tokens[row], step.drafts * decodes
             assert start == least or (decodes and start > least)
             assert samples == (start + size - drafts == len(tokens))
@@ -76,20 +83,22 @@ class Device:
             )
         return result
 
+    def entry(self, request, row, tokens, position, lead):
+        """It also depends on where prefill's arithmetic ended, if that was before it."""
+        return fingerprint(request, tokens[: position + 1 + lead]), min(position + 1, self.prefill_ends[row])
+
     def touch(self, stream, request, row, tokens, positions, lead, again=False):
         """Writes these positions and reads their context. Feeding one `again` may rewrite an indexed page."""
         for number, group in enumerate(self.groups):
             for cell, position in self.cells(row, positions, number).items():
-                entry = fingerprint(request, [*tokens, -2][: position + 1 + lead])
+                entry = self.entry(request, row, [*tokens, -2], position, lead)
                 if not (again and self.slots.get((stream, *cell)) == entry):
                     assert self.writers.setdefault(cell[:2], row) == row, "a page has two writers"
                     assert group.pool.references[cell[1]] == 1, "a shared or free page is written"
                 self.slots[(stream, *cell)] = entry
             oldest = max(0, positions.start - group.window + 1) if group.window else 0
             for cell, position in self.cells(row, range(oldest, positions.start), number).items():
-                self.readers.append(
-                    ((stream, *cell), row, fingerprint(request, tokens[: position + 1 + lead]))
-                )
+                self.readers.append(((stream, *cell), row, self.entry(request, row, tokens, position, lead)))
 
 
 class Waits:
@@ -130,8 +139,8 @@ def simulate(seed, scheduler_type=Scheduler):
         mixed_tokens=rng.choice([None, None, 3]),
         scratch_tokens=rng.choice([48, 200]),
         prefix_cache=not eager and rng.random() < 0.8,
-        replayed_pages=head,
-        decoding_score_span=rng.choice([None, 1, PAGE]),
+        resume_multiple=1 + head * (2 * PAGE - 1),
+        score_span=rng.choice([None, PAGE]),
         lookback=drafts and (drafts + 1) * rng.randint(lookahead, 1),
         lookahead=drafts and lookahead,
         ragged=rng.random() < 0.8,
@@ -168,7 +177,7 @@ def simulate(seed, scheduler_type=Scheduler):
             assert scheduler.remove(victim)
         if step := scheduler.schedule():
             assert sum(segment.size for segment in step.segments) <= policy.step_tokens
-            assert sum(s.start + s.size for s in step.segments if not s.decodes) <= policy.scratch_tokens
+            assert sum(s.start + s.size for s in step.segments if s.kind != "decode") <= policy.scratch_tokens
             in_flight.append((step, device.run(step)))
         waits.check(step)
         quiet = quiet + 1 if scheduler.sequences else 0
@@ -308,7 +317,7 @@ def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, paus
         if not chunks:
             scheduler.add(Request(id="second", prompt=[2] * 40, max_tokens=1))
             scheduler.paused.update(paused)
-        chunks += [segment.size for segment in step.segments if not segment.decodes]
+        chunks += [segment.size for segment in step.segments if segment.kind == "prefill"]
     assert chunks == [25, *sizes]
 
 

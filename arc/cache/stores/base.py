@@ -39,8 +39,8 @@ class Store(ABC):
 
     cache_types: ClassVar[tuple[CacheType, ...]] = ()  # the values of `--pa-cache-type` that it adds
     head_pages = 0  # pages that a sequence needs ahead of its tokens'
-    replayed_pages = 0  # full pages that a prefix hit must compute again before it resumes
-    prefill_differs = False  # past its first page, a chunk reads more exactly than decoding would
+    resume_multiple = 1  # a prefix hit resumes only at a multiple of so many tokens
+    exact_window = False  # a decoding query needs its recent tokens in the row's ring
     needs_length_bounds = False  # see `Step.length_bounds`
 
     pages: Tensor  # [layers, ...], laid out page by page along the second axis
@@ -69,6 +69,10 @@ class Store(ABC):
     @property
     def row_bytes(self) -> int:
         """What one layer keeps for each of `--max-seqs`, beside the pages."""
+        return 0
+
+    def extra_scratch(self, step_tokens: int, chunks: int) -> int:
+        """The tokens of scratch that it needs beyond the sum of the chunks' contexts."""
         return 0
 
     @abstractmethod

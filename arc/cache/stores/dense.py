@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from arc.cache.stores.heads import HeadStore
 from arc.system.lazy import import_on_use
+from arc.types.layouts import DENSE_TILE
 from arc.types.stream import CacheType, Stream
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class PrefillPlan(NamedTuple):
 
 class DenseStore(HeadStore):
     cache_types = (CacheType("auto", "unquantised"),)
+    tile = DENSE_TILE
 
     @staticmethod
     def holds(stream: Stream, cache_type: CacheType) -> bool:
@@ -50,10 +52,11 @@ class DenseStore(HeadStore):
         self.pages = self._empty(len(self.layers), pages * self.page_size, *self.scratch.shape[1:])
 
     def plan_decode(self, decodes: Decodes) -> DecodePlan:
-        slots = self._slots(decodes.rows[:, None], decodes.positions).masked_fill_(decodes.positions < 0, -1)
-        reads = self.reads(decodes, decodes.positions + 1)
-        splits = plan_splits(reads, decode_dense.TILE, decode_dense.PROGRAMS // self.stream.kv_heads)
-        return DecodePlan(slots.flatten(), reads, splits)
+        reads, slots = (
+            self.reads(decodes, decodes.positions + 1),
+            self._slots(decodes.rows[:, None], decodes.positions),
+        )
+        return DecodePlan(slots.flatten(), reads, plan_splits(reads, self.cuts))
 
     def decode(self, layer: int, heads: Heads, plan: DecodePlan, scale: float) -> Tensor:
         pages = self.pages[layer]
@@ -63,12 +66,15 @@ class DenseStore(HeadStore):
         )
 
     def plan_prefill(self, prefills: Prefills) -> PrefillPlan:
-        context = Prefills.of(((c, self.first_seen(c.start), c.end) for c in prefills.chunks), self.device)
+        bases = prefills.ends.cumsum(0) - prefills.ends
+        owners, positions = prefills.expand(
+            self.first_seen(prefills.starts), prefills.ends, prefills.bounds.context
+        )
         return PrefillPlan(
             self._slots(prefills.rows, prefills.positions),
-            self._slots(context.rows, context.positions),
-            context.scratch_slots,
-            self.contexts(prefills.chunks),
+            self._slots(prefills.chunk_rows[owners], positions),
+            (bases[owners] + positions).masked_fill_(positions < 0, -1),
+            self.contexts(prefills, bases, bases, page=None),
         )
 
     def prefill(self, layer: int, heads: Heads, plan: PrefillPlan, scale: float) -> Tensor:
@@ -81,7 +87,9 @@ class DenseStore(HeadStore):
 
     def _slots(self, rows: Tensor, positions: Tensor) -> Tensor:
         pages = self.table[rows, positions // self.page_size]
-        return torch.add(positions % self.page_size, pages, alpha=self.page_size)
+        return torch.add(positions % self.page_size, pages, alpha=self.page_size).masked_fill_(
+            positions < 0, -1
+        )
 
 
 class Fp8Store(DenseStore):

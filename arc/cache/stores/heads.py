@@ -12,22 +12,28 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.cache.inputs import Chunk, Decodes, Prefills
-    from arc.cache.transfer import upload
-    from arc.kernels.attention.decode_plan import Reads
+    from arc.cache.inputs import Decodes, Prefills
+    from arc.kernels.attention import decode_plan
+    from arc.kernels.attention.decode_plan import Cuts, Reads
     from arc.kernels.attention.heads import Heads
-    from arc.kernels.attention.prefill import Contexts
+    from arc.kernels.attention.prefill import Contexts, prefill_tiling
 
 import_on_use(__name__)
+
+Launches = list[tuple[slice, Any]]  # runs of the flat list, each with its plan
+MAX_COLUMN_CHANNELS = 8192  # query heads times their size in one program; more need too much shared memory
 
 
 class HeadStore(Store):
     """Writes a layer's keys and values, and attends. A plan is made once a step, for all its layers."""
 
+    tile: int  # the tokens that its decode kernel reads at once
+
     def open(self, shared: Shared) -> None:
         stream, self.table, self.device = self.stream, shared.table, shared.table.device
         scratch = shared.scratch.flatten()[: len(shared.scratch) * stream.values_per_token]
         self.scratch = scratch.view(-1, stream.kv_heads, 2, stream.head_dim)
+        self.cuts = Cuts.of(self.tile, self.table.shape[1] * self.page_size, self.device)
 
     @abstractmethod
     def plan_decode(self, decodes: Decodes) -> Any: ...
@@ -41,20 +47,36 @@ class HeadStore(Store):
     @abstractmethod
     def prefill(self, layer: int, heads: Heads, plan: Any, scale: float) -> Tensor: ...
 
-    def first_seen(self, position: int) -> int:
-        """The oldest position that a query at this one reads."""
-        return max(0, position - self.stream.window + 1) if self.stream.window else 0
+    def plan_launches(self, decodes: Decodes) -> Launches:
+        """Plans the decodes in as many launches as their number needs. No grouping changes a query's bits."""
+        stream, fed = self.stream, decodes.positions.shape[1]
+        most = MAX_COLUMN_CHANNELS * stream.kv_heads // (stream.query_heads * stream.head_dim)
+        queries = max(count for count in range(1, max(1, most) + 1) if fed % count == 0)
+        decodes, launches, size = decodes.regroup(queries), [], decode_plan.MAX_QUERIES // queries
+        for first in range(0, len(decodes.rows), size):
+            part = Decodes(*(field[first : first + size] for field in decodes))
+            tokens = slice(first * queries, first * queries + part.positions.numel())
+            launches.append((tokens, self.plan_decode(part)))
+        return launches
+
+    def decode_all(self, layer: int, heads: Heads, launches: Launches, scale: float) -> Tensor:
+        outs = [self.decode(layer, heads.part(tokens), plan, scale) for tokens, plan in launches]
+        return outs[0] if len(outs) == 1 else torch.cat(outs)
+
+    def first_seen(self, positions: Tensor) -> Tensor:
+        """The oldest position that a query at each of these reads."""
+        window = self.stream.window
+        return (positions - (window - 1)).clamp_min(0) if window else torch.zeros_like(positions)
 
     def reads(self, decodes: Decodes, ends: Tensor) -> Reads:
         """The span of the pages that each decoding query reads."""
-        positions, window = decodes.positions, self.stream.window
-        begins = (positions - (window - 1)).clamp_min(0) if window else torch.zeros_like(positions)
-        return Reads(decodes.rows, positions, begins, ends)
+        return Reads(decodes.rows, decodes.positions, self.first_seen(decodes.positions), ends)
 
-    def contexts(self, chunks: list[Chunk]) -> Contexts:
-        """Where each chunk's queries lie in the step, and its context in scratch."""
-        spans, first_query = [], 0
-        for chunk in chunks:
-            spans.append((first_query, chunk.size, chunk.base, chunk.start))
-            first_query += chunk.size
-        return Contexts(upload(spans, self.device), max(chunk.size for chunk in chunks), self.stream.window)
+    def contexts(self, prefills: Prefills, bases: Tensor, exact_bases: Tensor, page: int | None) -> Contexts:
+        """Cuts the chunks' queries into tiles, whose contexts lie in scratch from these bases."""
+        sizes, bounds = prefills.ends - prefills.starts, prefills.bounds
+        block = prefill_tiling(self.stream.head_dim, self.scratch.dtype).block_m
+        capacity = bounds.tokens // block + bounds.chunks
+        tiles = prefills.expand(torch.zeros_like(sizes), (sizes + (block - 1)) // block, capacity)
+        spans = torch.stack([prefills.places, sizes, prefills.starts, bases, exact_bases], 1)
+        return Contexts(spans, torch.stack(tiles, 1), self.stream.window, page)

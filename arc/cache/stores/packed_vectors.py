@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from arc.kernels.gemm.linear import linear
     from arc.kernels.kv_quant.page_format import hadamard
     from arc.kernels.kv_quant.vectors import gather_packed, pack_vectors
 
@@ -44,6 +45,7 @@ class PackedVectorStore(VectorStore):
         # The same for every stream of this size, so that one softmax can run over several.
         signs = torch.randint(2, (dim, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
         self.rotation = (signs.to(device) * hadamard(dim, device)).to(self.dtype)
+        self.inverse = self.rotation.T.contiguous()
 
     def encode(self, vectors: Tensor) -> Tensor:
         return pack_vectors(self.to_basis(vectors.to(self.dtype)), self.layout.bits)
@@ -52,7 +54,11 @@ class PackedVectorStore(VectorStore):
         return gather_packed(pages, slots, self.layout.bits, self.dtype)
 
     def to_basis(self, x: Tensor) -> Tensor:
-        return x @ self.rotation
+        return _times(x, self.inverse)
 
     def from_basis(self, x: Tensor) -> Tensor:
-        return x @ self.rotation.T
+        return _times(x, self.rotation)
+
+
+def _times(x: Tensor, weight: Tensor) -> Tensor:
+    return linear(x.reshape(-1, x.shape[-1]), weight).view(x.shape)

@@ -1,7 +1,7 @@
 """TurboQuant: packed pages, an exact head page for the sinks, and an exact ring per row.
 
-A page is packed once, by the step that fills it. A query reads its own page and the one before from
-the ring and all older ones packed, so what it sees depends on its position alone.
+A page is packed once, by the step that fills it. A query reads its own page and the one before exactly (see
+`exact_start`) and all older ones packed, in a prompt too. So what it sees depends on its position alone.
 """
 
 from __future__ import annotations
@@ -11,21 +11,19 @@ from typing import TYPE_CHECKING, NamedTuple
 from arc.cache.stores.base import CacheSettings, Shared
 from arc.cache.stores.heads import HeadStore
 from arc.system.lazy import import_on_use
-from arc.types.layouts import PageLayout
+from arc.types.layouts import EXACT_GRID, PageLayout
 from arc.types.stream import CacheType, Stream
 
 if TYPE_CHECKING:
-    import numpy as np
     import torch
     from torch import Tensor
 
-    from arc.cache.inputs import Chunk, Decodes, Prefills
-    from arc.cache.transfer import upload
+    from arc.cache.inputs import Decodes, Prefills
     from arc.kernels.attention import decode_packed
     from arc.kernels.attention.decode_packed import PackedLayer
     from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
     from arc.kernels.attention.heads import Heads, Writes, finish_heads
-    from arc.kernels.attention.prefill import Contexts, prefill_attention
+    from arc.kernels.attention.prefill import Contexts, exact_start, prefill_attention
     from arc.kernels.attention.slots import copy_slots
     from arc.kernels.kv_quant.pages import PageJobs, pack_pages, unpack_pages
 
@@ -44,13 +42,13 @@ class DecodePlan(NamedTuple):
 
 
 class PrefillPlan(NamedTuple):
-    old: PageJobs  # the history that is unpacked; then the recent one, which is copied from the ring
-    recent_slots: Tensor
+    recent_slots: Tensor  # the exact tokens ahead of the chunks, in the rings
     recent_scratch_slots: Tensor
     slots: Tensor
     scratch_slots: Tensor
-    contexts: Contexts
     filled: PageJobs  # the pages that the chunks complete
+    unpacked: PageJobs
+    contexts: Contexts
 
 
 class TurboQuantStore(HeadStore):
@@ -61,14 +59,14 @@ class TurboQuantStore(HeadStore):
         CacheType("turboquant-aggressive", "3-bit keys, 2-bit values", 3, 2),
     )
     head_pages = 1  # for the exact sinks
-    replayed_pages = 1  # which refills the ring
-    prefill_differs = True
+    resume_multiple = EXACT_GRID
+    exact_window = True
 
     def __init__(self, stream: Stream, layers: list[int], settings: CacheSettings) -> None:
         super().__init__(stream, layers, settings)
         bits = settings.cache_type
         self.layout = PageLayout.of(self.page_size, stream.head_dim, bits.key_bits, bits.value_bits)
-        self.page_slots = 1
+        self.page_slots, self.tile = 1, self.page_size
         self.ring_slots = 2 * self.page_size + settings.rollback  # a row's page, the one before, and drafts
 
     @staticmethod
@@ -92,6 +90,9 @@ class TurboQuantStore(HeadStore):
     def row_bytes(self) -> int:
         return self.ring_slots * self.stream.values_per_token * self.settings.itemsize
 
+    def extra_scratch(self, step_tokens: int, chunks: int) -> int:
+        return step_tokens + chunks * self.page_size  # the tokens that are read both unpacked and exactly
+
     def open(self, shared: Shared) -> None:
         super().open(shared)
         layers, slots = len(self.layers), (len(self.table) - 1) * self.ring_slots  # padding has no ring
@@ -114,13 +115,10 @@ class TurboQuantStore(HeadStore):
         self.pages = self.rings.new_empty(shape, dtype=torch.uint8)
 
     def plan_decode(self, decodes: Decodes) -> DecodePlan:
-        rows, positions, resumed = decodes
-        slots = torch.add(positions % self.ring_slots, rows[:, None], alpha=self.ring_slots)
-        slots.masked_fill_(positions < 0, -1)
-        ends = torch.maximum(positions - positions % self.page_size - self.page_size, resumed[:, None])
-        reads = self.reads(decodes, ends)
-        splits = plan_splits(reads, self.page_size, decode_packed.PROGRAMS // self.stream.kv_heads)
-        return DecodePlan(slots.flatten(), reads, splits)
+        positions = decodes.positions
+        reads = self.reads(decodes, exact_start(positions, self.page_size, decodes.last_prompt[:, None]))
+        slots = self._ring_slots(decodes.rows[:, None], positions)
+        return DecodePlan(slots.flatten(), reads, plan_splits(reads, self.cuts))
 
     def decode(self, layer: int, heads: Heads, plan: DecodePlan, scale: float) -> Tensor:
         packed = PackedLayer(
@@ -137,43 +135,42 @@ class TurboQuantStore(HeadStore):
         pack_pages(self.pages, self.rings, self.gains, self.table, filled, self.layout)
 
     def plan_prefill(self, prefills: Prefills) -> PrefillPlan:
-        chunks, size = prefills.chunks, self.page_size
-        exact = [max((chunk.start // size - 1) * size, chunk.resumed) for chunk in chunks]
-        recent = Prefills.of(zip(chunks, exact, (chunk.start for chunk in chunks), strict=True), self.device)
+        """Gives each chunk a run of scratch: what its queries read unpacked, then what they read exactly."""
+        starts, ends, bounds, page = prefills.starts, prefills.ends, prefills.bounds, self.page_size
+        first_exact, last_exact = exact_start(starts, page), exact_start((ends - 1).clamp_min_(0), page)
+        lengths = last_exact + ends - first_exact
+        bases = lengths.cumsum(0) - lengths
+        exact_bases = bases + last_exact - first_exact
+
+        def in_scratch(owners: Tensor, positions: Tensor) -> Tensor:
+            return (exact_bases[owners] + positions).masked_fill_(positions < 0, -1)
+
+        def jobs(begins: Tensor, ends: Tensor, bases: Tensor, capacity: int) -> PageJobs:
+            owners, pages = prefills.expand(begins // page, ends // page, capacity)
+            return PageJobs(prefills.chunk_rows[owners], pages * page, bases[owners], len(self.scratch))
+
+        owners, recent = prefills.expand(first_exact, starts, bounds.chunks * 2 * page)
         # A long chunk laps the ring, so only its last tokens are written there.
-        lapped = np.concatenate([np.arange(c.start, c.end) < c.end - self.ring_slots for c in chunks])
+        lapped = prefills.positions < ends[prefills.owners] - self.ring_slots
         return PrefillPlan(
-            self._jobs([(c, self.first_seen(c.start), end) for c, end in zip(chunks, exact, strict=True)]),
-            self._slots(recent),
-            recent.scratch_slots,
-            self._slots(prefills).masked_fill_(upload(lapped, self.device, np.bool_), -1),
-            prefills.scratch_slots,
-            self.contexts(chunks),
-            self._jobs([(chunk, chunk.start, chunk.end) for chunk in chunks]),
+            recent_slots=self._ring_slots(prefills.chunk_rows[owners], recent),
+            recent_scratch_slots=in_scratch(owners, recent),
+            slots=self._ring_slots(prefills.rows, prefills.positions).masked_fill_(lapped, -1),
+            scratch_slots=in_scratch(prefills.owners, prefills.positions),
+            filled=jobs(starts, ends, exact_bases, bounds.tokens // page + bounds.chunks),
+            unpacked=jobs(self.first_seen(starts), last_exact, bases, bounds.context // page + 1),
+            contexts=self.contexts(prefills, bases, exact_bases, page),
         )
 
     def prefill(self, layer: int, heads: Heads, plan: PrefillPlan, scale: float) -> Tensor:
         pages, rings, gains = self.pages[layer], self.rings[layer], self.gains[layer]
-        if len(plan.old.rows):
-            unpack_pages(pages, self.scratch, gains, self.table, plan.old, self.layout)
-        if len(plan.recent_slots):
-            copy_slots(rings, plan.recent_slots, self.scratch, plan.recent_scratch_slots)
+        copy_slots(rings, plan.recent_slots, self.scratch, plan.recent_scratch_slots)
         to_ring, to_scratch = Writes(rings, plan.slots), Writes(self.scratch, plan.scratch_slots)
         queries = finish_heads(heads, to_ring, to_scratch).exact
-        if len(plan.filled.rows):
-            pack_pages(pages[None], self.scratch[None], gains[None], self.table, plan.filled, self.layout)
+        pack_pages(pages[None], self.scratch[None], gains[None], self.table, plan.filled, self.layout)
+        unpack_pages(pages, self.scratch, gains, self.table, plan.unpacked, self.layout)
         return prefill_attention(queries, self.scratch, plan.contexts, scale)
 
-    def _slots(self, tokens: Prefills) -> Tensor:
-        return tokens.rows * self.ring_slots + tokens.positions % self.ring_slots
-
-    def _jobs(self, spans: list[tuple[Chunk, int, int]]) -> PageJobs:
-        """Lists the pages that end within each (chunk, start, end), in scratch."""
-        size = self.page_size
-        jobs = [
-            (c.row, page * size, c.base)
-            for c, start, end in spans
-            for page in range(start // size, end // size)
-        ]
-        rows, firsts, bases = upload(np.reshape(jobs, (-1, 3)).T, self.device)
-        return PageJobs(rows, firsts, bases, len(self.scratch))
+    def _ring_slots(self, rows: Tensor, positions: Tensor) -> Tensor:
+        slots = torch.add(positions % self.ring_slots, rows, alpha=self.ring_slots)
+        return slots.masked_fill_(positions < 0, -1)

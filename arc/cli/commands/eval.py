@@ -13,7 +13,7 @@ from arc.cli.options import engine_options, on_command_line
 from arc.cli.output import FILE, check_outputs, print_json, print_table, write_json
 from arc.config.options import EngineOptions, option_name
 from arc.system.textfile import is_special
-from arc.types.errors import UsageError
+from arc.types.errors import ArcError, UsageError
 from flags import suggestion
 
 INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -29,6 +29,7 @@ TASK_OPTIONS = {
         "against",
     ),
     "gsm8k": ("data", "limit", "max_tokens"),
+    "repeatability": ("text", "window_tokens", "prompts", "max_tokens"),
 }
 
 
@@ -61,7 +62,9 @@ def _count(name: str, least: int, default: int | None, help: str) -> Any:
     "--task", type=click.Choice(TASK_OPTIONS), default="text", show_default=True, help="What to measure."
 )
 @click.option("--text", type=INPUT_FILE, help="The text to read. Default: a short one that ships with Arc.")
-@_count("--window-tokens", 64, 1024, "Tokens in a window, whose second half is scored.")
+@_count(
+    "--window-tokens", 64, 1024, "Tokens in a window, whose second half is scored; or in the longest prompt."
+)
 @_count("--windows", 1, None, "How many windows. Default: 8, or as many as the text holds.")
 @_count("--repeat-trials", 0, 4, "Passages of each kind in the repeat test; 0 skips it.")
 @_count("--pass-key-trials", 0, 8, "Keys in the pass-key test; 0 skips it.")
@@ -75,7 +78,8 @@ def _count(name: str, least: int, default: int | None, help: str) -> Any:
 )
 @click.option("--data", type=INPUT_FILE, help="For gsm8k: JSON Lines, each with a question and an answer.")
 @_count("--limit", 1, None, "For gsm8k: only the first N problems.")
-@_count("--max-tokens", 1, 512, "For gsm8k: most tokens in an answer.")
+@_count("--max-tokens", 1, None, "Most tokens in an answer. Default: 512 for gsm8k, 128 for repeatability.")
+@_count("--prompts", 1, 48, "For repeatability: how many prompts.")
 @click.option(
     "--json",
     "json_path",
@@ -93,7 +97,8 @@ def command(
 
     The text task gives KL, perplexity and top-1 agreement on a text, the loss on a passage that is repeated,
     and how often a pass key is recalled. The gsm8k task scores generated answers. Each figure comes with its
-    standard error.
+    standard error. The repeatability task runs the same requests in other batches, from the prefix cache,
+    preempted and with drafts, and exits with status 1 if any answer differs.
     """
     _check(options, cache_types, task, given["data"])
     file = Path(json_path) if json_path not in (None, "-") else None
@@ -112,16 +117,23 @@ def command(
         cache_types = ["auto"]
     base = resolve(replace(options, pa_cache_type=None))
 
-    from arc.eval.evaluate import evaluate, plan
+    from arc.eval.evaluate import evaluate, plan, repeat
     from arc.eval.gsm8k import Gsm8kTask
     from arc.eval.record import Record, table
+    from arc.eval.repeatability import RepeatabilityTask
     from arc.eval.text import TextTask
 
-    kind = Gsm8kTask if task == "gsm8k" else TextTask
-    chosen = kind(base, **{name: given[name] for name in TASK_OPTIONS[task]})
-    configs = plan(base, chosen, cache_types)
-    record = Record.begin(base, shlex.join(["arc", *sys.argv[1:]]), task, chosen.method)
-    for result in evaluate(configs, chosen):
+    arguments = {name: given[name] for name in TASK_OPTIONS[task]}
+    if task == "repeatability":
+        configs = [resolve(replace(options, pa_cache_type=name)) for name in cache_types or ()] or [base]
+        repeated = RepeatabilityTask(base, **arguments)
+        method, results = repeated.method, repeat(configs, repeated)
+    else:
+        chosen = Gsm8kTask(base, **arguments) if task == "gsm8k" else TextTask(base, **arguments)
+        configs = plan(base, chosen, cache_types)
+        method, results = chosen.method, evaluate(configs, chosen)
+    record = Record.begin(base, shlex.join(["arc", *sys.argv[1:]]), task, method)
+    for result in results:
         record.results.append(result)
         record.complete = len(record.results) == len(configs)
         if file:
@@ -129,15 +141,17 @@ def command(
 
     if json_path == "-":
         print_json(record)
-        return
-    click.echo(record.caption)
-    click.echo(", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in record.method.items()) + "\n")
-    print_table(table(record.results))
+    else:
+        click.echo(record.caption)
+        click.echo(", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in method.items()) + "\n")
+        print_table(table(record.results))
+    if differing := sum(each.differing for result in record.results for each in result.repeatability or ()):
+        raise ArcError(f"{differing} of the repeated answers differ")
 
 
 def _check(options: EngineOptions, cache_types: list[str] | None, task: str, data: Path | None) -> None:
     for other, names in TASK_OPTIONS.items():
-        if other != task and (typed := on_command_line(names)):
+        if typed := on_command_line([name for name in names if name not in TASK_OPTIONS[task]]):
             raise UsageError(f"{option_name(typed[0])} is for --task {other}")
     if task == "gsm8k" and data is None:
         raise UsageError("--task gsm8k needs --data FILE")

@@ -10,9 +10,10 @@ from arc.kernels.attention.decode_merge import merge
 from arc.kernels.attention.decode_plan import Partials, Reads, Splits, columns_of, split_at, store_partial
 from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
 from arc.kernels.dispatch import LOG2_E, dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.types.layouts import DENSE_TILE
 
-TILE = 64
-PROGRAMS = 2112  # how many splits, over all KV heads, fill the GPU
+TILE = DENSE_TILE
+PROGRAMS = 2112  # over all KV heads, that fill the GPU
 
 
 def dense_attention_reference(
@@ -30,40 +31,40 @@ def dense_attention_reference(
     return out.flatten(0, 1)
 
 
-@triton.jit(do_not_specialize_on_alignment=["Begins", "Ends"])
+@triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["Begins", "Ends"])
 def _dense_splits(
     Queries: tl.tensor, Storage: tl.tensor, Table: tl.tensor, Begins: tl.tensor, Ends: tl.tensor,
-    Work: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, table_width: tl.int64,
-    QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
-    DIM: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, BLOCK_N: tl.constexpr,
+    Work: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, capacity: int, table_width: tl.int64,
+    QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    TILE: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    head = tl.program_id(0)
-    sequence, row, first, end = split_at(Work, tl.program_id(1))
-    BLOCK_M: tl.constexpr = max(COLUMNS, 16)
-    token, query, _ = columns_of(sequence, head, BLOCK_M, QUERIES, KV_HEADS, GROUP)
-    begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
+    BLOCK_M: tl.constexpr = slots.padded(QUERIES * GROUP)
+    head, part = tl.program_id(0), tl.program_id(1)
+    sequence, row, first, end = split_at(Work, part, capacity)
+    scale *= LOG2_E
     pdl_wait()
     pdl_launch_dependents()
-    if first == end:
-        return
-    queries = slots.without_repeats(tl.load(Queries + query[:, None] * DIM + slots.channels(DIM)), DIM)
-    if Storage.dtype.element_ty == tl.uint8:  # e4m3 widens to float16 in one instruction, unlike bfloat16
-        queries = queries.to(tl.float16)
-    lowest, highest = tl.min(begins), tl.max(ends)
-    acc, row_max, row_sum = init_softmax(BLOCK_M, DIM)
-    for start in range(first * TILE, tl.minimum(end * TILE, highest), BLOCK_N):
-        position = start + tl.arange(0, BLOCK_N)
-        mask = (position >= lowest) & (position < highest)
-        if PAGE >= BLOCK_N:
-            page = tl.load(Table + row * table_width + start // PAGE)
-        else:
-            page = tl.load(Table + row * table_width + position // PAGE, mask, 0)
-        Keys = slots.keys_at(Storage, page.to(tl.int64) * PAGE + position % PAGE, head, KV_HEADS, DIM)
-        keys, values = slots.load_pair(Keys, mask[:, None], queries.dtype, DIM)
-        visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
-        qk_scale = scale * LOG2_E
-        acc, row_max, row_sum = attend_tile(queries, keys, values, visible, qk_scale, acc, row_max, row_sum)
-    store_partial(Outs, Lse, acc, row_max, row_sum, COLUMNS, DIM)
+    while first < end:
+        token, query = columns_of(sequence, head, BLOCK_M, QUERIES, KV_HEADS, GROUP)
+        begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
+        queries = slots.without_repeats(tl.load(Queries + query[:, None] * DIM + slots.channels(DIM)), DIM)
+        if Storage.dtype.element_ty == tl.uint8:  # e4m3 widens to float16 in one instruction, unlike bfloat16
+            queries = queries.to(tl.float16)
+        lowest, highest, Row = tl.min(begins), tl.max(ends), Table + row * table_width
+        acc, row_max, row_sum = init_softmax(BLOCK_M, DIM)
+        for start in range(first * TILE, tl.minimum(end * TILE, highest), BLOCK_N):
+            position = start + tl.arange(0, BLOCK_N)
+            mask = (position >= lowest) & (position < highest)
+            page = (
+                tl.load(Row + start // PAGE) if PAGE >= BLOCK_N else tl.load(Row + position // PAGE, mask, 0)
+            )
+            Keys = slots.keys_at(Storage, page.to(tl.int64) * PAGE + position % PAGE, head, KV_HEADS, DIM)
+            keys, values = slots.load_pair(Keys, mask[:, None], queries.dtype, DIM)
+            visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
+            acc, row_max, row_sum = attend_tile(queries, keys, values, visible, scale, acc, row_max, row_sum)
+        store_partial(Outs, Lse, part, acc, row_max, row_sum, QUERIES * GROUP, DIM)
+        part += tl.num_programs(1)
+        sequence, row, first, end = split_at(Work, part, capacity)
 
 
 @kernel_for(dense_attention_reference)
@@ -75,10 +76,9 @@ def dense_attention(
     kv_heads = storage.shape[1]
     partials = Partials.empty(queries, kv_heads, reads, len(splits.work))
     block_n = min(TILE, 16384 // (triton.next_power_of_2(dim) * queries.itemsize))  # 16 kB of keys at once
-    _dense_splits[kv_heads, len(splits.work)](
-        queries, storage, table, reads.begins, reads.ends, splits.work, *partials, scale, table.stride(0),
-        reads.positions.shape[1], kv_heads, heads // kv_heads, partials.outs.shape[2], dim, page_size, TILE,
-        block_n, num_warps=4 if storage.dtype == torch.uint8 else 2, num_stages=3,
-        launch_pdl=dependent_launch(),
+    _dense_splits[kv_heads, min(len(splits.work), PROGRAMS // kv_heads)](
+        queries, storage, table, reads.begins, reads.ends, splits.work, *partials, scale, len(splits.work),
+        table.stride(0), reads.positions.shape[1], kv_heads, heads // kv_heads, dim, page_size, TILE, block_n,
+        num_warps=4 if storage.dtype == torch.uint8 else 2, num_stages=3, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return merge(queries, partials, reads, splits)

@@ -31,6 +31,7 @@ from arc.kernels.dispatch import (
     NO_SCORE,
     dependent_launch,
     kernel_for,
+    ordered_sum,
     pdl_launch_dependents,
     pdl_wait,
 )
@@ -38,8 +39,7 @@ from arc.kernels.kv_quant import codes, page_format
 from arc.kernels.kv_quant.pages import SINKS
 from arc.types.layouts import PageLayout
 
-PROGRAMS = 3168  # how many splits, over all KV heads, fill the GPU
-EXACT_PROGRAMS = 512
+PROGRAMS = 3168  # over all KV heads, that fill the GPU
 # Exact tokens loaded at once. More would take registers that the packed loop does not need.
 BLOCK_N = tl.constexpr(16)
 
@@ -82,20 +82,23 @@ def packed_attention_reference(
 @triton.jit
 def _attend_exact(
     queries: tl.tensor, Ring: tl.tensor, HeadPage: tl.tensor, positions: tl.tensor, begins: tl.tensor,
-    ends: tl.tensor, scale: float, part: tl.tensor, parts: int, KV_HEADS: tl.constexpr, RING: tl.constexpr,
+    ends: tl.tensor, scale: float, part: tl.tensor, KV_HEADS: tl.constexpr, RING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Attends to one part of the exact window. The last part, which has least to do, takes the sinks too."""
+    """Attends to the exact tiles whose number is `part`, modulo the parts. The last part has the sinks."""
     DIM: tl.constexpr = queries.shape[1]
     acc, row_max, row_sum = init_softmax(queries.shape[0], DIM)
     oldest, newest = tl.maximum(begins, ends), tl.max(positions)
-    for start in range(tl.min(oldest) + part * BLOCK_N, newest + 1, parts * BLOCK_N):
+    lowest = tl.min(oldest)
+    first_tile = lowest // BLOCK_N + ((part - lowest // BLOCK_N) & (EXACT_PARTS - 1))
+    for start in range(first_tile * BLOCK_N, newest + 1, EXACT_PARTS * BLOCK_N):
         position = start + tl.arange(0, BLOCK_N)
         Keys = slots.keys_at(Ring, position % RING, tl.program_id(0), KV_HEADS, DIM)
-        keys, values = slots.load_pair(Keys, (position <= newest)[:, None], queries.dtype, DIM)
+        written = (position >= lowest) & (position <= newest)
+        keys, values = slots.load_pair(Keys, written[:, None], queries.dtype, DIM)
         visible = (position[None, :] >= oldest[:, None]) & (position[None, :] <= positions[:, None])
         acc, row_max, row_sum = attend_tile(queries, keys, values, visible, scale, acc, row_max, row_sum)
     # The head page is read once the first page is: until then the ring has the sinks.
-    if (part == parts - 1) & (tl.max(ends) > 0):
+    if (part == EXACT_PARTS - 1) & (tl.max(ends) > 0):
         sink = tl.arange(0, 16)
         Sinks = slots.keys_at(codes.sinks(HeadPage, queries.dtype), sink, 0, 1, DIM)
         sink_k, sink_v = slots.load_pair(Sinks, (sink < SINKS)[:, None], queries.dtype, DIM)
@@ -149,51 +152,53 @@ def _attend_packed(
         # Adding 1.5 * 2**23 leaves the rounded integer in the low byte.
         rounded = (probs * (1 / prob_scale) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
         acc = acc * alpha + tl.dot(values, rounded, out_dtype=tl.int32).to(tl.float32) * prob_scale
-    return tl.trans(acc) * codes.codebook(LAYOUT.value_bits).unit, row_max, tl.sum(row_sums, 0)
+    return tl.trans(acc) * codes.codebook(LAYOUT.value_bits).unit, row_max, ordered_sum(tl.trans(row_sums))
 
 
 @triton.jit(
-    do_not_specialize=["sequences", "exact_parts"],
+    do_not_specialize=["exact_parts", "capacity"],
     do_not_specialize_on_alignment=["Rows", "Positions", "Begins", "Ends"],
 )
 def _packed_parts(
     Exact: tl.tensor, Rotated: tl.tensor, QueryScales: tl.tensor, Pages: tl.tensor, Rings: tl.tensor,
     Table: tl.tensor, Rows: tl.tensor, Positions: tl.tensor, Begins: tl.tensor, Ends: tl.tensor,
-    Work: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, sequences: int, exact_parts: int,
+    Work: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, exact_parts: int, capacity: int,
     table_width: tl.int64, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    COLUMNS: tl.constexpr, LAYOUT: tl.constexpr, RING: tl.constexpr,
+    BLOCK_M: tl.constexpr, LAYOUT: tl.constexpr, RING: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes all partials in one launch: the first programs read exact windows, the rest packed splits."""
     DIM: tl.constexpr = LAYOUT.dim
-    head, program, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
+    head, part, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
     scale *= LOG2_E
-    if program < sequences * exact_parts:
-        token, query, _mask = columns_of(program // exact_parts, head, COLUMNS, QUERIES, KV_HEADS, GROUP)
-        row, positions = tl.load(Rows + program // exact_parts), tl.load(Positions + token).to(tl.int32)
+    if part < exact_parts:
+        token, query = columns_of(part // EXACT_PARTS, head, BLOCK_M, QUERIES, KV_HEADS, GROUP)
+        row, positions = tl.load(Rows + part // EXACT_PARTS), tl.load(Positions + token).to(tl.int32)
         begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
         HeadPage = Pages + (tl.load(Table + row * table_width).to(tl.int64) * KV_HEADS + head) * LAYOUT.size
         pdl_wait()
         pdl_launch_dependents()
         acc, row_max, row_sum = _attend_exact(
             tl.load(Exact + query[:, None] * DIM + channel[None, :]), Rings + row * RING * KV_HEADS * 2 * DIM,
-            HeadPage, positions, begins, ends, scale, program % exact_parts, exact_parts, KV_HEADS, RING,
+            HeadPage, positions, begins, ends, scale, part % EXACT_PARTS, KV_HEADS, RING,
         )  # fmt: skip
-        store_partial(Outs, Lse, acc, row_max, row_sum, COLUMNS, DIM)
+        store_partial(Outs, Lse, part, acc, row_max, row_sum, QUERIES * GROUP, DIM)
         return
-    sequence, row, first, end = split_at(Work, program - sequences * exact_parts)
-    token, query, _mask = columns_of(sequence, head, max(COLUMNS, 8), QUERIES, KV_HEADS, GROUP)
-    begins, ends = tl.maximum(tl.load(Begins + token).to(tl.int32), SINKS), tl.load(Ends + token).to(tl.int32)
-    Row = Table + row * table_width + 1
-    page = tl.load(Row + first)
+    sequence, row, first, end = split_at(Work, part - exact_parts, capacity)
+    page = tl.load(Table + row * table_width + 1 + first)
     pdl_wait()
     pdl_launch_dependents()
-    if first < end:
+    while first < end:
+        token, query = columns_of(sequence, head, max(BLOCK_M, 8), QUERIES, KV_HEADS, GROUP)
+        begins = tl.maximum(tl.load(Begins + token).to(tl.int32), SINKS)
         acc, row_max, row_sum = _attend_packed(
             tl.load(Rotated + query[None, :] * DIM + channel[:, None]),
-            tl.load(QueryScales + query)[None, :] * scale, Pages, Row, page, first, end, begins[None, :],
-            ends[None, :], KV_HEADS, LAYOUT,
+            tl.load(QueryScales + query)[None, :] * scale, Pages, Table + row * table_width + 1, page, first,
+            end, begins[None, :], tl.load(Ends + token).to(tl.int32)[None, :], KV_HEADS, LAYOUT,
         )  # fmt: skip
-        store_partial(Outs, Lse, acc, row_max, row_sum, COLUMNS, DIM)
+        store_partial(Outs, Lse, part, acc, row_max, row_sum, QUERIES * GROUP, DIM)
+        part += tl.num_programs(1) - exact_parts
+        sequence, row, first, end = split_at(Work, part - exact_parts, capacity)
+        page = tl.load(Table + row * table_width + 1 + first)
 
 
 @kernel_for(packed_attention_reference)
@@ -203,15 +208,14 @@ def packed_attention(
     _, heads, dim = queries.exact.shape
     kv_heads = layer.pages.shape[1]
     sequences, per_sequence = reads.positions.shape
-    exact_parts = min(max(EXACT_PROGRAMS // (sequences * kv_heads), 1), EXACT_PARTS.value)
-    programs = sequences * exact_parts + len(splits.work)
-    partials = Partials.empty(queries.exact, kv_heads, reads, programs)
-    columns = partials.outs.shape[2]
+    exact_parts, capacity = sequences * EXACT_PARTS.value, len(splits.work)
+    partials = Partials.empty(queries.exact, kv_heads, reads, exact_parts + capacity)
+    block_m = triton.next_power_of_2(per_sequence * heads // kv_heads)
     # One warp needs no barriers; a second joins only when the sums would not fit its registers.
-    num_warps = 1 if dim * max(columns, 8) <= 1024 else 2
-    _packed_parts[kv_heads, programs](
-        *queries, layer.pages, layer.rings, layer.table, *reads, splits.work, *partials, scale, sequences,
-        exact_parts, layer.table.stride(0), per_sequence, kv_heads, heads // kv_heads, columns, layer.layout,
+    num_warps = 1 if dim * max(block_m, 8) <= 1024 else 2
+    _packed_parts[kv_heads, exact_parts + min(capacity, PROGRAMS // kv_heads)](
+        *queries, layer.pages, layer.rings, layer.table, *reads, splits.work, *partials, scale, exact_parts,
+        capacity, layer.table.stride(0), per_sequence, kv_heads, heads // kv_heads, block_m, layer.layout,
         layer.ring, num_warps=num_warps, num_stages=3, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return merge(queries.exact, partials, reads, splits, layer.gains)

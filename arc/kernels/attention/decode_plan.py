@@ -1,7 +1,7 @@
 """How one decode step's reading is shared out. It is planned once, on the device, for all layers.
 
-Each sequence's pages are cut into splits in proportion to its true length, so one long row among short
-ones still fills the GPU. A split leaves a partial result, and `decode_merge` combines them.
+Every sequence is cut into splits at the same positions, so the order of its sums owes nothing to its batch.
+A split leaves a partial result, and `decode_merge` combines them.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,8 @@ from torch import Tensor
 from arc.kernels.attention.slots import channels
 from arc.kernels.dispatch import kernel_for
 
-# More would make one program's merge slower than the splits that it saves.
-MAX_SPLITS = 64
-EXACT_PARTS = tl.constexpr(4)  # the most programs that share one sequence's exact window
+MAX_QUERIES = 512  # in one launch, which bounds the partial results' memory
+EXACT_PARTS = tl.constexpr(4)  # programs that share one sequence's exact window
 
 
 class Reads(NamedTuple):
@@ -28,100 +27,128 @@ class Reads(NamedTuple):
     ends: Tensor  # pages hold the positions below this one, and the row's exact ring the rest
 
 
+def split_size(position: int) -> int:
+    """The tokens in the split that starts here.
+
+    A lone sequence waits for its longest split, and a large batch pays for each one. So they start short, and
+    grow only once there are enough to fill the GPU.
+    """
+    return 256 if position < 2048 else max(512, 2 ** (position.bit_length() - 1) // 32)
+
+
+class Cuts(NamedTuple):
+    """Where splits end, in tiles of the kernel that reads them."""
+
+    tile: int  # its tokens
+    edges: Tensor  # [splits + 1]
+    owners: Tensor  # [tiles]: the split of each
+
+    @classmethod
+    def of(cls, tile: int, tokens: int, device: torch.device) -> "Cuts":
+        positions = [0]
+        while positions[-1] < tokens:
+            positions.append(positions[-1] + split_size(positions[-1]))
+        edges = torch.tensor(positions) // tile
+        return cls(tile, edges.int().to(device), torch.repeat_interleave(edges.diff()).int().to(device))
+
+
 class Splits(NamedTuple):
-    work: Tensor  # [splits, 4]: (sequence, its row, first tile, end tile); unused splits are empty
-    ranges: Tensor  # [sequences, 2]: (first split, number of splits)
+    work: Tensor  # [capacity, 4]: (sequence, its row, first tile, end tile); empty ones come last
+    ranges: Tensor  # [sequences, 3]: (its first entry of `work`, their count, the first one's split)
 
 
 class Partials(NamedTuple):
-    """Attention's result per program, KV head and column: one query head of one of a sequence's queries."""
+    """Attention's result per part, KV head and column: one query head of one of a sequence's queries."""
 
-    outs: Tensor  # [programs, kv_heads, columns, dim], normalised
-    lse: Tensor  # [programs, kv_heads, columns]: the scores' log-sum-exp, in base 2
+    outs: Tensor  # [parts, kv_heads, columns, dim], normalised
+    lse: Tensor  # [parts, kv_heads, columns]: the scores' log-sum-exp, in base 2
 
     @classmethod
     def empty(cls, queries: Tensor, kv_heads: int, reads: Reads, parts: int) -> "Partials":
         _, heads, dim = queries.shape
-        columns = triton.next_power_of_2(reads.positions.shape[1] * heads // kv_heads)
-        outs = queries.new_empty(parts, kv_heads, columns, dim, dtype=torch.float32)
-        return cls(outs, outs.new_empty(parts, kv_heads, columns))
+        columns = reads.positions.shape[1] * heads // kv_heads
+        # float16 could overflow in TurboQuant's rotated basis.
+        dtype = torch.bfloat16 if queries.dtype == torch.bfloat16 else torch.float32
+        outs = queries.new_empty(parts, kv_heads, columns, dim, dtype=dtype)
+        return cls(outs, outs.new_empty(parts, kv_heads, columns, dtype=torch.float32))
 
 
-def plan_splits_reference(reads: Reads, tile: int, target: int) -> Splits:
-    """Cuts the reads into about `target` splits of whole tiles; a sequence that reads gets at least one."""
-    firsts = (reads.begins[:, 0] // tile).tolist()
-    ends = reads.ends[:, -1].tolist()
-    sizes = [max(0, triton.cdiv(end, tile) - first) for first, end in zip(firsts, ends, strict=True)]
+def plan_splits_reference(reads: Reads, cuts: Cuts) -> Splits:
+    """Lists the splits that each sequence reads, trimmed to the tiles that it reads of them."""
+    edges, owners = cuts.edges.tolist(), cuts.owners.tolist()
     work: list[tuple[int, ...]] = []
     ranges = []
-    for sequence, (row, first, size) in enumerate(zip(reads.rows.tolist(), firsts, sizes, strict=True)):
-        count = min(max(size * target // max(sum(sizes), 1), 1), size, MAX_SPLITS)
-        ranges.append((len(work), count))
-        for i in range(count):
-            work.append((sequence, row, first + i * size // count, first + (i + 1) * size // count))
-    work += [(0, 0, 0, 0)] * (_capacity(len(sizes), target) - len(work))
-    return Splits(*(torch.tensor(x, dtype=torch.int32, device=reads.rows.device) for x in (work, ranges)))
+    for sequence, row in enumerate(reads.rows.tolist()):
+        first = int(reads.begins[sequence, 0]) // cuts.tile
+        end = triton.cdiv(int(reads.ends[sequence, -1]), cuts.tile)
+        splits = range(owners[first], owners[end - 1] + 1) if first < end else range(0)
+        ranges.append((len(work), len(splits), splits.start))
+        work += [(sequence, row, max(first, edges[i]), min(end, edges[i + 1])) for i in splits]
+    listed = cuts.edges.new_zeros(len(ranges) * (len(edges) - 1), 4)
+    listed[: len(work)] = listed.new_tensor(work).view(-1, 4)
+    return Splits(listed, listed.new_tensor(ranges))
 
 
-def _capacity(sequences: int, target: int) -> int:
-    return min(target + sequences, sequences * MAX_SPLITS)
-
-
-@triton.jit(
-    do_not_specialize=["sequences", "target"], do_not_specialize_on_alignment=["Rows", "Begins", "Ends"]
-)
+@triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["Rows", "Begins", "Ends"])
 def _plan_splits(
-    Rows: tl.tensor, Begins: tl.tensor, Ends: tl.tensor, Work: tl.tensor, Ranges: tl.tensor, sequences: int,
-    target: int, QUERIES: tl.constexpr, TILE: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    Rows: tl.tensor, Begins: tl.tensor, Ends: tl.tensor, Edges: tl.tensor, Owners: tl.tensor, Work: tl.tensor,
+    Ranges: tl.tensor, sequences: int, QUERIES: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    split, sequence = tl.program_id(0), tl.arange(0, BLOCK)
-    mask = sequence < sequences
-    firsts = tl.load(Begins + sequence * QUERIES, mask, 0) // TILE
-    sizes = tl.maximum(tl.cdiv(tl.load(Ends + sequence * QUERIES + QUERIES - 1, mask, 0), TILE) - firsts, 0)
-    counts = tl.maximum(sizes * target // tl.maximum(tl.sum(sizes), 1), 1)
-    counts = tl.minimum(tl.minimum(counts, sizes), MAX_SPLITS)
-    starts = tl.cumsum(counts, 0) - counts
-    tl.store(Ranges + 2 * sequence, starts, mask & (split == 0))
-    tl.store(Ranges + 2 * sequence + 1, counts, mask & (split == 0))
-    i, parts = split - starts, tl.maximum(counts, 1)
-    fields = (
-        sequence,
-        tl.load(Rows + sequence, mask, 0),
-        firsts + i * sizes // parts,
-        firsts + (i + 1) * sizes // parts,
+    own, sequence = tl.program_id(0), tl.arange(0, BLOCK)
+    firsts = tl.load(Begins + sequence * QUERIES, sequence < sequences, 0).to(tl.int32) // TILE
+    ends = tl.cdiv(
+        tl.load(Ends + sequence * QUERIES + QUERIES - 1, sequence < sequences, 0).to(tl.int32), TILE
     )
-    for field in tl.static_range(4):
-        tl.store(Work + 4 * split + field, tl.sum(tl.where((i >= 0) & (i < counts), fields[field], 0)))
+    lowest = tl.load(Owners + firsts, firsts < ends, 0)
+    counts = tl.load(Owners + ends - 1, firsts < ends, -1) + 1 - lowest
+    start, count = tl.sum(tl.where(sequence < own, counts, 0)), tl.sum(tl.where(sequence == own, counts, 0))
+    split = tl.sum(tl.where(sequence == own, lowest, 0))
+    first, end = tl.sum(tl.where(sequence == own, firsts, 0)), tl.sum(tl.where(sequence == own, ends, 0))
+    tl.store(Ranges + 3 * own, start)
+    tl.store(Ranges + 3 * own + 1, count)
+    tl.store(Ranges + 3 * own + 2, split)
+    i = tl.arange(0, triton.next_power_of_2(SPLITS))
+    Entries, mask = Work + 4 * (start + i), i < count
+    tl.store(Entries, own, mask)
+    tl.store(Entries + 1, tl.load(Rows + own), mask)
+    tl.store(Entries + 2, tl.maximum(first, tl.load(Edges + split + i, mask, 0)), mask)
+    tl.store(Entries + 3, tl.minimum(end, tl.load(Edges + split + i + 1, mask, 0)), mask)
 
 
 @kernel_for(plan_splits_reference)
-def plan_splits(reads: Reads, tile: int, target: int) -> Splits:
-    sequences, queries = reads.positions.shape
-    work = reads.rows.new_empty(_capacity(sequences, target), 4, dtype=torch.int32)
-    ranges = work.new_empty(sequences, 2)
-    _plan_splits[(len(work),)](
-        reads.rows, reads.begins, reads.ends, work, ranges, sequences, target, queries, tile, MAX_SPLITS,
-        max(256, triton.next_power_of_2(sequences)),
+def plan_splits(reads: Reads, cuts: Cuts) -> Splits:
+    (sequences, queries), most = reads.positions.shape, len(cuts.edges) - 1
+    assert sequences <= MAX_QUERIES
+    splits = Splits(cuts.edges.new_zeros(sequences * most, 4), cuts.edges.new_empty(sequences, 3))
+    _plan_splits[(sequences,)](
+        reads.rows, reads.begins, reads.ends, cuts.edges, cuts.owners, *splits, sequences, queries, cuts.tile,
+        most, MAX_QUERIES,
     )  # fmt: skip
-    return Splits(work, ranges)
+    return splits
 
 
 @triton.jit
-def split_at(Work: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Loads a split: (sequence, its row, first tile, end tile)."""
-    Split = Work + 4 * index
-    return tl.load(Split), tl.load(Split + 1), tl.load(Split + 2), tl.load(Split + 3)
+def split_at(
+    Work: tl.tensor, index: tl.tensor, capacity: int
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Loads a split: (sequence, its row, first tile, end tile). Beyond the `capacity` it is empty."""
+    Split, listed = Work + 4 * index, index < capacity
+    return (
+        tl.load(Split, listed, 0), tl.load(Split + 1, listed, 0), tl.load(Split + 2, listed, 0),
+        tl.load(Split + 3, listed, 0),
+    )  # fmt: skip
 
 
 @triton.jit
 def store_partial(
-    Outs: tl.tensor, Lse: tl.tensor, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
+    Outs: tl.tensor, Lse: tl.tensor, part: tl.tensor, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
     COLUMNS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stores the online softmax of the program (KV head, part), without its padding beyond COLUMNS."""
+    """Stores the online softmax of the program's KV head, without its padding beyond COLUMNS."""
     column = tl.arange(0, acc.shape[0])
     row_sum = tl.maximum(row_sum, 1e-30)
-    index = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * COLUMNS + column
+    index = (part * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * COLUMNS + column
     tl.store(Lse + index, row_max + tl.log2(row_sum), column < COLUMNS)
     Out = Outs + index[:, None] * DIM + channels(DIM)
     tl.store(Out, acc * (1 / row_sum)[:, None], column[:, None] < COLUMNS)
@@ -129,12 +156,11 @@ def store_partial(
 
 @triton.jit
 def columns_of(
-    sequence: tl.tensor, head: tl.tensor, COLUMNS: tl.constexpr, QUERIES: tl.constexpr,
+    sequence: tl.tensor, head: tl.tensor, BLOCK_M: tl.constexpr, QUERIES: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Each column's token, its index in [tokens * heads], and whether it is real rather than padding."""
-    column = tl.arange(0, COLUMNS)
-    mask = column < QUERIES * GROUP
-    column = tl.where(mask, column, 0)
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Each column's token, and its index in [tokens * heads]. Padding repeats the first column."""
+    column = tl.arange(0, BLOCK_M)
+    column = tl.where(column < QUERIES * GROUP, column, 0)
     token = sequence * QUERIES + column // GROUP
-    return token, (token * KV_HEADS + head) * GROUP + column % GROUP, mask
+    return token, (token * KV_HEADS + head) * GROUP + column % GROUP

@@ -1,4 +1,8 @@
-"""Causal attention for ragged prefill chunks, over contexts that lie side by side in scratch."""
+"""Causal attention for ragged prefill chunks, over contexts that lie side by side in scratch.
+
+Keys are tiled at absolute positions, and a tile that a query cannot see changes none of its bits. So a
+query's result does not depend on where its chunk starts or ends.
+"""
 
 from typing import NamedTuple
 
@@ -10,89 +14,144 @@ from torch import Tensor
 from arc.kernels.attention.slots import channels, without_repeats
 from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
 from arc.kernels.dispatch import LOG2_E, kernel_for
+from arc.types.layouts import EXACT_GRID
+
+GRID = tl.constexpr(EXACT_GRID)
 
 
 class Contexts(NamedTuple):
-    """The chunks of a step. A span is (first query, queries, first slot, slots before the chunk's own)."""
+    """What a step's chunks read. Position p of one lies in slot `base + p`.
 
-    spans: Tensor
-    longest: int  # the most queries in one chunk
+    With a `page`, that is its unpacked copy, and a query reads its exact window at `exact_base + p` instead.
+    """
+
+    spans: Tensor  # [chunks, 5]: (first query's place in the step, queries, first position, base, exact base)
+    tiles: Tensor  # [tiles, 2]: (chunk, which `Tiling.block_m` of its queries); negative is padding
     window: int | None
+    page: int | None
 
 
 class Tiling(NamedTuple):
     block_m: int  # queries
-    block_n: int  # keys
+    block_n: int  # keys; it divides every size of a packed page
     num_warps: int
     num_stages: int
 
 
-def _tiling(dim: int, dtype: torch.dtype) -> Tiling:
+def prefill_tiling(dim: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(32, 16, 4, 1)
     return Tiling(128, 32, 8, 3) if dim <= 128 else Tiling(64, 32, 4, 2)
 
 
+def exact_start(positions: Tensor, page: int, last_prompt: Tensor | None = None) -> Tensor:
+    """Where each query's exact window starts: at the page before its own, or at a later point of the grid.
+
+    A prefix hit resumes at such a point, with no exact tokens. None lies past the prompt's last position.
+    """
+    latest = positions if last_prompt is None else torch.minimum(positions, last_prompt)
+    return torch.maximum(positions - positions % page - page, latest - latest % EXACT_GRID).clamp_min_(0)
+
+
 def prefill_attention_reference(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:
-    """Attends each chunk to its context. A span of -1 is padding; a query in no span may get any result."""
+    """Attends each chunk to its context. A query in no chunk may get any result."""
     out = torch.full_like(queries, torch.nan)
-    for first, count, base, history in contexts.spans[contexts.spans[:, 1] > 0].tolist():
-        index = torch.arange(history + count, device=queries.device)
-        age = index[history:, None] - index
-        visible = (age >= 0) & (age < (contexts.window or len(index)))
-        chunk = slice(first, first + count)
-        out[chunk] = attention_reference(queries[chunk], scratch[base : base + len(index)], visible, scale)
+    for place, count, start, base, exact_base in contexts.spans[contexts.spans[:, 1] > 0].tolist():
+        positions = torch.arange(start, start + count, device=queries.device)[:, None]
+        oldest = (positions - (contexts.window or start + count) + 1).clamp_min(0)
+        exact = exact_start(positions, contexts.page) if contexts.page else torch.zeros_like(positions)
+        kv, visible = [], []
+        for slot, begins, ends in (base, oldest, exact), (exact_base, oldest.maximum(exact), positions + 1):
+            keys = torch.arange(int(begins[0]), max(int(begins[0]), int(ends[-1])), device=queries.device)
+            kv.append(scratch[slot + keys])
+            visible.append((keys >= begins) & (keys < ends))
+        chunk = slice(place, place + count)
+        out[chunk] = attention_reference(queries[chunk], torch.cat(kv), torch.cat(visible, 1), scale)
     return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["Spans"])
+@triton.jit
+def _attend_between(
+    queries: tl.tensor, Context: tl.tensor, begins: tl.tensor, ends: tl.tensor, first: tl.tensor,
+    end: tl.tensor, scale: float, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, SLOT: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Attends each query to its own `begins` to `ends`, among the positions from `first` to `end`."""
+    key = tl.arange(0, BLOCK_N)
+    for start in range(first // BLOCK_N * BLOCK_N, end, BLOCK_N):
+        Keys = Context + tl.cast(start, tl.int64) * SLOT + (key[:, None] * SLOT + channels(DIM))
+        position = start + key
+        mask = ((position >= first) & (position < end))[:, None]
+        keys, values = tl.load(Keys, mask, 0.0), tl.load(Keys + DIM, mask, 0.0)
+        visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
+        acc, row_max, row_sum = attend_tile(
+            queries, keys, values, visible, scale, acc, row_max, row_sum, False
+        )
+    return acc, row_max, row_sum
+
+
+@triton.jit
+def _exact_start(position: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position - position % PAGE - PAGE, position - position % GRID)
+
+
+@triton.jit
+def _oldest(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return position * 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0)
+
+
+@triton.jit
 def _prefill_attention(
-    Queries: tl.tensor, Scratch: tl.tensor, Spans: tl.tensor, Out: tl.tensor, scale: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
+    Queries: tl.tensor, Scratch: tl.tensor, Spans: tl.tensor, Tiles: tl.tensor, Out: tl.tensor, scale: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, Span = tl.program_id(0), Spans + 4 * tl.program_id(2)
-    # The last tiles see the most keys, so they start first.
-    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
-    count, history = tl.load(Span + 1).to(tl.int32), tl.load(Span + 3).to(tl.int32)
-    if start >= count:
+    # A chunk's last tiles see the most keys, so they start first.
+    head, Tile = tl.program_id(0), Tiles + 2 * (tl.num_programs(1) - 1 - tl.program_id(1))
+    Span, offset = Spans + 5 * tl.load(Tile), tl.load(Tile + 1).to(tl.int32) * BLOCK_M
+    if offset < 0:
         return
-    query, key, channel = start + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), channels(DIM)
-    offsets = ((tl.load(Span).to(tl.int64) + query[:, None]) * HEADS + head) * DIM + channel
+    count, first = tl.load(Span + 1).to(tl.int32) - offset, tl.load(Span + 2).to(tl.int32) + offset
+    query, end = tl.arange(0, BLOCK_M), first + tl.minimum(count, BLOCK_M)
+    offsets = ((tl.load(Span) + offset + query[:, None]) * HEADS + head) * DIM + channels(DIM)
     queries = without_repeats(tl.load(Queries + offsets, query[:, None] < count, 0.0), DIM)
     SLOT: tl.constexpr = KV_HEADS * 2 * DIM
-    Context = Scratch + tl.load(Span + 2).to(tl.int64) * SLOT + head // (HEADS // KV_HEADS) * 2 * DIM
-    kv_offsets = key[:, None] * SLOT + channel
+    Scratch += head // (HEADS // KV_HEADS) * 2 * DIM
+    Context, positions = Scratch + tl.load(Span + 3) * SLOT, first + query
     acc, row_max, row_sum = init_softmax(BLOCK_M, DIM)
     scale *= LOG2_E
 
-    if WINDOW is None:  # all queries see the tiles below the diagonal, which need no mask
-        mask_start = (history + start) // BLOCK_N * BLOCK_N
-        for first in range(0, mask_start, BLOCK_N):
-            Keys = Context + tl.cast(first, tl.int64) * SLOT + kv_offsets
+    done, begins = _oldest(first, WINDOW), _oldest(positions, WINDOW)
+    if WINDOW is None:  # the tiles that all the queries see need no mask
+        done = first // BLOCK_N * BLOCK_N if PAGE is None else _exact_start(first, PAGE)
+        kv_offsets = tl.arange(0, BLOCK_N)[:, None] * SLOT + channels(DIM)
+        for start in range(0, done, BLOCK_N):
+            Keys = Context + tl.cast(start, tl.int64) * SLOT + kv_offsets
             keys, values = tl.load(Keys), tl.load(Keys + DIM)
-            acc, row_max, row_sum = attend_tile(queries, keys, values, None, scale, acc, row_max, row_sum)
-    else:
-        mask_start = tl.maximum(history + start - WINDOW + 1, 0)
-    end = history + tl.minimum(start + BLOCK_M, count)
-    for first in range(mask_start, end, BLOCK_N):
-        Keys = Context + tl.cast(first, tl.int64) * SLOT + kv_offsets
-        mask = (first + key < end)[:, None]
-        age = history + query[:, None] - (first + key)[None, :]
-        visible = age >= 0
-        if WINDOW is not None:
-            visible &= age < WINDOW
-        keys, values = tl.load(Keys, mask, 0.0), tl.load(Keys + DIM, mask, 0.0)
-        acc, row_max, row_sum = attend_tile(queries, keys, values, visible, scale, acc, row_max, row_sum)
+            acc, row_max, row_sum = attend_tile(
+                queries, keys, values, None, scale, acc, row_max, row_sum, False
+            )
+    if PAGE is not None:
+        exact = _exact_start(positions, PAGE)
+        acc, row_max, row_sum = _attend_between(
+            queries, Context, begins, exact, done, _exact_start(end - 1, PAGE), scale, acc, row_max, row_sum,
+            SLOT, DIM, BLOCK_N,
+        )  # fmt: skip
+        Context = Scratch + tl.load(Span + 4) * SLOT
+        done, begins = tl.maximum(done, _exact_start(first, PAGE)), tl.maximum(begins, exact)
+    acc, row_max, row_sum = _attend_between(
+        queries, Context, begins, positions + 1, done, end, scale, acc, row_max, row_sum, SLOT, DIM, BLOCK_N
+    )
     tl.store(Out + offsets, acc / tl.maximum(row_sum, 1e-30)[:, None], query[:, None] < count)
 
 
 @kernel_for(prefill_attention_reference)
 def prefill_attention(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:
     _, heads, dim = queries.shape
-    out, tiling = torch.empty_like(queries), _tiling(dim, queries.dtype)
-    _prefill_attention[heads, triton.cdiv(contexts.longest, tiling.block_m), len(contexts.spans)](
-        queries, scratch, contexts.spans, out, scale, heads, scratch.shape[1], dim, contexts.window,
-        tiling.block_m, tiling.block_n, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+    out, tiling = torch.empty_like(queries), prefill_tiling(dim, queries.dtype)
+    _prefill_attention[heads, len(contexts.tiles)](
+        queries, scratch, contexts.spans, contexts.tiles, out, scale, heads, scratch.shape[1], dim,
+        contexts.window, contexts.page, tiling.block_m, tiling.block_n, num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
     )  # fmt: skip
     return out

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.attention.slots import padded
-from arc.kernels.dispatch import NO_SCORE
+from arc.kernels.dispatch import NO_SCORE, ordered_sum
 
 
 def attention_reference(queries: Tensor, kv: Tensor, visible: Tensor, scale: float) -> Tensor:
@@ -28,9 +28,12 @@ def init_softmax(BLOCK_M: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, t
 @triton.jit
 def attend_tile(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, scale: float, acc: tl.tensor,
-    row_max: tl.tensor, row_sum: tl.tensor,
+    row_max: tl.tensor, row_sum: tl.tensor, ORDERED: tl.constexpr = True,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Adds a tile to an online softmax in base 2, whose result is `acc / row_sum`. `visible` may be None."""
+    """Adds a tile to an online softmax in base 2, whose result is `acc / row_sum`. `visible` may be None.
+
+    A kernel that has one tiling for all batches need not be `ORDERED`.
+    """
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
@@ -38,4 +41,4 @@ def attend_tile(
     alpha = tl.exp2(row_max - new_max)
     probs = tl.exp2(scores * scale - new_max[:, None])
     acc = tl.dot(probs.to(values.dtype), values, acc * alpha[:, None], input_precision="ieee")
-    return acc, new_max, row_sum * alpha + tl.sum(probs, 1)
+    return acc, new_max, row_sum * alpha + (ordered_sum(probs) if ORDERED else tl.sum(probs, 1))

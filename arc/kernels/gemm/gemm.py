@@ -1,7 +1,10 @@
-"""The GEMM behind quantised linears, narrow ones and experts: M tokens times a `Matrix` of N rows by K.
+"""The general GEMM: M tokens times a `Matrix` of N rows by K.
 
 The weights are the tensor cores' left operand, whose tiles are 16 or 64 rows tall, so that few tokens waste
-little. It is tested through `quant_linear`, `narrow_linear` and `run_experts`.
+little. It is tested through `linear`, `quant_linear`, `narrow_linear` and `run_experts`.
+
+A token's bits depend only on the order of its sum, so tiles may follow the batch. That order is fixed by the
+matrix: K is cut into segments, each is summed in order, and then so are they.
 """
 
 import functools
@@ -13,9 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wait, prefetch
-from arc.kernels.gemm.linear import swiglu
+from arc.kernels.gemm.activation import swiglu
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
-from arc.kernels.gemm.weight_codes import GROUP, STRIP, load_group, load_rotated_group
+from arc.kernels.gemm.weight_codes import GROUP, STRIP, is_scaled, load_group, load_rotated_group
 from arc.kernels.gemm.weight_layout import Matrix
 from arc.kernels.kv_quant.page_format import codebook
 
@@ -27,14 +30,11 @@ class Tiling(NamedTuple):
     block_n: int  # rows of the weight
     num_stages: int
     num_warps: int = 4
-    split_k: int = 1  # programs that share a tile's inputs, so that a narrow output still fills the GPU
     block_k: int = 128  # inputs per iteration; of a quantised matrix, at least one group
     max_registers: int | None = None  # per thread, at most
 
-    def with_split_k(self, tokens: int, rows: int, inputs: int) -> "Tiling":
-        """Splits K as far as fills the GPU, while each split is long enough to repay storing its sums."""
-        tiles = triton.cdiv(tokens, self.block_m) * triton.cdiv(rows, self.block_n)
-        return self._replace(split_k=max(1, min(PROGRAMS // tiles, inputs // max(512, 8 * self.block_m))))
+
+FLOAT32_TILING = Tiling(16, 32, 2, block_k=32)
 
 
 class Routes(NamedTuple):
@@ -56,6 +56,48 @@ def _tile_rows(tile: tl.tensor, COUNT: tl.constexpr, N: tl.constexpr, GATED: tl.
     return (tile * COUNT + i) % N
 
 
+@triton.jit
+def _segment_start(
+    segment: tl.tensor, K: tl.constexpr, SEGMENTS: tl.constexpr, UNIT: tl.constexpr
+) -> tl.tensor:
+    """Where a segment starts, in units of so many inputs. It is always on a group's edge."""
+    return tl.cdiv(tl.minimum(segment * triton.cdiv(K, GROUP) // SEGMENTS * GROUP, K), UNIT)
+
+
+@triton.jit
+def _sum_segment(
+    Inputs: tl.tensor, mask: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, rows: tl.tensor,
+    segment: tl.tensor, K: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr, SEGMENTS: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, NUM_STAGES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    first, end = (
+        _segment_start(segment, K, SEGMENTS, BLOCK_K),
+        _segment_start(segment + 1, K, SEGMENTS, BLOCK_K),
+    )
+    acc = tl.zeros([BLOCK_N, mask.shape[0]], tl.float32)
+    for k_block in tl.range(first, end, num_stages=NUM_STAGES):  # named here, it covers the scales' loads too
+        if BITS:
+            for i in tl.static_range(BLOCK_K // GROUP):
+                group = k_block * (BLOCK_K // GROUP) + i
+                x = tl.trans(tl.load(Inputs + group * GROUP, mask[:, None], 0))
+                if x.dtype == tl.int8:
+                    values, scales = load_rotated_group(Weight, Scales, rows, group, K // GROUP, BITS)
+                    acc += tl.dot(values, x, out_dtype=tl.int32).to(tl.float32) * scales[:, None]
+                else:
+                    values, scales = load_group(Weight, Scales, rows, group, K // GROUP, LAYOUT, x.dtype)
+                    if is_scaled(LAYOUT, x.dtype):
+                        acc = tl.dot(values, x, acc)
+                    else:
+                        acc += tl.dot(values, x, input_precision="ieee") * scales[:, None]
+        else:
+            k = tl.arange(0, BLOCK_K)[None, :]
+            k_mask = k >= 0 if K % BLOCK_K == 0 else k_block * BLOCK_K + k < K
+            x = tl.trans(tl.load(Inputs + k_block * BLOCK_K, mask[:, None] & k_mask, 0.0))
+            values = tl.load(Weight + rows[:, None].to(tl.int64) * K + k_block * BLOCK_K + k, k_mask, 0.0)
+            acc = tl.dot(values, x, acc, input_precision="ieee")
+    return acc
+
+
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["Experts"])
 def _gemm(
     X: tl.tensor, XScales: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor,
@@ -63,10 +105,9 @@ def _gemm(
     tokens: int, N: tl.constexpr, K: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr,
     GATED: tl.constexpr, LIMIT: tl.constexpr, STACKED: tl.constexpr, FAN_OUT: tl.constexpr,
     DIAGONAL: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SPLIT_K: tl.constexpr, NUM_STAGES: tl.constexpr,
+    SEGMENTS: tl.constexpr, SPLIT_K: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES: tl.constexpr = triton.cdiv(N * (1 + GATED), BLOCK_N)
-    K_BLOCKS: tl.constexpr = triton.cdiv(K, BLOCK_K)
     UNIT: tl.constexpr = STRIP if BITS else 1
     split, program = tl.program_id(0) % SPLIT_K, tl.program_id(0) // SPLIT_K
     if Experts is None:  # programs that run together share their weights
@@ -74,11 +115,10 @@ def _gemm(
         block, tile = program % blocks, program // blocks
     else:
         block, tile = program // TILES, program % TILES
-    first, end = split * K_BLOCKS // SPLIT_K, (split + 1) * K_BLOCKS // SPLIT_K
     rows = _tile_rows(tile, BLOCK_N // UNIT, N // UNIT, GATED)
     lane = tl.arange(0, BLOCK_M)
     if Experts is None:  # the first iteration's weights can stream while the kernel ahead ends
-        starts = rows[:, None].to(tl.int64) * K + first * BLOCK_K
+        starts = rows[:, None].to(tl.int64) * K + _segment_start(split, K, SEGMENTS, 1)
         if BITS:
             prefetch(Weight + starts * BITS // 2 + tl.arange(0, 2 * BITS)[None, :] * 32)
         else:
@@ -107,23 +147,17 @@ def _gemm(
     Inputs = X + (token // FAN_OUT).to(tl.int64)[:, None] * (DIAGONAL * K) + k
     if DIAGONAL > 1:
         Inputs += tile // (TILES // DIAGONAL) * K
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for k_block in tl.range(first, end, num_stages=NUM_STAGES):  # named here, it covers the scales' loads too
-        if BITS:
-            for i in tl.static_range(BLOCK_K // GROUP):
-                group = k_block * (BLOCK_K // GROUP) + i
-                x = tl.trans(tl.load(Inputs + group * GROUP, mask[:, None], 0))
-                if XScales is None:
-                    values, scales = load_group(Weight, Scales, rows, group, K // GROUP, LAYOUT, x.dtype)
-                    acc += tl.dot(values, x, input_precision="ieee") * scales[:, None]
-                else:
-                    values, scales = load_rotated_group(Weight, Scales, rows, group, K // GROUP, BITS)
-                    acc += tl.dot(values, x, out_dtype=tl.int32).to(tl.float32) * scales[:, None]
-        else:
-            k_mask = k >= 0 if K % BLOCK_K == 0 else k_block * BLOCK_K + k < K
-            x = tl.trans(tl.load(Inputs + k_block * BLOCK_K, mask[:, None] & k_mask, 0.0))
-            values = tl.load(Weight + rows[:, None].to(tl.int64) * K + k_block * BLOCK_K + k, k_mask, 0.0)
-            acc = tl.dot(values, x, acc, input_precision="ieee")
+    if SPLIT_K == SEGMENTS:
+        acc = _sum_segment(
+            Inputs, mask, Weight, Scales, rows, split, K, LAYOUT, BITS, SEGMENTS, BLOCK_N, BLOCK_K, NUM_STAGES
+        )
+    else:
+        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+        for segment in range(SEGMENTS):
+            acc += _sum_segment(
+                Inputs, mask, Weight, Scales, rows, segment, K, LAYOUT, BITS, SEGMENTS, BLOCK_N, BLOCK_K,
+                NUM_STAGES,
+            )  # fmt: skip
     pdl_launch_dependents()
 
     if SPLIT_K > 1:  # the last to arrive adds the parts, always in the same order
@@ -141,7 +175,7 @@ def _gemm(
         acc *= (tl.load(XScales + token // FAN_OUT, mask, 0.0) * codebook(BITS).unit)[None, :]
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(acc, (2, BLOCK_N // 2, BLOCK_M)), (1, 2, 0)))
-        acc = swiglu(gate, up, LIMIT)
+        acc = swiglu(gate, up, Out.dtype.element_ty, LIMIT)
     column = tile * acc.shape[0] + tl.arange(0, acc.shape[0])[:, None]
     tl.store(Out + token[None, :].to(tl.int64) * N + column, acc, mask[None, :] & (column < N))
 
@@ -154,7 +188,7 @@ def _arrivals(device: torch.device) -> Tensor:
 
 def gemm(
     x: Tensor, matrix: Matrix, tiling: Tiling, gated: bool = False, limit: float | None = None,
-    routes: Routes | None = None, dtype: torch.dtype | None = None,
+    routes: Routes | None = None, dtype: torch.dtype | None = None, segments: int = 1,
 ) -> Tensor:  # fmt: skip
     """Computes `x @ matrix.T`. A gated matrix stacks a gate on an up projection, and gives silu(gate) * up.
 
@@ -173,14 +207,43 @@ def gemm(
     tiles = blocks * triton.cdiv(rows, tiling.block_n)
     block_k = max(GROUP.value if matrix.bits else 16, min(tiling.block_k, inputs & -inputs))
     workspace: tuple[Tensor | None, ...] = (None, None)
-    if tiling.split_k > 1:
-        assert tiles <= PROGRAMS
-        size = tiles * tiling.split_k * tiling.block_m * tiling.block_n
+    # While tiles alone would leave the GPU idle, each segment has a program of its own.
+    split_k = segments if tiles <= PROGRAMS // 2 else 1
+    if split_k > 1:
+        size = tiles * split_k * tiling.block_m * tiling.block_n
         workspace = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
-    _gemm[(tiles * tiling.split_k,)](
+    _gemm[(tiles * split_k,)](
         x, x_scales, matrix.weight, scales, out, *tables, *workspace, tokens, out.shape[1], inputs,
         matrix.layout, matrix.bits, gated, limit, stacked, fan_out, diagonal, tiling.block_m, tiling.block_n,
-        block_k, tiling.split_k, tiling.num_stages, num_stages=tiling.num_stages, num_warps=tiling.num_warps,
-        maxnreg=tiling.max_registers, launch_pdl=dependent_launch(),
+        block_k, segments, split_k, tiling.num_stages, num_stages=tiling.num_stages,
+        num_warps=tiling.num_warps, maxnreg=tiling.max_registers, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out
+
+
+def segments_of(matrix: Matrix) -> int:
+    """Into how many segments K is cut, so that one token fills the GPU. Each must repay storing its sums."""
+    tiles = triton.cdiv(matrix.rows, _dense_tiling(1, matrix).block_n)
+    return max(1, min(PROGRAMS // tiles, matrix.inputs // 512))
+
+
+def _dense_tiling(tokens: int, matrix: Matrix) -> Tiling:
+    """Chooses the tiling that was measured fastest on an H100."""
+    if not matrix.bits and tokens > 128:
+        return Tiling(128, 128, 3, num_warps=8, block_k=64)
+    if tokens > 32:
+        return Tiling(64 if tokens <= 64 else 128, 64, 3)
+    if not matrix.bits:
+        return Tiling(16 if tokens <= 16 else 32, 64, 4)
+    if tokens > 16:
+        return Tiling(32, 128, 4)
+    # At 4 bits instructions are the limit, not memory, and a taller tile has fewer of them per weight.
+    return Tiling(16, 128, 3, max_registers=128) if matrix.bits == 4 else Tiling(16, 64, 5)
+
+
+def dense_gemm(
+    x: Tensor, matrix: Matrix, segments: int, gated: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    """As `gemm`, for a matrix that every token meets."""
+    tiling = FLOAT32_TILING if x.dtype == torch.float32 else _dense_tiling(len(x), matrix)
+    return gemm(x, matrix, tiling, gated, dtype=dtype, segments=segments)

@@ -1,4 +1,4 @@
-"""Linears with plain weights. A few tokens stream the weights through a Triton kernel; many go to cuBLAS."""
+"""Linears with plain weights. At every size a token's sum runs along K in order, which fixes its bits."""
 
 import functools
 
@@ -10,6 +10,10 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, prefetch
+from arc.kernels.gemm import cublas
+from arc.kernels.gemm.activation import silu_gate, silu_gate_reference, swiglu
+from arc.kernels.gemm.gemm import dense_gemm
+from arc.kernels.gemm.weight_layout import Matrix
 
 SKINNY_TOKENS = 32
 PREFETCH = tl.constexpr(128)  # columns of each row; more got in the way of the kernel ahead
@@ -31,13 +35,6 @@ def linear_reference(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     """`x @ weight.T`. A gated weight stacks a gate on an up projection, and gives silu(gate) * up."""
     y = F.linear(x, weight)
     return silu_gate_reference(y) if gated else y
-
-
-@triton.jit
-def swiglu(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    if LIMIT is not None:
-        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
-    return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -64,7 +61,7 @@ def _skinny_linear(
     if GATED:
         pdl_launch_dependents()
         gate, up = tl.split(tl.reshape(out, (BLOCK_M, BLOCK_N // 2, 2)))
-        out = swiglu(gate, up, None)
+        out = swiglu(gate, up, X.dtype.element_ty, None)
     column = tl.program_id(0) * out.shape[1] + tl.arange(0, out.shape[1])[None, :]
     tl.store(Out + token * N + column, out, token < tokens)
 
@@ -73,40 +70,16 @@ def _skinny_linear(
 def linear(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     tokens, width = x.shape
     rows = len(weight)
-    if tokens > SKINNY_TOKENS or x.dtype == torch.float32 or rows % 64 or width % 64:
+    if cublas.serves(tokens, rows, width, x.dtype):
         y = F.linear(x, weight)
         return silu_gate(y) if gated else y
+    x = x.contiguous()
+    if tokens > SKINNY_TOKENS or x.dtype == torch.float32 or rows % 64 or width % 64:
+        return dense_gemm(x, Matrix(weight), segments=1, gated=gated)
     out = x.new_empty(tokens, rows // 2 if gated else rows)
     block_n, block_k, num_stages = _tiling(rows)
     _skinny_linear[(rows // block_n,)](
         x, weight, out, tokens, out.shape[1], width, gated, max(16, triton.next_power_of_2(tokens)), block_n,
         min(block_k, width & -width), num_stages=num_stages, launch_pdl=dependent_launch(),
     )  # fmt: skip
-    return out
-
-
-def silu_gate_reference(x: Tensor, limit: float | None = None) -> Tensor:
-    gate, up = x.float().chunk(2, -1)
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return (F.silu(gate) * up).to(x.dtype)
-
-
-@triton.jit
-def _silu_gate(
-    X: tl.tensor, Out: tl.tensor, WIDTH: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask, Gate = channel < WIDTH, X + token * 2 * WIDTH + channel
-    pdl_wait()
-    pdl_launch_dependents()
-    gate, up = tl.load(Gate, mask).to(tl.float32), tl.load(Gate + WIDTH, mask).to(tl.float32)
-    tl.store(Out + token * WIDTH + channel, swiglu(gate, up, LIMIT), mask)
-
-
-@kernel_for(silu_gate_reference)
-def silu_gate(x: Tensor, limit: float | None = None) -> Tensor:
-    tokens, width, block = len(x), x.shape[1] // 2, 2048
-    out = x.new_empty(tokens, width)
-    _silu_gate[tokens, triton.cdiv(width, block)](x, out, width, limit, block, launch_pdl=dependent_launch())
     return out

@@ -12,6 +12,15 @@ from arc.kernels.kv_quant.codes import bytes_of, fourth_quarter, look_up_halves
 STRIP, GROUP = tl.constexpr(16), tl.constexpr(128)
 
 
+@triton.constexpr_function
+def is_scaled(layout: str, dtype: tl.dtype) -> bool:
+    """Whether weights meet the tensor cores already scaled, by a scale rounded to `dtype`.
+
+    Then a dequantised copy gives the same bits. At 4 bits, scaling the sums takes fewer instructions.
+    """
+    return layout == "fp8" and dtype != tl.float32
+
+
 @triton.jit
 def _multiply_add(pairs: tl.tensor, factor: tl.tensor, addend: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
     """A fused multiply-add on words that each hold two 16-bit floats."""
@@ -35,11 +44,11 @@ def _both(half: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3_pairs(words: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
-    """Widens each half's upper byte: its bits move into place, and a power of two mends the exponent bias."""
+def _e4m3_pairs(words: tl.tensor, factors: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    """Widens each half's upper byte: its bits move into place, and `factors` mend the exponent's bias."""
     magnitudes = words >> 4 & 0x07F007F0 if BF16 else words >> 1 & 0x3F803F80
     pairs = words & 0x80008000 | magnitudes
-    return _multiply_add(pairs, _both(0x7B80 if BF16 else 0x5C00), _both(0x8000), BF16)
+    return _multiply_add(pairs, factors, _both(0x8000), BF16)
 
 
 @triton.jit
@@ -79,7 +88,7 @@ def load_group(
     Weight: tl.tensor, Scales: tl.tensor, strips: tl.tensor, group: tl.tensor,
     GROUPS: tl.constexpr, LAYOUT: tl.constexpr, dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Loads one group of some strips: exact values [rows, 128], and the scale that each row still needs."""
+    """Loads one group of some strips: values [rows, 128], and the scales they need unless `is_scaled`."""
     STRIPS: tl.constexpr = strips.shape[0]
     BF16: tl.constexpr = dtype == tl.bfloat16
     BITS: tl.constexpr = 8 if LAYOUT == "fp8" else 4
@@ -91,7 +100,14 @@ def load_group(
     if BITS == 8:
         scales = tl.load(Scales + row // GROUP * GROUPS + group)
         words = tl.reshape(words, (STRIPS, 8, 64))
-        pairs = tl.join(_e4m3_pairs(words << 8, BF16), _e4m3_pairs(words, BF16))
+        if is_scaled(LAYOUT, dtype):
+            factors = tl.load(Scales + strips * STRIP // GROUP * GROUPS + group) * (
+                2.0**120 if BF16 else 256.0
+            )
+            factors = factors.to(dtype).to(tl.uint16, bitcast=True).to(tl.uint32)[:, None, None] * 0x10001
+        else:
+            factors = _both(0x5C00)
+        pairs = tl.join(_e4m3_pairs(words << 8, factors, BF16), _e4m3_pairs(words, factors, BF16))
         pairs = tl.reshape(tl.permute(pairs, (0, 3, 1, 2)), (STRIPS * STRIP, 64))
     else:
         encoded = tl.load(Scales + (row // STRIP * GROUPS * STRIP + row % STRIP) + group * STRIP)
@@ -144,9 +160,11 @@ def _dequantise(
     Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, GROUPS: tl.constexpr, LAYOUT: tl.constexpr
 ) -> None:
     group, strips = tl.program_id(0), tl.program_id(1) * 4 + tl.arange(0, 4)
-    values, scales = load_group(Weight, Scales, strips, group, GROUPS, LAYOUT, tl.float32)
+    values, scales = load_group(Weight, Scales, strips, group, GROUPS, LAYOUT, Out.dtype.element_ty)
+    if not is_scaled(LAYOUT, Out.dtype.element_ty):
+        values = values.to(tl.float32) * scales[:, None]
     row = tl.program_id(1).to(tl.int64) * 4 * STRIP + tl.arange(0, 4 * STRIP)[:, None]
-    tl.store(Out + (row * GROUPS + group) * GROUP + tl.arange(0, GROUP)[None, :], values * scales[:, None])
+    tl.store(Out + (row * GROUPS + group) * GROUP + tl.arange(0, GROUP)[None, :], values)
 
 
 @kernel_for(dequantise_reference)

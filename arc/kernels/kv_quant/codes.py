@@ -7,6 +7,7 @@ cores without passing through it again.
 import triton
 import triton.language as tl
 
+from arc.kernels.dispatch import log2
 from arc.kernels.kv_quant.page_format import FP16_MAX, codebook, fragment_shape
 
 _FP16_MAX = tl.constexpr(FP16_MAX)
@@ -18,18 +19,13 @@ def _table_word(bits: int, index: int) -> int:
     return sum((level & 255) << 8 * i for i, level in enumerate(codebook(bits).levels[4 * index :][:4]))
 
 
-@triton.constexpr_function
-def _log2(size: int) -> int:
-    return size.bit_length() - 1
-
-
 @triton.jit
 def rotate(x: tl.tensor) -> tl.tensor:
     """Applies the orthonormal Hadamard transform to each vector of [n, dim], as butterflies."""
     count: tl.constexpr = x.shape[0]
     dim: tl.constexpr = x.shape[1]
     second = tl.arange(0, 2)[None, :, None] == 1
-    for stage in tl.static_range(_log2(dim)):
+    for stage in tl.static_range(log2(dim)):
         pairs = tl.reshape(x, (count * dim >> stage + 1, 2, 1 << stage))
         total = tl.sum(pairs, 1, keep_dims=True)
         x = tl.reshape(tl.where(second, total - 2 * pairs, total), (count, dim))

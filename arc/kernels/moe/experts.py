@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, sortable_keys
-from arc.kernels.gemm.gemm import Routes, Tiling, gemm
-from arc.kernels.gemm.linear import silu_gate_reference
+from arc.kernels.gemm.activation import silu_gate_reference
+from arc.kernels.gemm.gemm import FLOAT32_TILING, Routes, Tiling, gemm
 from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
 
 
@@ -145,7 +145,7 @@ def _weighted_sum(
 
 def _tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
-        return Tiling(16, 32, 2, block_k=32)
+        return FLOAT32_TILING
     if 0 < matrix.bits <= 4:  # as measured on an H200: instructions are the limit, and tall tiles save some
         if tokens_per_expert > 12:
             return Tiling(32 if tokens_per_expert <= 28 else 64, 128, 3)

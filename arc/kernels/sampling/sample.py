@@ -59,7 +59,7 @@ def _hash(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_logits(Logits: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def load_logits(Logits: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     token = start + tl.arange(0, BLOCK)
     return tl.load(Logits + token, token < VOCAB, float("-inf")).to(tl.float32)
 
@@ -77,12 +77,14 @@ def _mass_from(
     above = tl.full([BLOCK], float("inf"), tl.float32)
     below = tl.full([BLOCK], float("-inf"), tl.float32)
     for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
-        x = _load_logits(Logits, start, VOCAB, BLOCK)
+        x = load_logits(Logits, start, VOCAB, BLOCK)
         kept = x >= cutoff
         mass += tl.where(kept, tl.exp((x - max_logit) * inv_temp), 0.0)
         above = tl.where(kept, tl.minimum(above, x), above)
         below = tl.where(kept, below, tl.maximum(below, x))
-    return tl.sum(mass), tl.min(above), tl.max(below)
+    # As integers, since the order of a float sum would follow the logits' type, and that the batch.
+    total = tl.sum((mass * 2.0**32).to(tl.int64)).to(tl.float32) * 2.0**-32
+    return total, tl.min(above), tl.max(below)
 
 
 @triton.jit
@@ -110,7 +112,7 @@ def _sample(
     temperature, lane = tl.load(Settings + 4 * row), tl.arange(0, BLOCK)
     best, argmax = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
-        x = _load_logits(Logits, start, VOCAB, BLOCK)
+        x = load_logits(Logits, start, VOCAB, BLOCK)
         x = tl.where(x == x, x, float("inf"))  # a maximum would pass over a NaN
         best, argmax = tl.maximum(best, x), tl.where(x > best, start + lane, argmax)
     max_logit = tl.max(best)
@@ -129,7 +131,7 @@ def _sample(
         key = _hash(_hash(seed.to(tl.uint32)) + tl.load(Positions + tl.program_id(0)).to(tl.uint32))
         best = tl.full([BLOCK], float("-inf"), tl.float32)
         for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
-            x = _load_logits(Logits, start, VOCAB, BLOCK)
+            x = load_logits(Logits, start, VOCAB, BLOCK)
             bits = _hash(_hash((start + lane).to(tl.uint32) ^ key) + (seed >> 32).to(tl.uint32) + key)
             noise = -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
             x = tl.where(x >= cutoff, (x - max_logit) * inv_temp + noise, float("-inf"))

@@ -1,16 +1,15 @@
-"""Padded chunks against plain ones. The CPU has no graphs, so there a replay runs the padded pass again."""
+"""Padded steps against plain ones. The CPU has no graphs, so there a replay runs the padded pass again."""
 
 import pytest
 import torch
 
-from arc.runner import chunk_graphs, runner
-from arc.runner.chunk_graphs import chunk_sizes
+from arc.runner import graphs
+from arc.runner.graphs import mixed_shapes
 from arc.testing.conformance import AGREE, SAME
 from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for, worst_error
 from arc.types.request import Output
 from tests.deepseek4.conftest import tiny_v4  # noqa: F401
-
-SIZES = [32, 64, 128, 384]
+from tests.families import test_gemma3n
 
 
 class Rerun:
@@ -25,9 +24,11 @@ def replaying(request, monkeypatch):
         options = {"dtype": "float32", "max_step_tokens": 400, "max_seq_len": 900, "max_seqs": 4} | options
         engine = engine_for(model, device=request.param, **options)
         if request.param == "cpu":
-            monkeypatch.setattr(runner, "Recorder", Rerun)
+            monkeypatch.setattr(graphs, "Recorder", Rerun)
+            config, depth = engine.config, engine.scheduler.depth.most
+            limits = (config.max_step_tokens, 4 * (1 + depth), 900, config.spec.shares_streams)
             with torch.inference_mode():
-                engine.runner.capture(range(engine.scheduler.depth.most + 1), SIZES, engine.config.page_size)
+                engine.runner.passes.capture(range(depth + 1), mixed_shapes(1, *limits))
         return engine
 
     return replaying
@@ -47,9 +48,10 @@ def staggered(engine, requests):
     return list(merged.values())
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "drafted", "deepseek4"])
-def test_replayed_chunks_match_transformers(request, replaying, kind):
+@pytest.mark.parametrize("kind", ["qwen3", "drafted", "deepseek4", "gemma3n"])
+def test_replayed_chunks_match_transformers(request, replaying, tmp_path, kind):
     model = request.getfixturevalue("tiny_v4" if kind == "deepseek4" else "tiny_qwen3")
+    model = test_gemma3n.write(tmp_path) if kind == "gemma3n" else model
     drafting = {"draft": str(model), "mtp_depth": 2} if kind == "drafted" else {}
     engine = replaying(model, pa_cache_type="auto", max_mixed_tokens=101, **drafting)
     requests = requests_for(prompts_of((33, 2, 290, 64)), 25)
@@ -63,21 +65,31 @@ def test_replayed_chunks_match_transformers(request, replaying, kind):
 @pytest.mark.parametrize("cache_type", ["turboquant", "f8e4m3"])
 def test_replayed_chunks_read_and_write_a_quantised_cache(tiny_qwen3, replaying, cache_type):
     replayed, plain = (replaying(tiny_qwen3, pa_cache_type=cache_type, max_step_tokens=90) for _ in range(2))
-    plain.runner.chunk_graphs, prompts = None, prompts_of([400])
+    plain.runner.passes.graphs, prompts = None, prompts_of([400])
     expected, got = (distributions(engine, prompts, 1, as_decoding=False) for engine in (plain, replayed))
     assert kl(expected, got) < AGREE / 10
     assert replayed.status().counters.graph_chunks > plain.status().counters.graph_chunks == 0
 
 
 def test_what_no_graph_holds_is_launched_from_python(tiny_qwen3, replaying, monkeypatch):
-    monkeypatch.setattr(chunk_graphs, "HISTORY", 128)
+    monkeypatch.setattr(graphs, "HISTORY", 128)
+    monkeypatch.setattr(graphs, "MAX_CHUNKS", 3)
     engine = replaying(tiny_qwen3, pa_cache_type="auto", max_step_tokens=64, prefix_cache_n=0)
-    for lengths, replayed in (([250], 2), ([20, 20, 20], 0)):  # too long a history; too many chunks
+    for lengths, replayed in (
+        ([300], 3),
+        ([20] * 3, 3),
+        ([15] * 4, 0),
+    ):  # too long a history; too many chunks
         requests, before = requests_for(prompts_of(lengths), 2), engine.status().counters.graph_chunks
         assert worst_error(tiny_qwen3, requests, engine.generate(requests)) < SAME
         assert engine.status().counters.graph_chunks - before == replayed
 
 
-def test_a_larger_model_replays_only_smaller_chunks():
-    assert [chunk_sizes(int(size * 1e9), 8192)[-1] for size in (1.2, 28, 64)] == [2048, 1024, 256]
-    assert chunk_sizes(10**9, 100) == [32, 64] and chunk_sizes(10**12, 8192) == []
+def test_a_larger_model_replays_only_smaller_steps():
+    def sizes(weight_bytes, step_tokens):
+        return [
+            shape.bounds.tokens for shape in mixed_shapes(int(weight_bytes), step_tokens, 1, 10**6, False)
+        ]
+
+    assert [sizes(size * 1e9, 8192)[-1] for size in (1.2, 28, 64)] == [2560, 1152, 512]
+    assert sizes(1e9, 100) == [32, 64, 128] and sizes(2e12, 8192) == []
