@@ -67,7 +67,7 @@ class Remote:
         status = self.status
         with suppress(RequestError):
             return self._wait(self._ask("/v1/arc/origin"))
-        # A server without that route knows its weights only by name.
+        # A server of release 0.1 knows its weights only by name.
         return {
             "weights": "dummy" if status["dummy_weights"] else f"served as {self.model.rstrip('/')}",
             "dtype": status["dtype"],

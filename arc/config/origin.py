@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,9 +23,7 @@ def origin_of(config: EngineConfig) -> Origin:
     weights = f"dummy, made on {config.device}"
     if not options.dummy_weights:
         weights = _digest(_hashes(checkpoint.weight_files()))
-    chat_files = checkpoint.tokenizer_files()
-    if options.chat_template:
-        chat_files.append(Path(options.chat_template).expanduser())
+    chat_hashes = [_hash(path) for path in _chat_files(config)]
     inert = {*config.unused_flags, *(flag.name for flag in CORE_FLAGS)}
     flags = [
         each for each in config.flags.states if each.name not in inert and each.effective != each.default
@@ -32,7 +31,7 @@ def origin_of(config: EngineConfig) -> Origin:
     return {
         "weights": weights,
         "config": _digest([checkpoint.config, checkpoint.generation_config]),
-        "tokenizer_and_template": _digest([[*map(_hash, chat_files)], options.default_chat_template_kwargs]),
+        "tokenizer_and_template": _digest([chat_hashes, options.default_chat_template_kwargs]),
         "dtype": config.dtype,
         "expert_bits": str(config.expert_bits or "as stored"),
         # A page's size sets that of the exact window.
@@ -40,6 +39,42 @@ def origin_of(config: EngineConfig) -> Origin:
         "seed": "unset" if options.seed is None else str(options.seed),
         "plugin_flags": " ".join(sorted(f"{each.name}={each.effective}" for each in flags)) or "defaults",
     }
+
+
+class LoadedOrigin:
+    """The origin of an engine that has just loaded. It is worked out on first use, to keep start-up short."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        weights = [] if config.options.dummy_weights else config.checkpoint.weight_files()
+        self._stamps = {path: _stamp(path) for path in (*weights, *_chat_files(config))}
+        self._origin: Origin | None = None
+        self._lock = threading.Lock()
+
+    def get(self) -> Origin:
+        with self._lock:
+            if self._origin is None:
+                self._check_files()
+                origin = origin_of(self._config)
+                self._check_files()
+                self._origin = origin
+            return self._origin
+
+    def _check_files(self) -> None:
+        if any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
+            raise ArcError("the model's files have changed since they were loaded; restart the server")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        return path.stat().st_size, path.stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+def _chat_files(config: EngineConfig) -> list[Path]:
+    own = [Path(config.options.chat_template).expanduser()] if config.options.chat_template else []
+    return config.checkpoint.tokenizer_files() + own
 
 
 def _digest(value: object) -> str:

@@ -20,6 +20,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from arc.config.origin import LoadedOrigin
 from arc.engine.client import EngineClient
 from arc.engine.telemetry import summarise
 from arc.frontend.frontend import Frontend
@@ -33,7 +34,7 @@ from arc.server.registry import PROTOCOLS
 from arc.server.settings import ServerSettings
 from arc.server.uploads import Uploads
 from arc.server.writer import Writer
-from arc.types.errors import RequestError
+from arc.types.errors import ArcError, RequestError
 
 _LARGE_BODY_BYTES = 1 << 16
 _POOL_THREADS = {"ordinary": 2, "large": 2, "inflate": 2, "grammar": 2 * MAX_SLOW}
@@ -74,6 +75,7 @@ class App:
 
     def open(self, frontend: Frontend) -> None:
         self.service = Service(frontend, self._settings, self._created)
+        self._loaded_origin = LoadedOrigin(frontend.config)
         self._metrics = Metrics(frontend.name, self._engine.status, self.memory)
         self.closed_because = None
 
@@ -94,6 +96,7 @@ class App:
             routes += [web.get(path, partial(self._list, show)) for path, show in protocol.listings.items()]
             self._protocols |= {r.resource.canonical: protocol for r in app.add_routes(routes) if r.resource}
         app.router.add_get("/v1/arc/status", self._status)
+        app.router.add_get("/v1/arc/origin", self._origin)
         app.router.add_get("/metrics", self._prometheus)
         app.router.add_get("/health", self._health)
         return app
@@ -222,6 +225,12 @@ class App:
     async def _status(self, request: web.Request) -> web.Response:
         status = self._engine.status()
         return _json({**msgspec.structs.asdict(status), "telemetry": summarise(status.counters)})
+
+    async def _origin(self, request: web.Request) -> web.Response:
+        try:
+            return _json(await asyncio.to_thread(self._loaded_origin.get))
+        except ArcError as error:
+            raise ApiError(409, str(error)) from None
 
     async def _prometheus(self, request: web.Request) -> web.Response:
         assert self._metrics is not None

@@ -10,8 +10,10 @@ from pathlib import Path
 import filelock
 import pytest
 
+from arc import ArcError, EngineOptions
 from arc.cli.batch.results import ResultFile
 from arc.config import origin
+from arc.config.resolve import resolve
 from arc.frontend.choice import Choice
 from arc.system import progress
 from tests.config.support import arc, python
@@ -96,7 +98,7 @@ def job(talker, tmp_path, monkeypatch):
     """Runs a file of one request on a copy of the model, `q3`, in the working directory."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(talker, "q3")
-    Path("in").write_text(line("a", max_tokens=2))
+    Path("in").write_text(line("a", max_tokens=2.0))
     return lambda *more: arc("run", "-m", "q3", "--device", "cpu", "--requests", "in", "-o", "out", *more)
 
 
@@ -213,3 +215,13 @@ def test_a_log_gets_progress_and_a_summary_unless_it_is_quiet(job, monkeypatch):
     assert all(part in log.splitlines()[-1] for part in ("summary", "answered=1", "completion_tokens=2"))
     result = job("--quiet", "-o", "-")
     assert (result.exit_code, result.stderr, json.loads(result.stdout)["custom_id"]) == (0, "", "a")
+
+
+def test_a_server_does_not_vouch_for_files_that_changed_under_it(job):
+    config = resolve(EngineOptions(model_id="q3", device="cpu"))
+    asked, unasked = origin.LoadedOrigin(config), origin.LoadedOrigin(config)
+    loaded = asked.get()
+    Path("q3/model.safetensors").write_text("the next checkpoint")
+    assert asked.get() == loaded != origin.origin_of(config)
+    with pytest.raises(ArcError, match="restart the server"):
+        unasked.get()

@@ -99,7 +99,7 @@ def test_keywords_are_engine_options(llm, talker):
 
 def test_each_prompt_has_its_own_settings_and_counts(llm):
     prompts = [[5] * 150, [6, 7], [8]]
-    answers = llm.complete_many(prompts, each=[{"max_tokens": 2}, {"n": 2}, {"max_tokens": 1}], **ENDLESS)
+    answers = llm.complete_many(prompts, each=[{"max_tokens": 2.0}, {"n": 2}, {"max_tokens": 1}], **ENDLESS)
     counts = [(answer.prompt_tokens, answer.completion_tokens) for answer in answers]
     assert counts == [(150, 2), (2, 12), (2, 12), (1, 1)]
     assert (answers[0].cached_tokens, llm.complete(prompts[0]).cached_tokens) == (0, 128)

@@ -35,7 +35,7 @@ def job(tmp_path):
     return job
 
 
-def test_a_job_gets_the_answers_of_a_local_one_and_resumes(server, job, llm):
+def test_a_job_gets_the_answers_of_a_local_one_and_resumes(server, job, llm, run, tmp_path):
     lines = [*map(line, "abcde"), line("hot", temperature=-1), line("x").replace("/v1/chat", "@other/v1")]
     assert "give --api-key" in job(server.url, lines)[0].stderr
     result, results = job(f"{server.url}/v1/", lines, "--api-key", "key")
@@ -48,6 +48,7 @@ def test_a_job_gets_the_answers_of_a_local_one_and_resumes(server, job, llm):
         )
     result, again = job(server.url, map(line, "abcdef"), "--api-key", "key")
     assert result.exit_code == 0 and sorted(again) == [*"abcdef"] and again["a"] == results["a"]
+    assert run("--requests", tmp_path / "in", "-o", tmp_path / "out").exit_code == 0
 
 
 def test_a_while_read_loop_keeps_its_lines_and_is_warned(server, llm):

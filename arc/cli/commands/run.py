@@ -70,8 +70,9 @@ def command(
     A last argument of - joins stdin to PROMPT. Answers go to stdout; a model's reasoning and the speed go to
     stderr. With --requests, work through a file instead, and exit with status 1 if any of its lines failed.
     """
-    from arc.system.logs import configure_logging
+    from arc.system.logs import configure_logging, guard_stderr
 
+    guard_stderr()
     configure_logging(level=logging.WARNING if quiet else logging.INFO)
     if quiet:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
