@@ -50,7 +50,7 @@ class ChatFormat:
     render: Callable[[Conversation], str]  # the whole prompt, with its BOS; may raise RequestError
     tools: ToolSyntax | None = None
     reasoning_tags: tuple[str, str] | None = None
-    # The template options that each `reasoning_effort` stands for. Other values are refused.
+    # The template options that each `reasoning_effort` stands for. The other usual levels do nothing.
     efforts: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"none": {}})
     # Tags that a message must not be able to forge and that parsers must see. Tokens that the
     # tokenizer flags as special are guarded anyway, and are hidden from replies unless listed here.

@@ -1,8 +1,12 @@
 """Fits a chat request to one model's chat format."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from arc.chat.format import ChatFormat, Conversation, ToolSyntax, ToolUse
+from arc.chat.generic import EFFORT_LEVELS
+from arc.frontend.notices import warn_once
 from arc.frontend.request import ChatRequest
 from arc.types.errors import RequestError
 
@@ -44,10 +48,19 @@ def shown_conversation(request: ChatRequest, chat_format: ChatFormat) -> Convers
         if chat_format.tools is None and (message.get("tool_calls") or message["role"] == "tool"):
             raise RequestError(f"messages[{at}]: this model's chat format has no tools", "messages")
     if (effort := request.reasoning_effort) is not None:
-        if effort not in chat_format.efforts:
-            param, accepted = request.effort_param, ", ".join(chat_format.efforts) or "no setting"
-            raise RequestError(f"{param}: this model has no effort {effort!r}; it has {accepted}", param)
-        options = {**chat_format.efforts[effort], **options}
+        options = {**_effort_options(effort, request.effort_param, chat_format), **options}
     tools = [] if request.tool_choice == "none" else conversation.tools
     schema = request.settings.response_schema
     return replace(conversation, tools=tools, options=options, response_schema=schema)
+
+
+def _effort_options(effort: str, param: str, chat_format: ChatFormat) -> Mapping[str, Any]:
+    """The template options for an effort. Clients send the usual levels to any model, so those pass."""
+    if effort in chat_format.efforts:
+        return chat_format.efforts[effort]
+    accepted = dict.fromkeys(("none", *EFFORT_LEVELS, *chat_format.efforts))
+    if effort not in accepted:
+        raise RequestError(f"{param}: there is no effort {effort!r}; use {', '.join(accepted)}", param)
+    reason = "its template has no switch for it" if chat_format.reasoning_tags else "it does not reason"
+    warn_once(f"the reasoning effort {effort!r} has no effect on this model: {reason}")
+    return {}

@@ -13,7 +13,12 @@ from typing import NamedTuple
 
 import openai
 
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve
+from arc.frontend.frontend import Frontend, load_codec
+from arc.server.protocol import Service
 from tests.chat import tiny_tokenizer
+from tests.server.scripted import ScriptedEngine
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 180  # seconds; generous, since it is only reached by a failure
@@ -39,6 +44,12 @@ def model_folder(folder, tokenizer=True):
     if tokenizer:
         tiny_tokenizer.save(folder)
     return folder
+
+
+def local_service(folder):
+    """What a protocol is given, with no process and no engine."""
+    config = resolve(EngineOptions(model_id=str(folder), device="cpu", dummy_weights=True), {})
+    return Service(Frontend(config, load_codec(config), ScriptedEngine(config).limits))
 
 
 def eventually(condition):

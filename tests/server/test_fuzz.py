@@ -10,16 +10,11 @@ from contextlib import suppress
 import msgspec
 import pytest
 
-from arc.config.options import EngineOptions
-from arc.config.resolve import resolve
 from arc.engine.process import Submit
-from arc.frontend.frontend import Frontend, load_codec
-from arc.server.protocol import Service
 from arc.server.registry import PROTOCOLS
 from arc.system.messages import decode, encode
 from arc.types.errors import RequestError
-from tests.server.harness import PATIENCE, model_folder, user
-from tests.server.scripted import ScriptedEngine
+from tests.server.harness import PATIENCE, local_service, model_folder, user
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1500))
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "format": "date"}}, "required": ["a"]}
@@ -111,9 +106,7 @@ def damaged(data, rng):
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    folder = model_folder(tmp_path_factory.mktemp("fuzz"))
-    config = resolve(EngineOptions(model_id=str(folder), device="cpu", dummy_weights=True), {})
-    return Service(Frontend(config, load_codec(config), ScriptedEngine(config).limits))
+    return local_service(model_folder(tmp_path_factory.mktemp("fuzz")))
 
 
 def serve(protocol, path, service, data):

@@ -113,7 +113,8 @@ class TextResponder(OpenAIResponder):
             start_together=body.start_together,
         )
         if request.settings.max_tokens is None:
-            request.settings.max_tokens = max(DEFAULT_COMPLETION_TOKENS, body.min_tokens)
+            default = min(DEFAULT_COMPLETION_TOKENS, self._frontend.default_max_tokens)
+            request.settings.max_tokens = max(default, body.min_tokens)
         return self._frontend.prepare(request)
 
     def _content(self, index: int, completion: Completion, streaming: bool) -> dict[str, Any]:
