@@ -25,7 +25,7 @@ class Cache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.stores = stores_for(streams, settings)
+        self.stores, self.rollback = stores_for(streams, settings), settings.rollback
         # Each layer's store, and its place among that store's layers.
         self.layers = [(self.stores[s], self.stores[s].layers.index(i)) for i, s in enumerate(streams)]
         self.windows = list(dict.fromkeys(stream.window for stream in streams))  # one for each group

@@ -39,7 +39,10 @@ class AutoregressiveDrafter(Drafter):
             batch = Batch(self.cache, self.rows.decodes(rows, first, count), None, drafter=True)
             hidden = self.run(batch, hidden)[count - 1 :: count].contiguous()
             if draft == 1:
-                self.cache.commit(rows, lengths - self.lookback, lengths, drafter=True)
+                # The drafts that the last step accepted may have filled a page, too.
+                generated = self.rows.last_prompt[rows] + 1 - self.lookback
+                before = generated.maximum(lengths - self.cache.rollback)
+                self.cache.commit(rows, before, lengths, drafter=True)
             positions = lengths + draft
             # The draw uses the noise that the model's will, so similar distributions give the same token.
             self.rows.write(rows, positions, self.rows.draw(self.network.logits(hidden), rows, positions))
