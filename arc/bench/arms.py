@@ -1,5 +1,6 @@
 """An arm: the flags, options and way of sending requests that one column of a benchmark has."""
 
+import json
 import os
 import re
 import shlex
@@ -133,18 +134,23 @@ def _read_words(words: list[str]) -> tuple[dict[str, str], dict[str, Any], tuple
             if key == "--cell":
                 cells.append(value)
             else:
-                values[fields[key].name] = value
+                is_object = isinstance(getattr(EngineOptions(), fields[key].name, None), dict)
+                values[fields[key].name] = json.loads(value) if is_object else value
         else:
             hint = suggestion(key, [*(f"{name}=" for name in known_flags), *fields, "--cell"])
             raise ValueError(f"{key} is neither a FLAG=VALUE nor an option that an arm can carry{hint}")
     return flags, values, tuple(cells)
 
 
+def _as_text(value: object) -> str:
+    return json.dumps(value) if isinstance(value, dict) else str(value)
+
+
 def as_arguments(options: EngineOptions) -> list[str]:
     """The command line that gives `arc serve` these options."""
     unset = EngineOptions()
     return [
-        option_name(field) if value is True else f"{option_name(field)}={value}"
+        option_name(field) if value is True else f"{option_name(field)}={_as_text(value)}"
         for field, value in structs.asdict(options).items()
         if field != "file_flags" and value != getattr(unset, field)
     ]
