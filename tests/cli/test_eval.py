@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from arc.models.decoder import Decoder
 from tests.config.support import arc
 
 SHORT = ("--window-tokens", 256, "--windows", 2, "--repeat-trials", 1, "--pass-key-trials", 1)
@@ -70,3 +71,23 @@ def test_mistakes_are_refused_before_anything_runs(talker, arguments, message):
     result = arc("eval", "-m", talker, *arguments)
     assert result.exit_code == 2 and message in result.stderr
     assert "evaluating" not in result.stderr
+
+
+REPEAT = ("--task", "repeatability", "--window-tokens", 300, "--prompts", 4, "--max-tokens", 16)
+
+
+def test_repeatability_runs_each_way_and_finds_no_difference(tiny_llama):
+    result = arc("eval", "-m", tiny_llama, *REPEAT, "--json")
+    assert result.exit_code == 0, result.stderr
+    (ways,) = (each["repeatability"] for each in json.loads(result.stdout)["results"])
+    assert len(ways) == 6 and not any(way["differing"] for way in ways)
+    counts = {way["counter"]: way["count"] for way in ways}
+    assert counts["prefix_hit_tokens"] and counts["mixed_steps"] and counts["accepted_tokens"]
+
+
+def test_repeatability_fails_when_the_batch_leaks_into_an_answer(tiny_llama, monkeypatch):
+    logits = Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda model, hidden: logits(model, hidden + hidden.mean(0) / 50))
+    result = arc("eval", "-m", tiny_llama, *REPEAT)
+    assert result.exit_code == 1 and "of the repeated answers differ" in result.stderr
+    assert "3 of 3" in result.stdout

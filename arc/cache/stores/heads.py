@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 import_on_use(__name__)
 
 Launches = list[tuple[slice, Any]]  # runs of the flat list, each with its plan
-MAX_COLUMN_CHANNELS = 8192  # query heads times their size in one program; more need too much shared memory
+# In one program: its columns, which are query heads, and those times their size. With more of the first,
+# Hopper takes other instructions, which may give other bits; more of the second need too much shared memory.
+MAX_COLUMNS, MAX_COLUMN_CHANNELS = 32, 4096
 
 
 class HeadStore(Store):
@@ -50,7 +52,9 @@ class HeadStore(Store):
     def plan_launches(self, decodes: Decodes) -> Launches:
         """Plans the decodes in as many launches as their number needs. No grouping changes a query's bits."""
         stream, fed = self.stream, decodes.positions.shape[1]
-        most = MAX_COLUMN_CHANNELS * stream.kv_heads // (stream.query_heads * stream.head_dim)
+        most = (
+            min(MAX_COLUMNS, MAX_COLUMN_CHANNELS // stream.head_dim) * stream.kv_heads // stream.query_heads
+        )
         queries = max(count for count in range(1, max(1, most) + 1) if fed % count == 0)
         decodes, launches, size = decodes.regroup(queries), [], decode_plan.MAX_QUERIES // queries
         for first in range(0, len(decodes.rows), size):
