@@ -76,6 +76,15 @@ ENGINE_OPTIONS = (
         "3|2",
     ),
     _option(
+        "quantize",
+        "Round 16-bit projections to FP8 while loading, which loses accuracy. Default: as stored.",
+    ),
+    _option(
+        "fp8_activations",
+        "Round the inputs of FP8 projections too, for the FP8 tensor cores. auto, the default: where the "
+        "checkpoint asks for it, or with --quantize fp8, if the GPU has them; never on the CPU.",
+    ),
+    _option(
         "pa_cache_type",
         "Unset means turboquant on a GPU (if the model's heads allow it) and auto on the CPU. The paged "
         "cache's format: turboquant (4-bit keys, 3-bit values), turboquant-4 (4, 4), turboquant-3 (3, 3), "

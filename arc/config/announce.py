@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from arc.config.budget import DEFAULT_CPU_CACHE_MB, DEFAULT_GPU_MEMORY_FRACTION, DEFAULT_MAX_SEQS, gigabytes
+from arc.config.describe import rounds_inputs
 from arc.config.options import CACHE_SIZES, option_name
 from arc.config.resolve import EngineConfig
 from arc.system.lazy import import_on_use
@@ -28,6 +29,8 @@ def announce(config: EngineConfig) -> None:
         log.warning(warning)
     if config.expert_bits:
         log.warning(f"the experts are requantised to {config.expert_bits} bits, which loses accuracy")
+    if config.quantize:
+        log.warning(f"the weights are rounded to {config.quantize}, which loses accuracy")
     for state in config.flags.states:
         log.info(
             "flag",
@@ -65,6 +68,16 @@ def _announce_checkpoint(config: EngineConfig) -> None:
             log.info("setting", option=option_name(field), value=value, source="requested")
 
 
+def _fp8_reason(config: EngineConfig) -> str:
+    if config.options.fp8_activations != "auto":
+        return ""
+    if config.fp8_activations:
+        return "the weights are FP8, and the GPU has FP8 arithmetic; it loses a little accuracy"
+    if not rounds_inputs(config.spec, "auto"):
+        return "no weights ask for them"
+    return "the GPU has no FP8 arithmetic" if config.gpu else "auto means off on the CPU"
+
+
 def settings(config: EngineConfig) -> list[tuple[str, object, str]]:
     """Each setting's field of `EngineOptions`, its value in effect, and the reason."""
     options, drafting = config.options, config.drafting
@@ -82,6 +95,7 @@ def settings(config: EngineConfig) -> list[tuple[str, object, str]]:
     lowered = options.max_seqs is None and config.max_seqs < DEFAULT_MAX_SEQS[config.device]
     seqs_reason = f"lowered, since each sequence's windows take {gigabytes(config.budget.window_bytes)}"
     saved = config.expert_bits and not options.expert_bits
+    stored_so = options.quantize and not config.quantize
     whole_step = config.max_mixed_tokens == config.max_step_tokens
     depth_reason = "at most: it adapts" if drafting and drafting.adaptive else ""
     seed_reason = "requests without a seed differ from run to run" if options.seed is None else ""
@@ -90,6 +104,8 @@ def settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         ("dtype", config.dtype, config.dtype_reason),
         ("tp", config.ranks.count, "the ranks that torchrun started" if config.launch else ""),
         ("expert_bits", config.expert_bits or "as stored", "the checkpoint's own" if saved else ""),
+        ("quantize", config.quantize or "as stored", "the checkpoint is FP8 already" if stored_so else ""),
+        ("fp8_activations", show(config.fp8_activations), _fp8_reason(config)),
         ("paged_attn", show(config.paged), ""),
         ("pa_block_size", config.page_size, config.page_size_reason),
         cache_size,

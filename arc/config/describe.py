@@ -1,6 +1,7 @@
 """From a config.json to its family, its build context and its spec."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import msgspec
 
@@ -9,9 +10,9 @@ from arc.config.options import DTYPE_BYTES, EngineOptions
 from arc.models.spec import ModelSpec
 from arc.plugins.discovery import find_family
 from arc.plugins.family import Family
-from arc.quant import METHODS, declared_method
+from arc.quant import METHODS, QUANTIZE, declared_method
 from arc.quant.rotated import ROTATED, saved_expert_bits
-from arc.types.context import BuildContext
+from arc.types.context import BuildContext, Fp8Activations
 from arc.types.errors import ArcError, UsageError
 from arc.types.ranks import ALONE, Ranks
 from arc.weights.checkpoint import Checkpoint
@@ -48,6 +49,18 @@ def build_context(
         requantised=ROTATED[bits].name if bits else None,
         flags={state.name: state.effective for state in flags.states},
     )
+
+
+def target_context(machine: MachineConfig, checkpoint: Checkpoint) -> BuildContext:
+    """The context of the model that is served, under the options that round its weights and inputs."""
+    options = machine.options
+    context = build_context(checkpoint, machine.flags, machine.ranks, options.expert_bits)
+    if options.quantize and not context.dense_format:
+        name = QUANTIZE[options.quantize]
+        context = replace(context, dense_format=name, stored_expert_format=name)
+    if options.fp8_activations == "on" or machine.has_fp8_arithmetic:
+        context = replace(context, fp8_activations=options.fp8_activations)
+    return context
 
 
 def _unread_formats(checkpoint: Checkpoint, method_is_accepted: bool) -> Iterator[str]:
@@ -87,14 +100,41 @@ def describe_share(machine: MachineConfig, checkpoint: Checkpoint, whole: ModelS
         raise UsageError(
             f"--expert-bits is {bits}, but {name} holds {saved}-bit experts: start from the original weights"
         )
-    context = build_context(checkpoint, machine.flags, machine.ranks, bits)
+    context = target_context(machine, checkpoint)
     try:
         spec = family_of(checkpoint).describe(checkpoint.config, context)
     except ArcError as error:  # the model as it is stored was accepted
         raise UsageError(f"--expert-bits cannot be honoured: {error}") from None
     if bits and not (spec.routing and spec.routing.expert.packing == context.requantised):
         raise UsageError(f"--expert-bits is for routed experts, and {name} has none that can be requantised")
+    _check_fp8(machine, checkpoint, spec)
     return spec
+
+
+def rounds_inputs(spec: ModelSpec, mode: Fp8Activations) -> bool:
+    """Whether any of the model's projections takes FP8 inputs under this value of --fp8-activations."""
+    return any(METHODS[part.packing].with_activations(mode).rounds_inputs for part in spec.weights)
+
+
+def _check_fp8(machine: MachineConfig, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+    options, name, family = machine.options, checkpoint.model_id, family_of(checkpoint)
+    if options.quantize and (family.quantisations == () or not rounds_inputs(spec, "on")):
+        stored = declared_method(checkpoint.config).name
+        why = (
+            f"{name} is already quantised, as {stored}"
+            if stored
+            else f"{family.name} takes only 16-bit weights"
+        )
+        raise UsageError(f"--quantize {options.quantize} cannot be honoured: {why}")
+    if options.fp8_activations == "on":
+        if not rounds_inputs(spec, "on"):
+            raise UsageError(
+                f"--fp8-activations on needs FP8 weights, which {name} lacks: add --quantize fp8"
+            )
+        if machine.gpu and not machine.has_fp8_arithmetic:
+            raise UsageError(
+                f"--fp8-activations on needs sm_89 or newer, which the {machine.gpu.name} is not"
+            )
 
 
 def _check_ranks(machine: MachineConfig, name: str, dividing: tuple[int, ...]) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 from arc.config.options import EngineOptions
 from arc.distributed.launch import Launch
 from arc.plugins.discovery import all_families, all_flags, failures
-from arc.system.gpu import Gpu, NoGpu, usable_gpu
+from arc.system.gpu import FP8_CAPABILITY, Gpu, NoGpu, usable_gpu
 from arc.types.errors import UsageError
 from arc.types.ranks import Ranks
 from flags import CUDA_GRAPHS, TURBOQUANT_KV, FlagError, FlagSet
@@ -25,6 +25,10 @@ class MachineConfig:
     flags: FlagSet
     paged: bool
     warnings: tuple[str, ...]
+
+    @property
+    def has_fp8_arithmetic(self) -> bool:
+        return self.gpu is not None and self.gpu.capability >= FP8_CAPABILITY
 
 
 def resolve_machine(

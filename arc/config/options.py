@@ -5,7 +5,9 @@ from typing import Any, Literal, get_args, get_type_hints
 from msgspec import Struct, msgpack
 
 from arc.cache.stores import CACHE_TYPES
+from arc.quant import QUANTIZE
 from arc.quant.rotated import ROTATED
+from arc.types.context import Fp8Activations
 from arc.types.errors import UsageError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -28,6 +30,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     tp: int | None = None
     expert_bits: int | None = None
+    quantize: str | None = None
+    fp8_activations: Fp8Activations = "auto"
     pa_cache_type: str | None = None
     paged_attn: Literal["auto", "on", "off"] = "auto"
     pa_context_len: int | None = None
@@ -94,8 +98,12 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 CHOICES: dict[str, tuple[str | int, ...]] = {
-    **{field: get_args(get_type_hints(EngineOptions)[field]) for field in ("device", "dtype", "paged_attn")},
+    **{
+        field: get_args(get_type_hints(EngineOptions)[field])
+        for field in ("device", "dtype", "fp8_activations", "paged_attn")
+    },
     "expert_bits": tuple(ROTATED),
+    "quantize": tuple(QUANTIZE),
     "pa_cache_type": tuple(CACHE_TYPES),
     "pa_block_size": PAGE_SIZES,
 }

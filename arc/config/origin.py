@@ -34,6 +34,8 @@ def origin_of(config: EngineConfig) -> Origin:
         "tokenizer_and_template": _digest([chat_hashes, options.default_chat_template_kwargs]),
         "dtype": config.dtype,
         "expert_bits": str(config.expert_bits or "as stored"),
+        "quantize": config.quantize or "as stored",
+        "fp8_activations": "on" if config.fp8_activations else "off",
         # A page's size sets that of the exact window.
         "cache_type": f"{cache.name}, in pages of {config.page_size}" if cache.packed else cache.name,
         "seed": "unset" if options.seed is None else str(options.seed),

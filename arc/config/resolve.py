@@ -11,13 +11,21 @@ from msgspec import structs
 from arc.cache.stores.base import CacheSettings
 from arc.config.budget import Budget, gigabytes
 from arc.config.cache import CacheChoice, choose_cache, choose_page_size
-from arc.config.describe import describe, describe_share, family_of, open_checkpoint
+from arc.config.describe import (
+    describe,
+    describe_share,
+    family_of,
+    open_checkpoint,
+    rounds_inputs,
+    target_context,
+)
 from arc.config.drafting import Drafting, choose_drafting, with_drafter
 from arc.config.machine import MachineConfig, resolve_machine
 from arc.config.options import DTYPE_BYTES, EngineOptions
 from arc.models.spec import ModelSpec
 from arc.plugins.discovery import all_flags, foreign_flags
 from arc.plugins.family import Family
+from arc.quant import QUANTIZE
 from arc.quant.rotated import ROTATED, saved_expert_bits
 from arc.types.errors import ArcError, UsageError
 from arc.types.ranks import Ranks
@@ -60,6 +68,16 @@ class EngineConfig(MachineConfig):
     @property
     def expert_bits(self) -> int | None:
         return self.options.expert_bits or saved_expert_bits(self.checkpoint.config)
+
+    @property
+    def quantize(self) -> str | None:
+        """The value of --quantize, unless the checkpoint is in that format already."""
+        rounded = QUANTIZE.get(self.options.quantize or "")
+        return self.options.quantize if any(part.packing == rounded for part in self.spec.weights) else None
+
+    @cached_property
+    def fp8_activations(self) -> bool:
+        return rounds_inputs(self.spec, target_context(self, self.checkpoint).fp8_activations)
 
     @cached_property
     def budget(self) -> Budget:

@@ -1,22 +1,17 @@
 """Builds and loads the models that a configuration names."""
 
-from arc.config.describe import build_context, family_of
+from arc.config.describe import build_context, family_of, target_context
 from arc.config.resolve import EngineConfig
 from arc.models.causal_lm import CausalLM
 from arc.models.loading import load_checkpoint, load_dummy, on_meta_device
 from arc.plugins.discovery import all_drafters
-from arc.types.context import BuildContext
 from arc.weights.checkpoint import Checkpoint
-
-
-def target_context(config: EngineConfig) -> BuildContext:
-    return build_context(config.checkpoint, config.flags, config.ranks, config.options.expert_bits)
 
 
 def build_model(config: EngineConfig, draft: Checkpoint | None = None) -> CausalLM:
     """Builds, on the meta device, this rank's share of the model, or the whole of a `draft` model."""
     checkpoint = draft or config.checkpoint
-    context = build_context(draft, config.flags) if draft else target_context(config)
+    context = build_context(draft, config.flags) if draft else target_context(config, checkpoint)
     with on_meta_device(config.dtype), context.active():
         model = family_of(checkpoint).build(checkpoint.config, context)
         if config.drafting and not draft:

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from arc.config.describe import target_context
 from arc.config.resolve import EngineConfig
-from arc.engine.build import build_model, target_context
+from arc.engine.build import build_model
 from arc.models.causal_lm import CausalLM
 from arc.models.loading import match_formats, on_meta_device, plan_loads, projections
 from arc.quant import rotated
@@ -24,7 +25,7 @@ def convert(config: EngineConfig, folder: Path) -> None:
     """Writes `folder`, which appears only once it is whole."""
     checkpoint, model = config.checkpoint, build_model(config)
     if config.whole.mtp:
-        with on_meta_device(config.dtype), target_context(config).active():
+        with on_meta_device(config.dtype), target_context(config, config.checkpoint).active():
             model.attach_mtp()
     stored = match_formats(model, checkpoint)
     plan_loads(model, checkpoint.model_id, stored)  # refuses a checkpoint that could not be served

@@ -121,6 +121,8 @@ class Engine:
             max_seqs=config.max_seqs,
             tp=config.ranks.count,
             expert_bits=config.expert_bits,
+            quantize=config.quantize,
+            fp8_activations=config.fp8_activations,
             routing=config.spec.routing,
             weight_bytes_per_step=config.spec.weight_bytes_per_step(config.budget.settings.itemsize),
             flags=list(config.flags.states),

@@ -84,6 +84,8 @@ class Record(Struct, kw_only=True):
     model_commit: str | None
     dummy_weights: bool
     expert_bits: int | None = None
+    quantize: str | None = None
+    fp8_activations: bool = False
     hardware: str
     dtype: str
     page_size: int
@@ -100,6 +102,10 @@ class Record(Struct, kw_only=True):
         weights = ", dummy weights" if self.dummy_weights else ""
         if self.expert_bits:
             weights += f", {self.expert_bits}-bit experts"
+        if self.quantize:
+            weights += f", rounded to {self.quantize}"
+        if self.fp8_activations:
+            weights += ", FP8 activations"
         return f"{self.model}{weights}, in {self.dtype} on {self.hardware}, at revision {self.revision}."
 
     @classmethod
@@ -109,6 +115,8 @@ class Record(Struct, kw_only=True):
             model_commit=config.checkpoint.commit,
             dummy_weights=config.options.dummy_weights,
             expert_bits=config.expert_bits,
+            quantize=config.quantize,
+            fp8_activations=config.fp8_activations,
             hardware=config.gpu.name if config.gpu else cpu_name(),
             dtype=config.dtype,
             page_size=config.page_size,

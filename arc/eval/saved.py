@@ -20,6 +20,10 @@ def save_logprobs(path: Path, logprobs: Tensor, windows: Sequence[list[int]], co
     notes = ["dummy weights", config.dtype] if config.options.dummy_weights else [config.dtype]
     if config.expert_bits:
         notes.append(f"{config.expert_bits}-bit experts")
+    if config.quantize:
+        notes.append(f"rounded to {config.quantize}")
+    if config.fp8_activations:
+        notes.append("FP8 activations")
     source = f"{config.options.model_id} ({', '.join(notes)}), at revision {revision()}"
     with replacing(path) as draft:
         tensors = {"windows": torch.tensor(windows, dtype=torch.int32), "logprobs": logprobs}

@@ -42,6 +42,12 @@ def is_hopper() -> bool:
 
 
 @functools.cache
+def has_large_shared_memory() -> bool:
+    """Whether a program may use 227 KB, as from sm_90 to sm_11x. Other GPUs may have only 99."""
+    return bool(cuda_capability_geq(9, 0) and not cuda_capability_geq(12, 0))
+
+
+@functools.cache
 def dependent_launch() -> bool:
     """Whether the GPU has programmatic dependent launch (PDL), which overlaps a kernel with the one before.
 

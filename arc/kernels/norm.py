@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs_reference, store_rounded
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -23,13 +24,13 @@ def add_rms_norm_reference(
 
 @triton.jit
 def _add_rms_norm(
-    X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Out: tl.tensor, Total: tl.tensor, eps: float,
-    WIDTH: tl.constexpr,
+    X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Out: tl.tensor, Scales: tl.tensor, Total: tl.tensor,
+    eps: float, WIDTH: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     channel = tl.arange(0, triton.next_power_of_2(WIDTH))
     mask = channel < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + channel
-    weight = tl.load(Weight + channel, mask).to(tl.float32)
+    weight = tl.load(Weight + channel, mask, 0.0).to(tl.float32)
     pdl_wait()
     pdl_launch_dependents()
     x = tl.load(X + offsets, mask, 0.0)
@@ -37,16 +38,42 @@ def _add_rms_norm(
         x = (x.to(tl.float32) + tl.load(Residual + offsets, mask, 0.0).to(tl.float32)).to(x.dtype)
         tl.store(Total + offsets, x, mask)
     x = x.to(tl.float32)
-    tl.store(Out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, mask)
+    x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+    if Scales is None:
+        tl.store(Out + offsets, x, mask)
+    else:
+        store_rounded(Out, Scales, x.to(X.dtype.element_ty), 0, WIDTH, GROUP)
+
+
+def _launch(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, out: Tensor, scales: Tensor | None = None
+) -> Tensor:
+    tokens, width = x.shape
+    total = x if residual is None else torch.empty_like(x)
+    _add_rms_norm[(tokens,)](
+        x, residual, weight, out, scales, total, eps, width, None if scales is None else width // len(scales),
+        num_warps=8 if width > 1024 else 4, launch_pdl=dependent_launch(),
+    )  # fmt: skip
+    return total
 
 
 @kernel_for(add_rms_norm_reference)
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    tokens, width = x.shape
     out = torch.empty_like(x)
-    total = x if residual is None else torch.empty_like(x)
-    num_warps = 8 if width > 1024 else 4
-    _add_rms_norm[(tokens,)](
-        x, residual, weight, out, total, eps, width, num_warps=num_warps, launch_pdl=dependent_launch()
-    )
-    return out, total
+    return out, _launch(x, residual, weight, eps, out)
+
+
+def add_rms_norm_fp8_reference(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, group: int
+) -> tuple[Fp8Inputs, Tensor]:
+    """As `add_rms_norm`, with the norm rounded by `round_inputs`."""
+    out, total = add_rms_norm_reference(x, residual, weight, eps)
+    return round_inputs_reference(out, group), total
+
+
+@kernel_for(add_rms_norm_fp8_reference)
+def add_rms_norm_fp8(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, group: int
+) -> tuple[Fp8Inputs, Tensor]:
+    out = Fp8Inputs.empty(x, x.shape[1], group)
+    return out, _launch(x, residual, weight, eps, out.codes, out.scales)

@@ -7,6 +7,7 @@ from arc.cache.batch import Batch
 from arc.cache.readers import Readers
 from arc.compat import released
 from arc.kernels.attention.heads import Heads
+from arc.kernels.gemm.fp8_inputs import Fp8Inputs
 from arc.kernels.gemm.weight_codes import dequantise
 from arc.layers.linear import ColumnParallelLinear, RowParallelLinear
 from arc.layers.norm import RMSNorm
@@ -48,7 +49,7 @@ class Attention(nn.Module):
         self.q_norm = None if head_norm_eps is None else RMSNorm(dim, head_norm_eps)
         self.k_norm = None if head_norm_eps is None or queries_only else RMSNorm(dim, head_norm_eps)
 
-    def forward(self, x: Tensor, cos_sin: Tensor, batch: Batch | Readers) -> Tensor:
+    def forward(self, x: Tensor | Fp8Inputs, cos_sin: Tensor, batch: Batch | Readers) -> Tensor:
         qkv = self.qkv_proj(x).unflatten(1, (-1, self.stream.head_dim))
         query_norm, key_norm = (norm.weight if norm else None for norm in (self.q_norm, self.k_norm))
         eps = self.head_norm_eps or 0.0

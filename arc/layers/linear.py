@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from arc.compat import released
 from arc.distributed.collectives import all_gather_columns, all_reduce_sum
+from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.linear import linear
 from arc.kernels.gemm.weight_layout import Matrix
 from arc.quant import METHODS
@@ -35,12 +36,14 @@ class Linear(nn.Module):
         self.part_cuts: dict[str, Cut] = {}
         self.inputs, self.rows, self.role = inputs, sum(self.parts.values()), role
         context = current_context()
+        self._fp8_activations = context.fp8_activations
         formats = {None: None, "dense": context.dense_format, "expert": context.expert_format}
         self.set_method(METHODS[formats[role]])
         self.bias = nn.Parameter(torch.empty(self.rows)) if bias else None
 
     def set_method(self, method: QuantMethod) -> None:
         """Replaces the matrix by an empty one of this format."""
+        method = method.with_activations(self._fp8_activations)
         weight, scales, self._layout = method.empty(self.rows, self.inputs)
         self.method, self.weight = method, nn.Parameter(weight, requires_grad=False)
         self.scales = None if scales is None else nn.Parameter(scales, requires_grad=False)
@@ -49,7 +52,7 @@ class Linear(nn.Module):
     def matrix(self) -> Matrix:
         return Matrix(self.weight, self.scales, self._layout)
 
-    def forward(self, x: Tensor, gated: bool = False) -> Tensor:
+    def forward(self, x: Tensor | Fp8Inputs, gated: bool = False) -> Tensor:
         return self.method.linear(x, self.matrix, self.bias, gated)
 
     def projections(self, path: str, stored_name: Callable[[str], str]) -> Iterator[Projection]:
@@ -95,10 +98,10 @@ class RowParallelLinear(Linear):
         super().__init__(ranks.share(inputs), outputs, bias, role="dense")
         self.ranks, self.part_cuts = ranks, {"": Cut(1, ranks)}
 
-    def forward(self, x: Tensor, gated: bool = False) -> Tensor:
+    def forward(self, x: Tensor | Fp8Inputs, gated: bool = False) -> Tensor:
         return all_reduce_sum(self.ranks, self.term(x))
 
-    def term(self, x: Tensor) -> Tensor:
+    def term(self, x: Tensor | Fp8Inputs) -> Tensor:
         """This rank's term of the sum. The first rank's has the bias."""
         return self.method.linear(x, self.matrix, None if self.ranks.index else self.bias, gated=False)
 
@@ -112,7 +115,7 @@ class Head(ColumnParallelLinear):
         super().__init__(hidden, vocab_size, role=None, part_ranks={"": ranks})
         self.ranks = ranks
 
-    def forward(self, x: Tensor, gated: bool = False) -> Tensor:
+    def forward(self, x: Tensor | Fp8Inputs, gated: bool = False) -> Tensor:
         return all_gather_columns(self.ranks, super().forward(x))
 
 
@@ -131,5 +134,7 @@ class GatedMLP(nn.Module):
         self.gate_up_proj = ColumnParallelLinear(hidden, {"gate_proj": width, "up_proj": width}, bias)
         self.down_proj = RowParallelLinear(width, hidden, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | Fp8Inputs) -> Tensor:
+        if group := self.down_proj.matrix.input_group:
+            return self.down_proj(round_inputs(self.gate_up_proj(x), group, gated=True))
         return self.down_proj(self.gate_up_proj(x, gated=True))

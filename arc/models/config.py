@@ -102,7 +102,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         for mlp in set(self.mlps):
             share = mlp.width // ranks if mlp.experts == 1 else mlp.width
             sides += [(self.mlp_format(mlp), width) for width in (self.hidden_size, share)]
-        return [(name, width) for name, width in sides if name]
+        return [(name, width) for name, width in sides if name and METHODS[name].side_multiple == BLOCK]
 
     def divides(self, ranks: int) -> bool:
         """Whether so many ranks can share out the heads, and each MLP's experts or else its width."""

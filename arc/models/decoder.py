@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from arc.cache.batch import Batch
 from arc.compat import released
 from arc.layers.attention import Attention
-from arc.layers.linear import Head, tied_logits
+from arc.layers.linear import GatedMLP, Head, Linear, tied_logits
 from arc.layers.norm import RMSNorm
 from arc.layers.rotary import rotary_cos_sin
 from arc.models.causal_lm import CausalLM
@@ -27,10 +27,17 @@ class DecoderLayer(nn.Module):
     def forward(
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        x, residual = self.input_layernorm(x, residual)
-        x = self.self_attn(x, cos_sin, batch)
-        x, residual = self.post_attention_layernorm(x, residual)
-        return self.mlp(x), residual
+        normed, residual = self.input_layernorm.feeding(_only_reader(self.self_attn), x, residual)
+        x = self.self_attn(normed, cos_sin, batch)
+        normed, residual = self.post_attention_layernorm.feeding(_only_reader(self.mlp), x, residual)
+        return self.mlp(normed), residual
+
+
+def _only_reader(block: nn.Module) -> Linear | None:
+    """The one projection that reads a block's input, if that is known. A subclass may read it elsewhere."""
+    if type(block) is Attention:
+        return block.qkv_proj
+    return block.gate_up_proj if type(block) is GatedMLP else None
 
 
 class Decoder(CausalLM):

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from arc.quant.awq import Awq
-from arc.quant.fp8 import BlockFp8
+from arc.quant.fp8 import BlockFp8, RowFp8
 from arc.quant.method import QuantMethod, Unquantised
 from arc.quant.mxfp4 import Mxfp4
 from arc.quant.rotated import ROTATED
 
 METHODS: dict[str | None, QuantMethod] = {
-    method.name: method for method in (Unquantised(), BlockFp8(), Awq(), Mxfp4(), *ROTATED.values())
+    method.name: method for method in (Unquantised(), BlockFp8(), RowFp8(), Awq(), Mxfp4(), *ROTATED.values())
 }
+QUANTIZE = {"fp8": RowFp8.name}  # the format that each value of --quantize rounds to
 
 
 def declared_method(config: Mapping[str, Any]) -> QuantMethod:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from arc.system.lazy import import_on_use
+from arc.types.context import Fp8Activations
 from arc.types.errors import ArcError
 from arc.types.layouts import BITS, BLOCK, WeightLayout
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from arc.kernels.gemm.activation import silu_gate
+    from arc.kernels.gemm.fp8_inputs import Fp8Inputs
     from arc.kernels.gemm.linear import linear
     from arc.kernels.gemm.narrow_linear import is_narrow, narrow_linear
     from arc.kernels.gemm.quant_linear import quant_linear, sums_as_plain
@@ -34,6 +36,8 @@ class QuantMethod(ABC):
     name: str | None
     layout: WeightLayout  # in which it is held; repacking to it changes no value
     scale_bytes: float  # held for each row and group of 128 inputs
+    side_multiple = BLOCK  # both sides of a matrix are multiples of it
+    rounds_inputs = False  # to FP8; see `with_activations`
     transposed = False  # the stored tensors have the inputs' axis first, which decides how ranks cut them
     requantises = False  # it is made from any other format by `quantise`, so it is used only on request
     quant_method: str | None = None  # its name in `quantization_config`
@@ -61,6 +65,10 @@ class QuantMethod(ABC):
     @abstractmethod
     def is_stored(self, stored_type: StoredType) -> bool:
         """Whether a projection's stored tensors are in this format."""
+
+    def with_activations(self, mode: Fp8Activations) -> QuantMethod:
+        """The format as it is held under this value of --fp8-activations."""
+        return self
 
     @property
     def bits(self) -> int:
@@ -98,14 +106,14 @@ class QuantMethod(ABC):
     def finish_dummy(self, words: Tensor, scales: Tensor, rms: float) -> None:
         """Makes random bits into weights whose root mean square is about `rms`."""
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
+    def linear(self, x: Tensor | Fp8Inputs, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
         """Computes `x @ matrix.T + bias`, and if `gated`, SwiGLU over the two halves of that."""
         if bias is None:
             return self.matmul(x, matrix, gated)
         y = self.matmul(x, matrix, gated=False) + bias
         return silu_gate(y) if gated else y
 
-    def matmul(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
+    def matmul(self, x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool) -> Tensor:
         """As `linear`, without a bias. A token's bits must not depend on the other tokens."""
         return quant_linear(x, matrix, gated)
 
@@ -118,6 +126,7 @@ class Unquantised(QuantMethod):
     """Floats of any type, held in the model's dtype."""
 
     name = None
+    side_multiple = 1
 
     def is_stored(self, stored_type: StoredType) -> bool:
         return False  # it is what remains when no other method recognises the tensors
@@ -143,7 +152,8 @@ class Unquantised(QuantMethod):
     def may_use_cublas(self, matrix: Matrix) -> bool:
         return True
 
-    def matmul(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
+    def matmul(self, x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool) -> Tensor:
+        assert not isinstance(x, tuple), "only FP8 weights take rounded inputs"
         if is_narrow(matrix.weight) and not gated:
             return narrow_linear(x, matrix.weight)
         return linear(x, matrix.weight, gated)

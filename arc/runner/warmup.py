@@ -54,7 +54,7 @@ def compare_with_cublas(model: torch.nn.Module, sizes: list[int], dtype: torch.d
     for module in model.modules():
         dense = isinstance(module, Linear) and module.role != "expert" and not isinstance(module, Head)
         if dense and module.method.may_use_cublas(module.matrix):
-            cublas.compare(module.rows, module.inputs, sizes, dtype, module.weight.device)
+            cublas.compare(module.matrix, sizes, dtype)
 
 
 def time_steps(runner: Runner, depths: list[int]) -> dict[int, list[float]]:

@@ -15,6 +15,7 @@ from msgspec import Struct
 from arc.system.cpu import host_memory_bytes
 
 MIN_CAPABILITY = (8, 0)
+FP8_CAPABILITY = (8, 9)  # the first with FP8 tensor cores
 BLACKWELL, BLACKWELL_CUDA = (10, 0), (12, 8)  # the first CUDA with code for it
 
 

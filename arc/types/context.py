@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Literal, cast
 
 from arc.types.ranks import ALONE, Ranks
 from flags import Flag, FlagValue
 from flags.flag import T
+
+Fp8Activations = Literal["auto", "on", "off"]  # auto is wherever the checkpoint asks for them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +21,7 @@ class BuildContext:
     dense_format: str | None = None  # of the projections of attention and MLPs
     stored_expert_format: str | None = None
     requantised: str | None = None  # the format that routed experts are rounded to, if any
+    fp8_activations: Fp8Activations = "off"
     flags: dict[str, FlagValue] = field(default_factory=dict)
 
     @property

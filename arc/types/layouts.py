@@ -5,9 +5,11 @@ from itertools import accumulate
 from typing import Literal
 
 # How a quantised matrix is held; `arc.kernels.gemm.weight_layout` defines each. Stored formats may share one.
-WeightLayout = Literal["fp8", "awq", "mxfp4", "rotated3", "rotated2"]
+WeightLayout = Literal["fp8", "awq", "mxfp4", "rotated3", "rotated2", "fp8_rows", "w8a8_rows", "w8a8_blocks"]
+ROW_MAJOR: tuple[WeightLayout, ...] = ("fp8_rows", "w8a8_rows", "w8a8_blocks")  # the others are in strips
 BITS: dict[WeightLayout, int] = {"fp8": 8, "awq": 4, "mxfp4": 4, "rotated3": 3, "rotated2": 2}
-BLOCK = 128  # every side of a quantised matrix is a multiple of this
+BITS |= dict.fromkeys(ROW_MAJOR, 8)
+BLOCK = 128  # every side of a matrix in strips or blocks is a multiple of this
 DENSE_TILE = 64  # tokens of unpacked pages that decode attention plans by
 EXACT_GRID = 256  # no prompt's exact window reaches back past a multiple of this, so a hit can resume there
 FP8_GROUP = 64  # channels of a latent that share a scale

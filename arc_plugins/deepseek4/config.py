@@ -105,7 +105,7 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
             raise ArcError(f"Arc cannot serve this config.json: {obstacle}")
         # Weights whose sides are not whole blocks are dequantised while loading.
         dense = context.dense_format if config._in_blocks(1) else None
-        experts = "mxfp4" if dense and config.expert_dtype == "fp4" else dense
+        experts = "mxfp4" if dense == "fp8" and config.expert_dtype == "fp4" else dense
         context = replace(context, dense_format=dense, stored_expert_format=experts)
         return msgspec.structs.replace(config, context=context)
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from arc.kernels.attention.slots import widen
+from arc.kernels.gemm.fp8_inputs import Fp8Inputs
 from arc.kernels.kv_quant.page_format import decode, levels_of
 from arc.kernels.kv_quant.vectors import gather_packed
 
@@ -15,6 +16,7 @@ from arc.kernels.kv_quant.vectors import gather_packed
 TOLERANCE = 0.01
 PACKED_ATTENTION_TOLERANCE = 0.03  # it rounds its query and probabilities to int8
 ROTATED_EXPERTS_TOLERANCE = 0.025  # they round their inputs to int8, twice over
+FP8_EXPERTS_TOLERANCE = 0.02  # an activation near the edge between two e4m3 codes may fall either way
 EXACT = {"choose_entries", "copy_slots", "look_up", "plan_splits", "put_entries", "sample"}
 
 
@@ -24,7 +26,7 @@ def run_and_compare(op, *args, **kwargs):
     got = op.launch(*args, **kwargs)
     expected = op.reference(*copies[0], **copies[1])
     name = op.reference.__name__.removesuffix("_reference")
-    for a, b in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+    for a, b in zip(values_of(got), values_of(expected), strict=True):
         if isinstance(b, torch.Tensor):
             # Prefill leaves the tokens of no chunk unwritten, and its reference marks them with NaN.
             specified = b == b if name == "prefill_attention" else torch.ones_like(b, dtype=torch.bool)
@@ -34,6 +36,11 @@ def run_and_compare(op, *args, **kwargs):
         if isinstance(b, torch.Tensor) and (written := ~(same(a, old) & same(b, old))).any():
             assert_agree(name, args, a, b, written)
     return got
+
+
+def values_of(result):
+    leaves = tree_leaves(result, is_leaf=lambda x: isinstance(x, Fp8Inputs))
+    return [x.widen() if isinstance(x, Fp8Inputs) else x for x in leaves]
 
 
 def same(a, b):
@@ -59,6 +66,8 @@ def tolerance_of(name, args):
         return PACKED_ATTENTION_TOLERANCE
     if name == "run_experts" and args[3].down.rotated:
         return ROTATED_EXPERTS_TOLERANCE
+    if name == "run_experts" and args[3].down.input_group:
+        return FP8_EXPERTS_TOLERANCE
     return 0 if name in EXACT else TOLERANCE
 
 

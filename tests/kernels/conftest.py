@@ -1,5 +1,5 @@
 """Kernel tests run on a GPU. `test_without_gpu` reruns them with KERNEL_TARGET set, which runs the kernels in
-Triton's interpreter ("interpreter"), only compiles them ("sm_80", "sm_90"), or leaves them out ("reference").
+Triton's interpreter ("interpreter"), only compiles them (as "sm_90"), or leaves them out ("reference").
 """
 
 import os
@@ -17,7 +17,10 @@ from arc.kernels.kv_quant import codes
 from tests.kernels.compare import run_and_compare
 
 TARGET = os.environ.get("KERNEL_TARGET")
-SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024}
+EVERY_SHAPE = "KERNEL_TARGETS" in os.environ
+SHARED_BYTES = {
+    f"sm_{n}": kb * 1024 for n, kb in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
 KERNELS_RUN = TARGET in (None, "interpreter")
 called = set()
 
@@ -80,7 +83,8 @@ elif TARGET in SHARED_BYTES:
     compile_and_launch = triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
-        assert compile_and_launch(self, *args, warmup=True, **kwargs).metadata.shared <= SHARED_BYTES[TARGET]
+        kernel = compile_and_launch(self, *args, warmup=True, **kwargs)
+        assert kernel.metadata.shared <= SHARED_BYTES[TARGET], kernel.name
 
     triton.JITFunction.run = compile_only
 
@@ -89,6 +93,12 @@ def pytest_itemcollected(item):
     """Lets each rerun go to any worker. Other files' tests stay together, to share their fixtures."""
     if item.path.name == "test_without_gpu.py" and item.config.pluginmanager.hasplugin("xdist"):
         item.add_marker(pytest.mark.xdist_group(item.name.replace("]", "")))  # xdist misreads a "]"
+
+
+def needs_fp8_arithmetic(layout):
+    older = TARGET in ("sm_80", "sm_86") or (not TARGET and torch.cuda.get_device_capability() < (8, 9))
+    if older and str(layout).startswith("w8a8"):
+        pytest.skip("this GPU has no FP8 tensor cores")
 
 
 def on_gpu_only(*values):

@@ -3,15 +3,19 @@
 import pytest
 import torch
 
+from arc.kernels.gemm import cublas
 from arc.kernels.gemm.activation import silu_gate
+from arc.kernels.gemm.fp8_inputs import round_inputs
+from arc.kernels.gemm.linear import linear
 from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear, quant_linear
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
 from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix, interleave_codes, interleave_scales
 from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
-from arc.types.layouts import BITS
-from tests.kernels.conftest import KERNELS_RUN, TARGET, on_gpu_only
+from arc.kernels.norm import add_rms_norm_fp8
+from arc.types.layouts import BITS, ROW_MAJOR
+from tests.kernels.conftest import KERNELS_RUN, TARGET, needs_fp8_arithmetic, on_gpu_only
 
 
 def random_matrix(rows, inputs, layout, dtype, device):
@@ -19,10 +23,11 @@ def random_matrix(rows, inputs, layout, dtype, device):
         return Matrix((torch.randn(rows, inputs, device=device) / inputs**0.5).to(dtype))
     codes = torch.randint(2 ** BITS[layout], (rows, inputs), dtype=torch.uint8, device=device)
     scales = (torch.rand(rows, inputs // 128, device=device) + 0.5) / inputs**0.5
-    if layout == "fp8":
-        return Matrix(
-            interleave_codes(codes.masked_fill(codes % 128 == 127, 0), 8), scales[::128] / 100, layout
-        )
+    if BITS[layout] == 8:
+        codes = codes.masked_fill(codes % 128 == 127, 0)
+        by_row = (torch.rand(rows, 1, device=device) + 0.5) / inputs**0.5
+        scales = (by_row if layout.endswith("rows") else scales[::128]) / 100
+        return Matrix(interleave_codes(codes, 8) if layout == "fp8" else codes, scales, layout)
     if layout == "awq":
         scales = (scales / 6).view(torch.int32) & -16 | torch.randint_like(scales, 16, dtype=torch.int32)
     elif layout == "mxfp4":
@@ -33,7 +38,7 @@ def random_matrix(rows, inputs, layout, dtype, device):
     return Matrix(interleave_codes(codes, BITS[layout]), interleave_scales(scales), layout)
 
 
-@pytest.mark.parametrize("layout", ["fp8", "awq"])
+@pytest.mark.parametrize("layout", ["fp8", "awq", *ROW_MAJOR])
 @pytest.mark.parametrize(
     ("tokens", "rows", "inputs", "gated"),
     [
@@ -43,6 +48,7 @@ def random_matrix(rows, inputs, layout, dtype, device):
     ],
 )
 def test_quant_linear(device, half, layout, tokens, rows, inputs, gated):
+    needs_fp8_arithmetic(layout)
     matrix = random_matrix(rows, inputs, layout, half, device)
     for dtype in {half, half if TARGET else torch.float16}:
         x = torch.randn(tokens, inputs, device=device).to(dtype)
@@ -54,9 +60,50 @@ def test_quant_linear(device, half, layout, tokens, rows, inputs, gated):
     ("tokens", "rows", "inputs", "blocks"),
     [(3, 256, 128, 2), *(on_gpu_only(n, 8192, 4096, 8) for n in (1, 32, 128, 600))],
 )
-def test_diagonal_linear(device, half, tokens, rows, inputs, blocks):
+@pytest.mark.parametrize("layout", ["fp8", "w8a8_blocks"])
+def test_diagonal_linear(device, half, layout, tokens, rows, inputs, blocks):
+    needs_fp8_arithmetic(layout)
     x = torch.randn(tokens, blocks * inputs, device=device).to(half)
-    assert diagonal_linear(x, random_matrix(rows, inputs, "fp8", half, device)).shape == (tokens, rows)
+    assert diagonal_linear(x, random_matrix(rows, inputs, layout, half, device)).shape == (tokens, rows)
+
+
+@pytest.mark.parametrize("layout", ["fp8_rows", "w8a8_rows"])
+def test_a_scale_for_each_row_allows_any_sides(device, half, layout):
+    needs_fp8_arithmetic(layout)
+    x = torch.randn(2, 176, device=device).to(half)
+    assert quant_linear(x, random_matrix(72, 176, layout, half, device)).shape == (2, 72)
+
+
+@pytest.mark.parametrize(("width", "group"), [(2304, 128), (576, 576), on_gpu_only(12288, 12288)])
+def test_rounding_inputs(device, half, width, group):
+    x = torch.randn(3, width, device=device).to(half)
+    x[1] = 0
+    rounded = round_inputs(x, group)
+    assert torch.equal(rounded.codes, round_inputs.reference(x, group).codes)
+    assert 0.01 < (rounded.widen() - x).norm() / x.float().norm() < 0.04
+    assert round_inputs(x.repeat(1, 2), group, True, 0.5).widen().abs().max() < 0.2
+    assert add_rms_norm_fp8(x, x, x[0], 1e-6, group)[0].scales.shape == (width // group, 3)
+
+
+@pytest.mark.skipif(not KERNELS_RUN, reason="nothing runs")
+def test_rounding_hides_no_nan(device, half):
+    x = torch.ones(2, 256, device=device).to(half)
+    x[1, 200] = torch.nan
+    assert round_inputs.launch(x, 128).scales.isnan().tolist() == [[False, False], [False, True]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [None, "fp8", "awq", *ROW_MAJOR])
+@pytest.mark.parametrize(("rows", "inputs", "gated"), [(1024, 4096, False), (12288, 2048, True)])
+def test_a_token_has_the_same_bits_at_every_size(layout, rows, inputs, gated):
+    needs_fp8_arithmetic(layout)
+    matrix, x = random_matrix(rows, inputs, layout, torch.bfloat16, "cuda"), torch.randn(2304, inputs)
+    x, sizes = x.to("cuda", torch.bfloat16), (1, 32, 64, 128, 256, 640, 2304)
+    cublas.compare(matrix, sizes, x.dtype)
+    results = [
+        quant_linear(x[:n], matrix, gated) if layout else linear(x[:n], matrix.weight, gated) for n in sizes
+    ]
+    assert [len(each) for each in results if not torch.equal(each, results[-1][: len(each)])] == []
 
 
 def test_a_limited_gate_and_rotated_inputs(device, half):
@@ -77,6 +124,7 @@ def test_dequantising_changes_no_value(device, layout):
     ("tokens", "experts", "count", "hidden", "width", "layout", "limit", "dtype"),
     [
         *((1, 25, 3, 128, 128, layout, None, None) for layout in ("fp8", "mxfp4", "rotated2")),
+        *((3, 4, 2, 128, 256, layout, None, None) for layout in ("w8a8_blocks", "w8a8_rows")),
         (3, 4, 3, 256, 128, "rotated3", 0.5, None),
         (19, 4, 2, 40, 24, None, 0.5, None),
         on_gpu_only(19, 4, 2, 40, 24, None, 0.5, torch.float32),
@@ -84,7 +132,7 @@ def test_dequantising_changes_no_value(device, layout):
         *(
             on_gpu_only(n, 128, 8, 2048, 768, p, None, None)
             for n in (1, 32, 300, 3000)
-            for p in (None, "fp8")
+            for p in (None, "fp8", "w8a8_blocks")
         ),
         on_gpu_only(40, 8, 2, 256, 128, "awq", 1.0, torch.float16),
         *(
@@ -95,6 +143,7 @@ def test_dequantising_changes_no_value(device, layout):
     ],
 )
 def test_experts(device, half, tokens, experts, count, hidden, width, layout, limit, dtype):
+    needs_fp8_arithmetic(layout)
     dtype = dtype or half
     x, logits = (torch.randn(tokens, n, device=device).to(dtype) for n in (hidden, experts))
     logits[:, 1] += 9  # a crowded expert, which needs several blocks

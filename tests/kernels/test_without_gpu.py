@@ -14,6 +14,8 @@ import arc_plugins
 from arc.kernels.dispatch import Op
 from tests.kernels.conftest import TARGET, called
 
+# sm_86 has the instructions of sm_80, and less shared memory. docs/testing.md has the command for every GPU.
+TARGETS = os.environ.get("KERNEL_TARGETS", "interpreter,sm_86,sm_90").split(",")
 HERE = Path(__file__).parent
 FILES = sorted({path.name for path in HERE.glob("test_*.py")} - {"test_compare.py", Path(__file__).name})
 # A process runs one file. The slowest file is cut further, by expressions for -k that together select it all.
@@ -33,9 +35,15 @@ def rerun(target, *arguments):
 
 @pytest.mark.skipif(bool(TARGET), reason="this is the rerun")
 @pytest.mark.parametrize(("file", "cut"), PARTS)
-@pytest.mark.parametrize("target", ["interpreter", "sm_80", "sm_90"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_kernels(target, file, cut):
     rerun(target, HERE / file, "-k", cut)
+
+
+@pytest.mark.skipif(bool(TARGET), reason="this is the rerun")
+@pytest.mark.parametrize("target", ["sm_89", "sm_100", "sm_120"])
+def test_shared_memory_on_other_gpus(target):
+    rerun(target, HERE / "test_shared_memory.py")
 
 
 @pytest.mark.skipif(bool(TARGET), reason="this is the rerun")

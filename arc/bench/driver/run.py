@@ -208,10 +208,11 @@ def _settings(arm: Arm, status: Status, config: EngineConfig | None) -> dict[str
     if config:
         for name in ("max_seq_len", "max_step_tokens", "max_mixed_tokens"):
             settings[name] = getattr(config, name)
-    for name in ("dummy_weights", "device", "dtype", "max_seqs", "tp", "expert_bits"):
+    for name in ("dummy_weights", "device", "dtype", "max_seqs", "tp", "expert_bits", "quantize"):
         settings[name] = getattr(status, name)
     settings |= {
         "model_id": status.model,
+        "fp8_activations": "on" if status.fp8_activations else "off",
         "pa_cache_type": status.cache.type,
         "prefix_cache_n": config.prefix_cache if config else None,
         "paged_attn": status.cache.paged,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from arc.kernels.attention.slots import channels, without_repeats
 from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
-from arc.kernels.dispatch import LOG2_E, kernel_for
+from arc.kernels.dispatch import LOG2_E, has_large_shared_memory, kernel_for
 from arc.types.layouts import EXACT_GRID
 
 GRID = tl.constexpr(EXACT_GRID)
@@ -33,7 +33,7 @@ class Contexts(NamedTuple):
 
 class Tiling(NamedTuple):
     block_m: int  # queries
-    block_n: int  # keys; it divides every size of a packed page
+    block_n: int  # keys
     num_warps: int
     num_stages: int
 
@@ -41,7 +41,9 @@ class Tiling(NamedTuple):
 def prefill_tiling(dim: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(32, 16, 4, 1)
-    return Tiling(128, 32, 8, 3) if dim <= 128 else Tiling(64, 32, 4, 2)
+    if dim > 128:
+        return Tiling(64, 32, 4, 2)
+    return Tiling(128, 64, 8, 3 if has_large_shared_memory() else 2)
 
 
 def exact_start(positions: Tensor, page: int, last_prompt: Tensor | None = None) -> Tensor:
@@ -123,7 +125,7 @@ def _prefill_attention(
 
     done, begins = _oldest(first, WINDOW), _oldest(positions, WINDOW)
     if WINDOW is None:  # the tiles that all the queries see need no mask
-        done = first // BLOCK_N * BLOCK_N if PAGE is None else _exact_start(first, PAGE)
+        done = (first if PAGE is None else _exact_start(first, PAGE)) // BLOCK_N * BLOCK_N
         kv_offsets = tl.arange(0, BLOCK_N)[:, None] * SLOT + channels(DIM)
         for start in range(0, done, BLOCK_N):
             Keys = Context + tl.cast(start, tl.int64) * SLOT + kv_offsets

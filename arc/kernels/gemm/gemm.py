@@ -15,26 +15,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.attention import slots
 from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wait, prefetch
 from arc.kernels.gemm.activation import swiglu
+from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
+from arc.kernels.gemm.tiling import Tiling, dense_tiling
 from arc.kernels.gemm.weight_codes import GROUP, STRIP, is_scaled, load_group, load_rotated_group
 from arc.kernels.gemm.weight_layout import Matrix
 from arc.kernels.kv_quant.page_format import codebook
 
 PROGRAMS = 264  # two for each multiprocessor of an H100
-
-
-class Tiling(NamedTuple):
-    block_m: int  # tokens
-    block_n: int  # rows of the weight
-    num_stages: int
-    num_warps: int = 4
-    block_k: int = 128  # inputs per iteration; of a quantised matrix, at least one group
-    max_registers: int | None = None  # per thread, at most
-
-
-FLOAT32_TILING = Tiling(16, 32, 2, block_k=32)
+BAND = tl.constexpr(2048)  # tokens that meet all the weights before the next do, so that they stay in L2
 
 
 class Routes(NamedTuple):
@@ -66,9 +58,9 @@ def _segment_start(
 
 @triton.jit
 def _sum_segment(
-    Inputs: tl.tensor, mask: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, rows: tl.tensor,
-    segment: tl.tensor, K: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr, SEGMENTS: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, NUM_STAGES: tl.constexpr,
+    Inputs: tl.tensor, XScales: tl.tensor, tokens: int, mask: tl.tensor, Weight: tl.tensor, Scales: tl.tensor,
+    rows: tl.tensor, segment: tl.tensor, K: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr,
+    SEGMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     first, end = (
         _segment_start(segment, K, SEGMENTS, BLOCK_K),
@@ -89,11 +81,19 @@ def _sum_segment(
                         acc = tl.dot(values, x, acc)
                     else:
                         acc += tl.dot(values, x, input_precision="ieee") * scales[:, None]
+        elif LAYOUT == "w8a8_blocks":
+            for i in tl.static_range(BLOCK_K // GROUP):
+                group = k_block * (BLOCK_K // GROUP) + i
+                x = tl.trans(tl.load(Inputs + group * GROUP, mask[:, None], 0.0))
+                Rows = Weight + rows[:, None].to(tl.int64) * K + tl.arange(0, GROUP)[None, :]
+                scales = tl.load(XScales + group * tokens, mask, 0.0) * tl.load(Scales + group, mask, 0.0)
+                acc += tl.dot(tl.load(Rows + group * GROUP), x) * scales[None, :]
         else:
             k = tl.arange(0, BLOCK_K)[None, :]
             k_mask = k >= 0 if K % BLOCK_K == 0 else k_block * BLOCK_K + k < K
             x = tl.trans(tl.load(Inputs + k_block * BLOCK_K, mask[:, None] & k_mask, 0.0))
-            values = tl.load(Weight + rows[:, None].to(tl.int64) * K + k_block * BLOCK_K + k, k_mask, 0.0)
+            Rows = Weight + rows[:, None].to(tl.int64) * K + k_block * BLOCK_K + k
+            values = slots.load(Rows, k_mask, x.dtype) if LAYOUT == "fp8_rows" else tl.load(Rows, k_mask, 0.0)
             acc = tl.dot(values, x, acc, input_precision="ieee")
     return acc
 
@@ -111,12 +111,13 @@ def _gemm(
     UNIT: tl.constexpr = STRIP if BITS else 1
     split, program = tl.program_id(0) % SPLIT_K, tl.program_id(0) // SPLIT_K
     if Experts is None:  # programs that run together share their weights
-        blocks = tl.cdiv(tokens, BLOCK_M)
-        block, tile = program % blocks, program // blocks
+        band, place = program // (BAND // BLOCK_M * TILES), program % (BAND // BLOCK_M * TILES)
+        blocks = tl.cdiv(tl.minimum(tokens - band * BAND, BAND), BLOCK_M)
+        block, tile = band * (BAND // BLOCK_M) + place % blocks, place // blocks
     else:
         block, tile = program // TILES, program % TILES
     rows = _tile_rows(tile, BLOCK_N // UNIT, N // UNIT, GATED)
-    lane = tl.arange(0, BLOCK_M)
+    lane, first_row = tl.arange(0, BLOCK_M), tile * BLOCK_N
     if Experts is None:  # the first iteration's weights can stream while the kernel ahead ends
         starts = rows[:, None].to(tl.int64) * K + _segment_start(split, K, SEGMENTS, 1)
         if BITS:
@@ -133,6 +134,7 @@ def _gemm(
         expert = tl.load(Experts + block).to(tl.int32)
         if expert == STACKED:
             return
+        first_row += expert * N
         rows += expert * (N * (1 + GATED) // UNIT)
         if Spans is None:
             token, mask = block + lane, lane == 0
@@ -143,20 +145,28 @@ def _gemm(
             mask = start + lane < stop
             token = tl.load(Order + start + lane, mask, 0)
 
-    k = tl.arange(0, GROUP if BITS else BLOCK_K)[None, :]
+    BLOCKS: tl.constexpr = LAYOUT == "w8a8_blocks"
+    k = tl.arange(0, GROUP if BITS or BLOCKS else BLOCK_K)[None, :]
     Inputs = X + (token // FAN_OUT).to(tl.int64)[:, None] * (DIAGONAL * K) + k
     if DIAGONAL > 1:
         Inputs += tile // (TILES // DIAGONAL) * K
+    if XScales is not None:
+        XScales += token // FAN_OUT
+    if BLOCKS:
+        XScales += tile // (TILES // DIAGONAL) * (K // GROUP) * tokens
+        # The tile has one scale in each group. Triton would not load it ahead as a scalar.
+        Scales += tl.broadcast_to(first_row // GROUP * (K // GROUP), (BLOCK_M,))
     if SPLIT_K == SEGMENTS:
         acc = _sum_segment(
-            Inputs, mask, Weight, Scales, rows, split, K, LAYOUT, BITS, SEGMENTS, BLOCK_N, BLOCK_K, NUM_STAGES
-        )
+            Inputs, XScales, tokens, mask, Weight, Scales, rows, split, K, LAYOUT, BITS, SEGMENTS, BLOCK_N,
+            BLOCK_K, NUM_STAGES,
+        )  # fmt: skip
     else:
         acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
         for segment in range(SEGMENTS):
             acc += _sum_segment(
-                Inputs, mask, Weight, Scales, rows, segment, K, LAYOUT, BITS, SEGMENTS, BLOCK_N, BLOCK_K,
-                NUM_STAGES,
+                Inputs, XScales, tokens, mask, Weight, Scales, rows, segment, K, LAYOUT, BITS, SEGMENTS,
+                BLOCK_N, BLOCK_K, NUM_STAGES,
             )  # fmt: skip
     pdl_launch_dependents()
 
@@ -171,8 +181,10 @@ def _gemm(
         acc = tl.zeros_like(acc)
         for part in tl.static_range(SPLIT_K):
             acc += tl.load(Parts + part * BLOCK_M * BLOCK_N, mask[None, :], 0.0, cache_modifier=".cg")
-    if XScales is not None:
-        acc *= (tl.load(XScales + token // FAN_OUT, mask, 0.0) * codebook(BITS).unit)[None, :]
+    if LAYOUT == "fp8_rows" or LAYOUT == "w8a8_rows":
+        acc *= tl.load(Scales + rows)[:, None]
+    if XScales is not None and not BLOCKS:
+        acc *= (tl.load(XScales, mask, 0.0) * (codebook(BITS).unit if BITS else 1.0))[None, :]
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(acc, (2, BLOCK_N // 2, BLOCK_M)), (1, 2, 0)))
         acc = swiglu(gate, up, Out.dtype.element_ty, LIMIT)
@@ -187,25 +199,26 @@ def _arrivals(device: torch.device) -> Tensor:
 
 
 def gemm(
-    x: Tensor, matrix: Matrix, tiling: Tiling, gated: bool = False, limit: float | None = None,
+    x: Tensor | Fp8Inputs, matrix: Matrix, tiling: Tiling, gated: bool = False, limit: float | None = None,
     routes: Routes | None = None, dtype: torch.dtype | None = None, segments: int = 1,
 ) -> Tensor:  # fmt: skip
     """Computes `x @ matrix.T`. A gated matrix stacks a gate on an up projection, and gives silu(gate) * up.
 
     If `x` is n times as wide as the matrix, each nth of the rows multiplies its own nth of `x`.
     """
+    assert not (gated and matrix.input_group), "FP8 inputs are gated by the kernel that rounds the next ones"
+    dtype = dtype or x.dtype
+    x, x_scales, weight, scales = _operands(x, matrix)
     stacked, fan_out = (routes.stacked, routes.fan_out) if routes else (1, 1)
     tokens, inputs, rows = len(x), matrix.inputs, matrix.rows // stacked
     tables = (routes.experts, routes.spans, routes.order) if routes else (None, None, None)
     diagonal = x.shape[1] // inputs
     out = x.new_empty(tokens * fan_out, rows // 2 if gated else rows, dtype=dtype)
-    x_scales, scales = None, matrix.scales
-    if matrix.rotated and scales is not None:
-        x, x_scales = rotate_inputs(x)
-        scales = scales.view(torch.int32)
     blocks = len(routes.experts) if routes else triton.cdiv(tokens, tiling.block_m)
     tiles = blocks * triton.cdiv(rows, tiling.block_n)
-    block_k = max(GROUP.value if matrix.bits else 16, min(tiling.block_k, inputs & -inputs))
+    # An iteration covers whole groups if they have scales, and never straddles two segments.
+    least_k = GROUP.value if matrix.in_strips or matrix.layout == "w8a8_blocks" else 32 if matrix.bits else 16
+    block_k = max(least_k, min(tiling.block_k, inputs & -inputs, GROUP.value if segments > 1 else inputs))
     workspace: tuple[Tensor | None, ...] = (None, None)
     # While tiles alone would leave the GPU idle, each segment has a program of its own.
     split_k = segments if tiles <= PROGRAMS // 2 else 1
@@ -213,37 +226,41 @@ def gemm(
         size = tiles * split_k * tiling.block_m * tiling.block_n
         workspace = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
     _gemm[(tiles * split_k,)](
-        x, x_scales, matrix.weight, scales, out, *tables, *workspace, tokens, out.shape[1], inputs,
-        matrix.layout, matrix.bits, gated, limit, stacked, fan_out, diagonal, tiling.block_m, tiling.block_n,
-        block_k, segments, split_k, tiling.num_stages, num_stages=tiling.num_stages,
+        x, x_scales, weight, scales, out, *tables, *workspace, tokens, out.shape[1], inputs, matrix.layout,
+        matrix.bits if matrix.in_strips else 0, gated, limit, stacked, fan_out, diagonal, tiling.block_m,
+        tiling.block_n, block_k, segments, split_k, tiling.num_stages, num_stages=tiling.num_stages,
         num_warps=tiling.num_warps, maxnreg=tiling.max_registers, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out
 
 
+def _operands(x: Tensor | Fp8Inputs, matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+    """The inputs, their scales, the weights and theirs, in the types that the kernel multiplies."""
+    if isinstance(x, Tensor) and matrix.input_group:
+        x = round_inputs(x, matrix.input_group)
+    if isinstance(x, Fp8Inputs):
+        e4m3 = torch.float8_e4m3fn
+        return x.codes.view(e4m3), x.scales, matrix.weight.view(e4m3), matrix.scales
+    if matrix.rotated and matrix.scales is not None:
+        return *rotate_inputs(x), matrix.weight, matrix.scales.view(torch.int32)
+    return x, None, matrix.weight, matrix.scales
+
+
 def segments_of(matrix: Matrix) -> int:
     """Into how many segments K is cut, so that one token fills the GPU. Each must repay storing its sums."""
-    tiles = triton.cdiv(matrix.rows, _dense_tiling(1, matrix).block_n)
+    if matrix.input_group and matrix.rows >= 4096:
+        return 1  # as cuBLAS sums, which is worth more on many tokens than the split is on few
+    tiles = triton.cdiv(matrix.rows, dense_tiling(1, matrix, torch.bfloat16).block_n)
     return max(1, min(PROGRAMS // tiles, matrix.inputs // 512))
 
 
-def _dense_tiling(tokens: int, matrix: Matrix) -> Tiling:
-    """Chooses the tiling that was measured fastest on an H100."""
-    if not matrix.bits and tokens > 128:
-        return Tiling(128, 128, 3, num_warps=8, block_k=64)
-    if tokens > 32:
-        return Tiling(64 if tokens <= 64 else 128, 64, 3)
-    if not matrix.bits:
-        return Tiling(16 if tokens <= 16 else 32, 64, 4)
-    if tokens > 16:
-        return Tiling(32, 128, 4)
-    # At 4 bits instructions are the limit, not memory, and a taller tile has fewer of them per weight.
-    return Tiling(16, 128, 3, max_registers=128) if matrix.bits == 4 else Tiling(16, 64, 5)
-
-
 def dense_gemm(
-    x: Tensor, matrix: Matrix, segments: int, gated: bool = False, dtype: torch.dtype | None = None
+    x: Tensor | Fp8Inputs,
+    matrix: Matrix,
+    segments: int,
+    gated: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `gemm`, for a matrix that every token meets."""
-    tiling = FLOAT32_TILING if x.dtype == torch.float32 else _dense_tiling(len(x), matrix)
+    tiling = dense_tiling(len(x if isinstance(x, Tensor) else x.codes), matrix, x.dtype)
     return gemm(x, matrix, tiling, gated, dtype=dtype, segments=segments)

@@ -7,9 +7,15 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq
 
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, prefetch
+from arc.kernels.dispatch import (
+    dependent_launch,
+    has_large_shared_memory,
+    kernel_for,
+    pdl_launch_dependents,
+    pdl_wait,
+    prefetch,
+)
 from arc.kernels.gemm import cublas
 from arc.kernels.gemm.activation import silu_gate, silu_gate_reference, swiglu
 from arc.kernels.gemm.gemm import dense_gemm
@@ -22,8 +28,8 @@ PREFETCH = tl.constexpr(128)  # columns of each row; more got in the way of the 
 @functools.cache
 def _tiling(rows: int) -> tuple[int, int, int]:
     """Chooses (block_n, block_k, num_stages) for a weight with this many rows."""
-    if not cuda_capability_geq(9, 0) or cuda_capability_geq(12, 0):
-        return 32, 128, 4  # deeper queues need more shared memory than many of these GPUs have
+    if not has_large_shared_memory():
+        return 32, 128, 4
     if rows > 8192:  # several programs share a multiprocessor, and hide each other's waits
         return 64, 128, 3
     if rows >= 4096:

@@ -1,10 +1,12 @@
-"""Linears with a quantised matrix. Activations keep their type, so no GPU needs FP8 arithmetic."""
+"""Linears with a quantised matrix. Only one with an `input_group` needs FP8 arithmetic, from sm_89."""
 
 import torch
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
 from arc.kernels.gemm import cublas
+from arc.kernels.gemm.activation import silu_gate, silu_gate_reference
+from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs, round_inputs_reference
 from arc.kernels.gemm.gemm import dense_gemm, segments_of
 from arc.kernels.gemm.linear import linear, linear_reference
 from arc.kernels.gemm.weight_codes import dequantise
@@ -14,16 +16,27 @@ MAX_FUSED_TOKENS = 512  # beyond this, cuBLAS repays dequantising one matrix at 
 
 
 def sums_as_plain(matrix: Matrix) -> bool:
-    """Whether the fused kernel gives the bits of `linear` on the dequantised matrix."""
-    return matrix.layout == "fp8" and segments_of(matrix) == 1
+    """Whether the fused kernel sums as cuBLAS may: on FP8 inputs, or else on the dequantised matrix."""
+    return bool(matrix.layout == "fp8" or matrix.input_group) and segments_of(matrix) == 1
 
 
-def quant_linear_reference(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
-    return linear_reference(x, dequantise_reference(matrix, x.dtype), gated)
+def quant_linear_reference(x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool = False) -> Tensor:
+    if isinstance(x, Tensor):
+        if not matrix.input_group:
+            return linear_reference(x, dequantise_reference(matrix, x.dtype), gated)
+        x = round_inputs_reference(x, matrix.input_group)
+    y = linear_reference(x.widen(), dequantise_reference(matrix, torch.float32)).to(x.dtype)
+    return silu_gate_reference(y) if gated else y
 
 
 @kernel_for(quant_linear_reference)
-def quant_linear(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
+def quant_linear(x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool = False) -> Tensor:
+    if isinstance(x, Tensor) and matrix.input_group:
+        x = round_inputs(x, matrix.input_group)
+    if isinstance(x, Fp8Inputs):
+        vendor = cublas.serves(len(x.codes), matrix.rows, matrix.inputs, x.dtype, matrix.input_group)
+        y = cublas.scaled_linear(x, matrix) if vendor else dense_gemm(x, matrix, segments_of(matrix))
+        return silu_gate(y) if gated else y
     many = len(x) > MAX_FUSED_TOKENS and cublas.serves(len(x), matrix.rows, matrix.inputs, x.dtype)
     if many and sums_as_plain(matrix):
         return linear(x, dequantise(matrix, x.dtype), gated)
@@ -32,15 +45,16 @@ def quant_linear(x: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
 
 def diagonal_linear_reference(x: Tensor, matrix: Matrix) -> Tensor:
     """Multiplies each nth of the rows by its own nth of `x`, which is n times as wide as the matrix."""
-    parts = x.unflatten(1, (-1, matrix.inputs)).transpose(0, 1)
-    weights = dequantise_reference(matrix, x.dtype).unflatten(0, (len(parts), -1))
-    return (parts @ weights.mT).transpose(0, 1).flatten(1).contiguous()
+    parts = x.split(matrix.inputs, 1)
+    rows = matrix.rows // len(parts)
+    return torch.cat([quant_linear_reference(p, matrix.part(i * rows, rows)) for i, p in enumerate(parts)], 1)
 
 
 @kernel_for(diagonal_linear_reference)
 def diagonal_linear(x: Tensor, matrix: Matrix) -> Tensor:
-    if matrix.layout:
+    if matrix.in_strips or matrix.layout == "w8a8_blocks":
         return dense_gemm(x, matrix, segments_of(matrix))
-    parts = x.split(matrix.inputs, 1)  # a plain block need not be whole tiles
-    weights = matrix.weight.chunk(len(parts))
-    return torch.cat([linear(part.contiguous(), own) for part, own in zip(parts, weights, strict=True)], 1)
+    parts = [part.contiguous() for part in x.split(matrix.inputs, 1)]  # these need not be whole tiles
+    rows = matrix.rows // len(parts)
+    pairs = [(part, matrix.part(i * rows, rows)) for i, part in enumerate(parts)]
+    return torch.cat([quant_linear(x, own) if own.layout else linear(x, own.weight) for x, own in pairs], 1)

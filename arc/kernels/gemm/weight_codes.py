@@ -169,7 +169,7 @@ def _dequantise(
 
 @kernel_for(dequantise_reference)
 def dequantise(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    if matrix.scales is None or matrix.rotated:  # no step dequantises a rotated matrix
+    if not matrix.in_strips or matrix.rotated:  # no step dequantises these
         return dequantise_reference(matrix, dtype)
     groups = matrix.weight.shape[1]
     out = matrix.weight.new_empty(matrix.rows, matrix.inputs, dtype=dtype)

@@ -1,6 +1,6 @@
 """Weight matrices that stay quantised in memory. `weight_codes` reads the same things inside a kernel.
 
-A quantised matrix is int32 words [rows / 16, inputs / 128, words]. The first two axes pick a strip
+Most quantised matrices are int32 words [rows / 16, inputs / 128, words]. The first two axes pick a strip
 of 16 rows by one group of 128 inputs, in the order in which a warp hands values to the tensor cores. So a
 thread loads 8 or 16 bytes at a time, and a mask and a shift leave neighbouring inputs in one register.
 """
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from arc.kernels.kv_quant.page_format import from_planes, hadamard, levels_of, to_planes
-from arc.types.layouts import BITS, BLOCK, WeightLayout
+from arc.types.layouts import BITS, BLOCK, ROW_MAJOR, WeightLayout
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # Bit i negates input i of a group. Saved weights depend on it, so it is no draw from a generator.
@@ -28,6 +28,12 @@ class Matrix(NamedTuple):
     - mxfp4: int32 [strips, groups, 16]. Each byte is the E8M0 scale of 32 e2m1 codes.
     - rotated: bfloat16 [strips, groups, 8, 2], row r at [r % 8, r // 8]. A code picks a level of TurboQuant's
       codebook, and the levels stand for the group times `rotation`.
+
+    The layouts that FP8 tensor cores and cuBLAS read are not in strips, but e4m3 bytes [rows, inputs]:
+
+    - w8a8_blocks: float32 [rows / 128, groups]. Inputs are rounded to FP8, with a scale for each group.
+    - w8a8_rows: float32 [rows, 1]. Inputs are rounded to FP8, with a scale for each token.
+    - fp8_rows: the same, for inputs that keep their type.
     """
 
     weight: Tensor
@@ -44,12 +50,21 @@ class Matrix(NamedTuple):
         return self.layout in ("rotated3", "rotated2")
 
     @property
+    def in_strips(self) -> bool:
+        return self.layout is not None and self.layout not in ROW_MAJOR
+
+    @property
+    def input_group(self) -> int | None:
+        """How many of a token's inputs share a scale, if they are rounded to FP8."""
+        return {"w8a8_blocks": BLOCK, "w8a8_rows": self.inputs}.get(self.layout or "")
+
+    @property
     def rows(self) -> int:
-        return len(self.weight) * (16 if self.layout else 1)
+        return len(self.weight) * (16 if self.in_strips else 1)
 
     @property
     def inputs(self) -> int:
-        return self.weight.shape[1] * (BLOCK if self.layout else 1)
+        return self.weight.shape[1] * (BLOCK if self.in_strips else 1)
 
     def part(self, start: int, rows: int) -> "Matrix":
         """Slices out `rows` rows, which of a quantised matrix must be whole blocks of 128."""
@@ -112,10 +127,11 @@ def dequantise_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """Dequantises the matrix to plain [rows, inputs]."""
     if matrix.scales is None:
         return matrix.weight.to(dtype)
-    codes = deinterleave_codes(matrix.weight, matrix.bits)
-    if matrix.layout == "fp8":
-        values = codes.view(torch.float8_e4m3fn).float() * matrix.scales.repeat_interleave(128, 0)[..., None]
-        return values.flatten(1).to(dtype)
+    codes = deinterleave_codes(matrix.weight, matrix.bits) if matrix.in_strips else matrix.weight
+    if matrix.bits == 8:
+        bands, groups = matrix.scales.shape
+        blocks = codes.view(torch.float8_e4m3fn).float().view(bands, -1, groups, matrix.inputs // groups)
+        return (blocks * matrix.scales[:, None, :, None]).view(matrix.rows, -1).to(dtype)
     strips = matrix.scales.mT.flatten(2) if matrix.rotated else matrix.scales
     scales = strips.transpose(1, 2).flatten(0, 1).contiguous()[..., None]
     if matrix.layout == "awq":

@@ -3,15 +3,17 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, sortable_keys
-from arc.kernels.gemm.activation import silu_gate_reference
-from arc.kernels.gemm.gemm import FLOAT32_TILING, Routes, Tiling, gemm
-from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
+from arc.kernels.gemm.activation import silu_gate, silu_gate_reference
+from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
+from arc.kernels.gemm.gemm import Routes, gemm
+from arc.kernels.gemm.quant_linear import quant_linear_reference
+from arc.kernels.gemm.tiling import expert_tiling
+from arc.kernels.gemm.weight_layout import Matrix
 
 
 class Mixture(NamedTuple):
@@ -83,9 +85,8 @@ def run_experts_reference(
     rows = gate_up.rows // len(used)
     for expert in chosen[chosen < len(used)].unique().tolist():
         tokens, places = torch.where(chosen == expert)
-        first = dequantise_reference(gate_up.part(expert * rows, rows), x.dtype)
-        second = dequantise_reference(down.part(expert * hidden, hidden), x.dtype)
-        y = F.linear(silu_gate_reference(F.linear(x[tokens], first), limit), second)
+        y = silu_gate_reference(quant_linear_reference(x[tokens], gate_up.part(expert * rows, rows)), limit)
+        y = quant_linear_reference(y, down.part(expert * hidden, hidden))
         out.index_add_(0, tokens, y * weights[tokens, places, None].float())
         used[expert] = 1
     return out.to(x.dtype)
@@ -143,23 +144,6 @@ def _weighted_sum(
         tl.store(Used + experts, 1, experts < EXPERTS)
 
 
-def _tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
-    if dtype == torch.float32:
-        return FLOAT32_TILING
-    if 0 < matrix.bits <= 4:  # as measured on an H200: instructions are the limit, and tall tiles save some
-        if tokens_per_expert > 12:
-            return Tiling(32 if tokens_per_expert <= 28 else 64, 128, 3)
-        if matrix.rotated:  # a group of its codes is few bytes, so an iteration takes two
-            return Tiling(8 if tokens_per_expert <= 2 else 16, 128, 3, block_k=256)
-        if tokens_per_expert > 1 / 8:
-            return Tiling(16, 128, 3, max_registers=128)
-    if tokens_per_expert > 64:
-        return Tiling(128, 64, 3) if matrix.bits else Tiling(128, 128, 3, num_warps=8, block_k=64)
-    if tokens_per_expert > 12:
-        return Tiling(64, 128, 3, num_warps=8, block_k=64)
-    return Tiling(16, 64, 4)
-
-
 @kernel_for(run_experts_reference)
 def run_experts(
     x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Tensor | None = None
@@ -169,7 +153,7 @@ def run_experts(
     gate_up, down, limit, used, ranks = mixture
     chosen = chosen.contiguous().flatten()
     experts = len(used)
-    tiling = _tiling(pairs / experts / ranks, down, x.dtype)
+    tiling = expert_tiling(pairs / experts / ranks, down, x.dtype)
     routes = Routes(chosen, None, None, experts)
     # Fewer pairs so seldom share an expert that sorting them costs more than it saves.
     if pairs > experts * ranks // 8:
@@ -179,7 +163,12 @@ def run_experts(
             chosen, owners, spans, order, pairs, tiling.block_m, 1024, launch_pdl=dependent_launch()
         )
         routes = Routes(owners, spans, order, experts)
-    activations = gemm(x, gate_up, tiling, True, limit, routes._replace(fan_out=top_k))
+    fused = not gate_up.input_group
+    y = gemm(x, gate_up, tiling, fused, limit, routes._replace(fan_out=top_k))
+    activations: Tensor | Fp8Inputs = y
+    if not fused:
+        group = down.input_group
+        activations = round_inputs(y, group, True, limit) if group else silu_gate(y, limit)
     outputs = gemm(activations, down, tiling, routes=routes)
     out = torch.empty_like(x)
     _weighted_sum[tokens, triton.cdiv(hidden, 1024)](

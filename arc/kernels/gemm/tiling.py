@@ -1,0 +1,87 @@
+"""How a GEMM is cut into tiles. The choices were measured on an H100, and none changes a token's bits.
+
+That needs at least 64 rows in a quantised tile: with fewer, Hopper takes other instructions.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from arc.kernels.dispatch import has_large_shared_memory
+from arc.kernels.gemm.weight_layout import Matrix
+
+WIDE = 8192  # with more rows, several programs share a multiprocessor and hide each other's waits
+
+
+class Tiling(NamedTuple):
+    block_m: int  # tokens
+    block_n: int  # rows of the weight
+    num_stages: int
+    num_warps: int = 4
+    block_k: int = 128  # inputs per iteration; of a quantised matrix, at least one group
+    max_registers: int | None = None  # per thread, at most
+
+
+FLOAT32_TILING = Tiling(16, 32, 2, block_k=32)
+
+
+def dense_tiling(tokens: int, matrix: Matrix, dtype: torch.dtype) -> Tiling:
+    """The tiling for a matrix that every token meets."""
+    if matrix.input_group:
+        tiling = _fp8_inputs(tokens, matrix)
+    elif dtype == torch.float32:
+        tiling = FLOAT32_TILING
+    else:
+        tiling = _quantised(tokens, matrix) if matrix.bits else _plain(tokens, matrix)
+    if tokens > 32 and not has_large_shared_memory():
+        return tiling._replace(block_m=min(tiling.block_m, 64), num_stages=min(tiling.num_stages, 3))
+    return tiling
+
+
+def _plain(tokens: int, matrix: Matrix) -> Tiling:
+    if tokens <= 32:
+        return Tiling(16 if tokens <= 16 else 32, 64, 4)
+    if matrix.rows > WIDE:
+        return Tiling(64, 64, 3) if tokens <= 64 else Tiling(128, 128, 3, num_warps=8, block_k=64)
+    if tokens <= 128:
+        return Tiling(64, 64, 5)
+    return Tiling(128, 64, 4) if tokens <= 256 else Tiling(128, 128, 6, num_warps=8, block_k=64)
+
+
+def _quantised(tokens: int, matrix: Matrix) -> Tiling:
+    if tokens > 64:
+        return Tiling(128, 128, 3, num_warps=8) if matrix.bits == 8 else Tiling(128, 64, 3)
+    if tokens > 16:
+        return Tiling(64, 64, 3) if tokens > 32 else Tiling(32, 128, 4)
+    # At 4 bits instructions are the limit, not memory, and a taller tile has fewer of them per weight.
+    return Tiling(16, 128, 3, max_registers=128) if matrix.bits == 4 else Tiling(16, 64, 5)
+
+
+def _fp8_inputs(tokens: int, matrix: Matrix) -> Tiling:
+    if tokens <= 32:
+        block_m = 16 if tokens <= 16 else 32
+        return Tiling(block_m, 64, 4) if matrix.rows > WIDE else Tiling(block_m, 64, 4, block_k=256)
+    if tokens <= 128:
+        return Tiling(64, 64, 4) if matrix.rows > WIDE else Tiling(64, 64, 4, block_k=256)
+    return Tiling(128, 128, 4, num_warps=8)
+
+
+def expert_tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
+    if matrix.input_group:
+        if tokens_per_expert > 12:
+            return Tiling(64, 128, 3) if tokens_per_expert <= 64 else Tiling(128, 128, 3, num_warps=8)
+        return Tiling(16, 64, 4)
+    if dtype == torch.float32:
+        return FLOAT32_TILING
+    if 0 < matrix.bits <= 4:  # as measured on an H200: instructions are the limit, and tall tiles save some
+        if tokens_per_expert > 12:
+            return Tiling(32 if tokens_per_expert <= 28 else 64, 128, 3)
+        if matrix.rotated:  # a group of its codes is few bytes, so an iteration takes two
+            return Tiling(8 if tokens_per_expert <= 2 else 16, 128, 3, block_k=256)
+        if tokens_per_expert > 1 / 8:
+            return Tiling(16, 128, 3, max_registers=128)
+    if tokens_per_expert > 64:
+        return Tiling(128, 64, 3) if matrix.bits else Tiling(128, 128, 3, num_warps=8, block_k=64)
+    if tokens_per_expert > 12:
+        return Tiling(64, 128, 3, num_warps=8, block_k=64)
+    return Tiling(16, 64, 4)
