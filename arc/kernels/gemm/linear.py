@@ -18,6 +18,7 @@ from arc.kernels.dispatch import (
 )
 from arc.kernels.gemm import cublas
 from arc.kernels.gemm.activation import silu_gate, silu_gate_reference, swiglu
+from arc.kernels.gemm.cpu import matmul_reference
 from arc.kernels.gemm.gemm import dense_gemm
 from arc.kernels.gemm.weight_layout import Matrix
 
@@ -39,7 +40,7 @@ def _tiling(rows: int) -> tuple[int, int, int]:
 
 def linear_reference(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     """`x @ weight.T`. A gated weight stacks a gate on an up projection, and gives silu(gate) * up."""
-    y = F.linear(x, weight)
+    y = matmul_reference(x, weight)
     return silu_gate_reference(y) if gated else y
 
 

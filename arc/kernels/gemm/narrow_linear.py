@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
+from arc.kernels.gemm.cpu import matmul_reference
 from arc.kernels.gemm.gemm import dense_gemm, segments_of
 from arc.kernels.gemm.weight_layout import Matrix
 
@@ -15,7 +16,7 @@ def is_narrow(weight: Tensor) -> bool:
 
 def narrow_linear_reference(x: Tensor, weight: Tensor, unrounded: bool = False) -> Tensor:
     """Computes `x @ weight.T`, in float32 if `unrounded`."""
-    return F.linear(x.float(), weight.float()) if unrounded else F.linear(x, weight)
+    return F.linear(x.float(), weight.float()) if unrounded else matmul_reference(x, weight)
 
 
 @kernel_for(narrow_linear_reference)
