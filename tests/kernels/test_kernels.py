@@ -47,6 +47,7 @@ def poison(tensor):
             for cache_type in CACHE_TYPES
             for dim, group in [(64, 7), (128, 16), (256, 4)]
         ),
+        *(on_gpu_only(cache_type, 512, 8, 64, None, None) for cache_type in ("turboquant", "auto", "f8e4m3")),
         on_gpu_only("turboquant", 128, 1, 32, None, torch.float16),
         on_gpu_only("turboquant", 256, 16, 32, 200, None),
         on_gpu_only("turboquant", 64, 2, 64, None, torch.float32),

@@ -8,11 +8,12 @@ from arc.kernels.attention.decode_packed import PackedLayer, packed_attention
 from arc.kernels.attention.decode_plan import Cuts, Reads, plan_splits
 from arc.kernels.attention.heads import Heads, Writes, finish_heads
 from arc.kernels.attention.softmax import attention_reference
-from arc.kernels.kv_quant.page_format import SINKS
+from arc.kernels.kv_quant.page_format import SINKS, encode
 from arc.kernels.kv_quant.pages import PageJobs, pack_pages, unpack_pages
 from arc.kernels.kv_quant.vectors import gather_packed, pack_vectors
 from arc.types.layouts import PageLayout
 from tests.kernels.compare import assert_close
+from tests.kernels.conftest import KERNELS_RUN
 
 PAGE, DIM = 32, 64
 LAYOUT = PageLayout.of(PAGE, DIM, 4, 3)
@@ -54,6 +55,17 @@ def test_unpacking_gives_back_what_was_packed(device, half):
     # Lloyd-Max's error is 10% at 4 bits and 19% at 3. The keys' mean, half of their energy, has nearly none.
     assert_close(back[:, :, 0], exact[0, :, :, 0], 0.08, "keys")
     assert_close(back[:, :, 1], exact[0, :, :, 1], 0.2, "values")
+
+
+@pytest.mark.skipif(not KERNELS_RUN, reason="slow to compile")
+def test_unpacking_rotates_the_widest_heads_back(device, half):
+    layout, dim = PageLayout.of(PAGE, 512, 4, 4), 512
+    exact, gains = torch.randn(PAGE, 1, 2, dim, device=device).to(half), torch.ones(1, 2, dim, device=device)
+    pages = encode(exact, 0, gains, layout)[None]
+    table = torch.zeros(1, 3, dtype=torch.int32, device=device)
+    back, jobs = torch.zeros_like(exact), PageJobs(*torch.tensor([[0], [PAGE], [0]], device=device), PAGE)
+    unpack_pages(pages, back, gains, table, jobs, layout)
+    assert_close(back, exact, 0.11, "keys and values")
 
 
 def test_attention_over_packed_pages_is_near_the_exact_one(device, half):

@@ -31,7 +31,7 @@ import_on_use(__name__)
 
 
 PAGE_SIZES = (32, 64)
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (64, 128, 256, 512)
 MAX_QUERY_GROUP = 16
 
 

@@ -76,9 +76,10 @@ def dense_attention(
     kv_heads = storage.shape[1]
     partials = Partials.empty(queries, kv_heads, reads, len(splits.work))
     block_n = min(TILE, 16384 // (triton.next_power_of_2(dim) * queries.itemsize))  # 16 kB of keys at once
+    num_warps = 4 if storage.dtype == torch.uint8 or dim > 256 else 2
     _dense_splits[kv_heads, min(len(splits.work), PROGRAMS // kv_heads)](
         queries, storage, table, reads.begins, reads.ends, splits.work, *partials, scale, len(splits.work),
         table.stride(0), reads.positions.shape[1], kv_heads, heads // kv_heads, dim, page_size, TILE, block_n,
-        num_warps=4 if storage.dtype == torch.uint8 else 2, num_stages=3, launch_pdl=dependent_launch(),
+        num_warps=num_warps, num_stages=3, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return merge(queries, partials, reads, splits)

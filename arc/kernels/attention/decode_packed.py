@@ -211,8 +211,8 @@ def packed_attention(
     exact_parts, capacity = sequences * EXACT_PARTS.value, len(splits.work)
     partials = Partials.empty(queries.exact, kv_heads, reads, exact_parts + capacity)
     block_m = triton.next_power_of_2(per_sequence * heads // kv_heads)
-    # One warp needs no barriers; a second joins only when the sums would not fit its registers.
-    num_warps = 1 if dim * max(block_m, 8) <= 1024 else 2
+    # One warp needs no barriers; more join only when the sums would not fit its registers.
+    num_warps = 4 if dim > 256 else 1 if dim * max(block_m, 8) <= 1024 else 2
     _packed_parts[kv_heads, exact_parts + min(capacity, PROGRAMS // kv_heads)](
         *queries, layer.pages, layer.rings, layer.table, *reads, splits.work, *partials, scale, exact_parts,
         capacity, layer.table.stride(0), per_sequence, kv_heads, heads // kv_heads, block_m, layer.layout,

@@ -158,6 +158,6 @@ def finish_heads(
     _finish_heads[tokens, kv_heads](
         qkv, heads.cos_sin, heads.query_norm, heads.key_norm, heads.eps, *cache, *(scratch or (None, None)),
         gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, heads.value_norm, not heads.queries_only,
-        num_warps=1, launch_pdl=dependent_launch(),
+        num_warps=4 if dim > 256 else 1, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return queries

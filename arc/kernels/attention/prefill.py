@@ -42,7 +42,7 @@ def prefill_tiling(dim: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(32, 16, 4, 1)
     if dim > 128:
-        return Tiling(64, 32, 4, 2)
+        return Tiling(64, 32, 4 if dim <= 256 else 8, 2)
     return Tiling(128, 64, 8, 3 if has_large_shared_memory() else 2)
 
 

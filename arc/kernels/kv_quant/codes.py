@@ -34,9 +34,9 @@ def rotate(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def hadamard_signs(i: tl.tensor, j: tl.tensor) -> tl.tensor:
-    """Entries of the Hadamard matrix of any size up to 256: -1 where `i & j` has odd parity."""
+    """Entries of the Hadamard matrix of any size up to 4096: -1 where `i & j` has odd parity."""
     bits = i & j
-    return 1 - 2 * (0x6996 >> (bits ^ bits >> 4) % 16 & 1)
+    return 1 - 2 * (0x6996 >> (bits ^ bits >> 4 ^ bits >> 8) % 16 & 1)
 
 
 @triton.jit

@@ -106,7 +106,7 @@ def pack_pages(
     per_program = 8 if layers > 1 else 1
     _pack_pages[triton.cdiv(count, per_program), heads, layers](
         pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, count, jobs.period, pages.stride(0),
-        exact.stride(0), table.stride(0), heads, layout, per_program, num_warps=8,
+        exact.stride(0), table.stride(0), heads, layout, per_program, num_warps=16 if layout.dim > 256 else 8,
     )  # fmt: skip
 
 
