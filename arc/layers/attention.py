@@ -20,6 +20,7 @@ class Attention(nn.Module):
     """Attention over `stream`, which is number `layer` in the model's spec. Ranks share out the heads.
 
     `head_norm_eps` adds per-head norms of queries and keys, and with `value_norm` a weightless one of values.
+    With `keys_as_values` the keys' projection gives the values too, before any norm or rotation.
     With `queries_only` the stream is another layer's, and `forward` takes `Batch.readers()`.
     """
 
@@ -34,6 +35,7 @@ class Attention(nn.Module):
         output_bias: bool | None = None,  # by default, as `bias`
         scale: float | None = None,  # of the scores; by default, 1 / sqrt(head size)
         value_norm: bool = False,
+        keys_as_values: bool = False,
         queries_only: bool = False,
     ) -> None:
         super().__init__()
@@ -41,8 +43,11 @@ class Attention(nn.Module):
         self.stream, self.layer, self.scale = stream.share(ranks), layer, scale or dim**-0.5
         self.head_norm_eps, self.value_norm, self.queries_only = head_norm_eps, value_norm, queries_only
         parts = {"q_proj": stream.query_heads * dim}
+        self.keys_as_values = keys_as_values and not queries_only
         if not queries_only:
-            parts |= {"k_proj": stream.kv_heads * dim, "v_proj": stream.kv_heads * dim}
+            parts |= dict.fromkeys(
+                ["k_proj"] if keys_as_values else ["k_proj", "v_proj"], stream.kv_heads * dim
+            )
         kv_ranks = dict.fromkeys(("k_proj", "v_proj"), self.stream.kv_ranks)
         self.qkv_proj = ColumnParallelLinear(hidden, parts, bias, part_ranks=kv_ranks)
         self.o_proj = RowParallelLinear(parts["q_proj"], hidden, bias if output_bias is None else output_bias)
@@ -51,6 +56,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor | Fp8Inputs, cos_sin: Tensor, batch: Batch | Readers) -> Tensor:
         qkv = self.qkv_proj(x).unflatten(1, (-1, self.stream.head_dim))
+        if self.keys_as_values:
+            qkv = torch.cat([qkv, qkv[:, self.stream.query_heads :]], 1)
         query_norm, key_norm = (norm.weight if norm else None for norm in (self.q_norm, self.k_norm))
         eps = self.head_norm_eps or 0.0
         heads = Heads(qkv, cos_sin, query_norm, key_norm, eps, self.value_norm, self.queries_only)
@@ -75,6 +82,6 @@ class Attention(nn.Module):
             floor = 1e-6 * energy.median(1, keepdim=True).values  # so that a dead channel stays finite
             return energy + floor + 1e-30
 
-        queries, keys, _ = energy.view(-1, dim).split([heads, kv_heads, kv_heads])
+        queries, keys = energy.view(-1, dim)[: heads + kv_heads].split([heads, kv_heads])
         logs = (per_pair(queries, self.q_norm).log() - per_pair(keys, self.k_norm).log()) / 4
         return torch.exp(logs - logs.mean(1, keepdim=True)).repeat(1, 2)

@@ -12,10 +12,10 @@ from arc.types.context import current_context
 
 @released
 class Experts(nn.Module):
-    """SwiGLU experts. A checkpoint calls expert N's gate, up and down projections `N.<name>`, by `names`.
+    """Gated experts. A checkpoint calls expert N's gate, up and down projections `N.<name>`, by `names`.
 
-    With a `limit`, each computes silu(min(gate, limit)) * clamp(up, -limit, limit). Each rank holds its own
-    span of the experts, and all ranks see every token.
+    With a `limit`, each computes silu(min(gate, limit)) * clamp(up, -limit, limit); with `gelu`, it computes
+    gelu(gate) * up. Each rank holds its own span of the experts, and all ranks see every token.
     """
 
     def __init__(
@@ -26,9 +26,10 @@ class Experts(nn.Module):
         limit: float | None = None,
         *,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        gelu: bool = False,
     ) -> None:
         super().__init__()
-        self.count, self.limit, self.ranks = count, limit, current_context().ranks
+        self.count, self.limit, self.gelu, self.ranks = count, limit, gelu, current_context().ranks
         self.held = range(count)[self.ranks.span(count)]
         self.on_other_ranks = [f"{i}.{name}" for i in range(count) if i not in self.held for name in names]
         gate, up, down = names
@@ -46,7 +47,9 @@ class Experts(nn.Module):
         if self.ranks.count > 1:
             # Those below this rank's wrap round to beyond it, and all that are beyond become "none".
             chosen = ((chosen - self.held.start) % self.count).clamp_max_(len(self.held))
-        mixture = Mixture(self.gate_up.matrix, self.down.matrix, self.limit, self.used, self.ranks.count)
+        mixture = Mixture(
+            self.gate_up.matrix, self.down.matrix, self.limit, self.used, self.ranks.count, self.gelu
+        )
         return all_reduce_sum(self.ranks, run_experts(x, chosen, weights, mixture, plus))
 
 

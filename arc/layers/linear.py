@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from arc.compat import released
 from arc.distributed.collectives import all_gather_columns, all_reduce_sum
 from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
+from arc.kernels.gemm.gelu import gelu_gate
 from arc.kernels.gemm.linear import linear
 from arc.kernels.gemm.weight_layout import Matrix
 from arc.quant import METHODS
@@ -138,3 +139,11 @@ class GatedMLP(nn.Module):
         if group := self.down_proj.matrix.input_group:
             return self.down_proj(round_inputs(self.gate_up_proj(x), group, gated=True))
         return self.down_proj(self.gate_up_proj(x, gated=True))
+
+
+class GeluMLP(GatedMLP):
+    """An MLP gated by the tanh GELU."""
+
+    def forward(self, x: Tensor | Fp8Inputs) -> Tensor:
+        gate, up = self.gate_up_proj(x).chunk(2, 1)
+        return self.down_proj(gelu_gate(gate, up))

@@ -18,6 +18,7 @@ from arc.types.rope import Rope
 from arc.types.stream import Stream
 
 Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 LayerCount = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Epsilon = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Config = TypeVar("Config", bound="DecoderConfig")
@@ -88,6 +89,10 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.build_context.ranks
 
     @property
+    def streams(self) -> list[Stream]:
+        return [self.stream(layer) for layer in range(self.num_hidden_layers)]
+
+    @property
     def mlps(self) -> list[Mlp]:
         return [self.mlp(layer) for layer in range(self.num_hidden_layers)]
 
@@ -96,8 +101,10 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def _quantised_widths(self, ranks: int) -> list[tuple[str, int]]:
         """Every side of the quantised projections that one of so many ranks holds, with its format."""
-        heads = (self.num_attention_heads // ranks, max(1, self.num_key_value_heads // ranks))
-        attention = [self.hidden_size, *(count * self.head_dim for count in heads)]
+        attention = [self.hidden_size]
+        for stream in dict.fromkeys(self.streams):
+            heads = (stream.query_heads // ranks, max(1, stream.kv_heads // ranks))
+            attention += [count * stream.head_dim for count in heads]
         sides = [(self.build_context.dense_format, width) for width in attention]
         for mlp in set(self.mlps):
             share = mlp.width // ranks if mlp.experts == 1 else mlp.width
@@ -109,7 +116,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         sizes = [mlp.width if mlp.experts == 1 else mlp.experts for mlp in self.mlps]
         return (
             all(size % ranks == 0 for size in (self.num_attention_heads, *sizes))
-            and max(ranks, self.num_key_value_heads) % min(ranks, self.num_key_value_heads) == 0
+            and all(max(ranks, each.kv_heads) % min(ranks, each.kv_heads) == 0 for each in self.streams)
             and all(width % BLOCK == 0 for _, width in self._quantised_widths(ranks))
         )
 
@@ -130,12 +137,19 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             window=self.window(layer),
         )
 
+    def kv_projections(self, layer: int) -> int:
+        """How many of the projections to keys and to values this layer has."""
+        return 2
+
     def spec(self) -> ModelSpec:
         """Describes the model. Counts leave out norms, biases and routers, under a hundredth of it."""
         hidden, count = self.hidden_size, self.ranks.count
         rope, positions = self.rope, self.max_position_embeddings
-        streams = tuple(self.stream(layer).share(self.ranks) for layer in range(self.num_hidden_layers))
-        attention = sum(2 * (s.query_heads + s.kv_heads) * s.head_dim * hidden for s in streams)
+        streams = tuple(stream.share(self.ranks) for stream in self.streams)
+        attention = hidden * sum(
+            (2 * stream.query_heads + self.kv_projections(layer) * stream.kv_heads) * stream.head_dim
+            for layer, stream in enumerate(streams)
+        )
         table = self.vocab_size * hidden
         head = table // self.ranks.dividing(self.vocab_size).count
         weights = [

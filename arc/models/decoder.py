@@ -1,6 +1,7 @@
 """The pre-norm decoder that many families share, under transformers' tensor names."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from arc.layers.linear import GatedMLP, Head, Linear, tied_logits
 from arc.layers.norm import RMSNorm
 from arc.layers.rotary import rotary_cos_sin
 from arc.models.causal_lm import CausalLM
-from arc.models.config import DecoderConfig
+from arc.models.config import DecoderConfig, Rotary
 
 
 @released
@@ -41,13 +42,14 @@ def _only_reader(block: nn.Module) -> Linear | None:
 
 
 class Decoder(CausalLM):
-    def __init__(self, config: DecoderConfig, layers: Iterable[DecoderLayer]) -> None:
+    def __init__(self, config: DecoderConfig, layers: Iterable[nn.Module]) -> None:
+        """Each layer has a `self_attn`, which reads what its `input_layernorm` gives."""
         super().__init__()
         self.config = config
         self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size))
-        self._blocks = list(layers)
+        self._blocks: list[Any] = list(layers)
         self.layers = nn.ModuleList(self._blocks)
-        self._rotaries = [config.layer_rotary(index) for index in range(len(self._blocks))]
+        self.rotaries = [config.layer_rotary(index) for index in range(len(self._blocks))]
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head: Head | None = None
         if not config.tie_word_embeddings:
@@ -68,10 +70,14 @@ class Decoder(CausalLM):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens(tokens)
 
+    def cos_sin(self, positions: Tensor) -> dict[Rotary, Tensor]:
+        """The cosines and sines of each distinct one of the layers' `rotaries`."""
+        return {each: rotary_cos_sin(positions, *each) for each in dict.fromkeys(self.rotaries)}
+
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x, residual = self.embed(tokens), None
-        cos_sin = {each: rotary_cos_sin(batch.positions, *each) for each in dict.fromkeys(self._rotaries)}
-        for layer, rotary in zip(self.layers, self._rotaries, strict=True):
+        cos_sin = self.cos_sin(batch.positions)
+        for layer, rotary in zip(self.layers, self.rotaries, strict=True):
             x, residual = layer(x, residual, cos_sin[rotary], batch)
         return self.norm(x, residual)[0]
 

@@ -15,8 +15,9 @@ from arc.kernels.dispatch import (
     sortable_keys,
 )
 from arc.kernels.gemm.activation import silu_gate
+from arc.kernels.gemm.gelu import gelu_gate
 from arc.kernels.gemm.gemm import PROGRAMS
 from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear
 from arc.kernels.moe.experts import choose_experts, top_k_ranks
-from arc.kernels.norm import rms_norm
+from arc.kernels.norm import add_rms_norm, rms_norm

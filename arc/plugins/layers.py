@@ -8,8 +8,17 @@ from arc.cache.tokens import Tokens
 from arc.distributed.collectives import all_reduce_sum
 from arc.layers.attention import Attention
 from arc.layers.experts import Experts, SparseMLP
-from arc.layers.linear import ColumnParallelLinear, GatedMLP, Head, Linear, RowParallelLinear, tied_logits
+from arc.layers.linear import (
+    ColumnParallelLinear,
+    GatedMLP,
+    GeluMLP,
+    Head,
+    Linear,
+    RowParallelLinear,
+    tied_logits,
+)
 from arc.layers.norm import RMSNorm
 from arc.layers.rotary import rotary_cos_sin
 from arc.models.causal_lm import CausalLM
 from arc.models.decoder import Decoder, DecoderLayer
+from arc.models.ple_decoder import PleDecoder

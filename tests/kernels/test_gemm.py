@@ -158,6 +158,20 @@ def test_experts(device, half, tokens, experts, count, hidden, width, layout, li
     assert used.nonzero()[:, 0].tolist() == chosen.unique().tolist()[:-1]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "experts", "count", "hidden", "width"),
+    [(5, 4, 2, 64, 32), *(on_gpu_only(n, 128, 8, 2816, 704) for n in (1, 32, 3000))],
+)
+def test_experts_gated_by_gelu(device, half, tokens, experts, count, hidden, width):
+    x, logits = (torch.randn(tokens, n, device=device).to(half) for n in (hidden, experts))
+    gate_up = random_matrix(experts * 2 * width, hidden, None, half, device)
+    down = random_matrix(experts * hidden, width, None, half, device)
+    mixture = Mixture(gate_up, down, None, torch.zeros(experts, dtype=torch.int8, device=device), gelu=True)
+    routes = choose_experts(logits, count, True)
+    with_silu = run_experts.reference(x, *routes, mixture._replace(gelu=False))
+    assert (run_experts(x, *routes, mixture) - with_silu).norm() > 0.05 * with_silu.norm()
+
+
 @pytest.mark.skipif(not KERNELS_RUN, reason="nothing runs")
 def test_nans_still_choose_experts_that_exist(device, half):
     logits = torch.full((2, 6), -1, dtype=torch.int16, device=device).view(half)

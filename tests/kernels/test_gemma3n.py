@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from arc.kernels.attention.heads import Heads, Writes, finish_heads
+from arc.kernels.gemm.gelu import gelu_gate
 from arc_plugins.gemma3n.altup import Normed, Router, correct, join, match_norms, predict
-from arc_plugins.gemma3n.gelu import gelu_gate
 from tests.kernels.conftest import on_gpu_only
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, sortable_keys
 from arc.kernels.gemm.activation import silu_gate, silu_gate_reference
 from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
+from arc.kernels.gemm.gelu import gelu_gate, gelu_gate_reference
 from arc.kernels.gemm.gemm import Routes, gemm
 from arc.kernels.gemm.quant_linear import quant_linear_reference
 from arc.kernels.gemm.tiling import expert_tiling
@@ -17,13 +18,14 @@ from arc.kernels.gemm.weight_layout import Matrix
 
 
 class Mixture(NamedTuple):
-    """SwiGLU experts. Each matrix stacks every expert's rows."""
+    """Gated experts. Each matrix stacks every expert's rows."""
 
     gate_up: Matrix
     down: Matrix
     limit: float | None  # see `silu_gate`
     used: Tensor  # int8 [experts]: a run marks those that it reads
     ranks: int = 1  # so many times as many experts share the tokens
+    gelu: bool = False  # in place of SiLU
 
 
 def choose_experts_reference(logits: Tensor, count: int, normalise: bool) -> tuple[Tensor, Tensor]:
@@ -79,13 +81,15 @@ def run_experts_reference(
 
     For rotated experts the kernels also round each GEMM's inputs: see `rotate_inputs`.
     """
-    gate_up, down, limit, used, _ = mixture
+    gate_up, down, limit, used, _, gelu = mixture
     hidden = x.shape[1]
     out = torch.zeros_like(x, dtype=torch.float32) if plus is None else plus.to(torch.float32, copy=True)
     rows = gate_up.rows // len(used)
     for expert in chosen[chosen < len(used)].unique().tolist():
         tokens, places = torch.where(chosen == expert)
-        y = silu_gate_reference(quant_linear_reference(x[tokens], gate_up.part(expert * rows, rows)), limit)
+        y = quant_linear_reference(x[tokens], gate_up.part(expert * rows, rows))
+        gate, up = y.chunk(2, 1)
+        y = gelu_gate_reference(gate, up) if gelu else silu_gate_reference(y, limit)
         y = quant_linear_reference(y, down.part(expert * hidden, hidden))
         out.index_add_(0, tokens, y * weights[tokens, places, None].float())
         used[expert] = 1
@@ -150,7 +154,7 @@ def run_experts(
 ) -> Tensor:
     tokens, hidden = x.shape
     top_k, pairs = chosen.shape[1], chosen.numel()
-    gate_up, down, limit, used, ranks = mixture
+    gate_up, down, limit, used, ranks, gelu = mixture
     chosen = chosen.contiguous().flatten()
     experts = len(used)
     tiling = expert_tiling(pairs / experts / ranks, down, x.dtype)
@@ -163,10 +167,13 @@ def run_experts(
             chosen, owners, spans, order, pairs, tiling.block_m, 1024, launch_pdl=dependent_launch()
         )
         routes = Routes(owners, spans, order, experts)
-    fused = not gate_up.input_group
+    fused = not (gelu or gate_up.input_group)
     y = gemm(x, gate_up, tiling, fused, limit, routes._replace(fan_out=top_k))
     activations: Tensor | Fp8Inputs = y
-    if not fused:
+    if gelu:
+        gate, up = y.chunk(2, 1)
+        activations = gelu_gate(gate, up)
+    elif not fused:
         group = down.input_group
         activations = round_inputs(y, group, True, limit) if group else silu_gate(y, limit)
     outputs = gemm(activations, down, tiling, routes=routes)

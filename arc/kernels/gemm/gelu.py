@@ -1,11 +1,11 @@
-"""The gated GELU, with Gemma 3n's activation sparsity."""
+"""The gated GELU, with optional activation sparsity."""
 
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.plugins.kernels import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 
 
 def gelu_gate_reference(gate: Tensor, up: Tensor, cutoff: float | None = None) -> Tensor:
