@@ -12,6 +12,10 @@ from arc.types.errors import RequestError
 MAX_DEPTH = 64  # schemas that one value must satisfy at once, through references and combinations
 
 _TOO_COMPLEX = "its anyOf, allOf and $ref combine in too many ways"
+_STRUCTURAL = {
+    *("type", "properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
+    *("$ref", "$defs", "anyOf", "oneOf", "allOf", "x-guidance"),
+}
 _ANY = "(?s:.*)"
 _PATTERN_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 _DATE = r"[0-9]{4}-((0[13578]|1[02])-31|(0[13-9]|1[0-2])-30|(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]))"
@@ -40,26 +44,72 @@ class Signature(NamedTuple):
     others: Schema | None  # that of parameters with any other name, if the tool expects some
 
 
+class Items(NamedTuple):
+    """One kind of array that a schema accepts."""
+
+    schema: Schema  # of each item; it stands alone
+    fewest: int
+    most: int | None
+
+
+class Shapes(NamedTuple):
+    """The values that a schema accepts, for a syntax that has strings, objects and arrays of its own."""
+
+    string: str | None  # see `raw_string`
+    objects: list[Signature]
+    arrays: list[Items]
+    rest: Schema | None  # numbers and constants, and whatever only JSON can be held to
+
+
 def signatures(schema: Schema) -> Iterator[Signature]:
     """One signature for each branch of the schema's root."""
-    root, found = simplify(schema), False
-    for parts in _branches(root, "object"):
-        required = [name for part in parts for name in part.get("required", ())]
-        names = dict.fromkeys([*(name for part in parts for name in part.get("properties", ())), *required])
-        values = {name: _all_of([_property(part, name) for part in parts]) for name in names}
-        if any(values[name] is False for name in required):
-            continue
-        others = _all_of(
-            [part.get("additionalProperties", "patternProperties" not in part) for part in parts]
-        )
-        # A list of properties is taken as complete, unless the schema says otherwise.
-        expects_others = any("additionalProperties" in part for part in parts) or not names
-        parameters = {name: part_of(root, value) for name, value in values.items() if value is not False}
-        open_ended = expects_others and others is not False
-        found = True
-        yield Signature(parameters, set(required), part_of(root, others) if open_ended else None)
-    if not found:
+    root = simplify(schema)
+    if not (found := [each for parts in _branches(root, "object") if (each := _signature(root, parts))]):
         raise RequestError("no object of arguments satisfies it")
+    yield from found
+
+
+def shapes(schema: Schema) -> Shapes:
+    root, string = simplify(schema), raw_string(schema)
+    objects, arrays = _branches(root, "object"), _branches(root, "array")
+    if not all(_is_structural(part) for parts in objects + arrays for part in parts):
+        return Shapes(string, [], [], root)
+    kinds = ["number", "integer", "boolean", "null", *([] if string else ["string"])]
+    kinds = [kind for kind in kinds if _branches(root, kind)]
+    return Shapes(
+        string,
+        [each for parts in objects if (each := _signature(root, parts))],
+        [_items(root, parts) for parts in arrays],
+        root | {"type": kinds} if kinds else None,
+    )
+
+
+def _signature(root: Schema, parts: list[Schema]) -> Signature | None:
+    """The objects that satisfy all these parts, if any can."""
+    required = [name for part in parts for name in part.get("required", ())]
+    names = dict.fromkeys([*(name for part in parts for name in part.get("properties", ())), *required])
+    values = {name: _all_of([_property(part, name) for part in parts]) for name in names}
+    if any(values[name] is False for name in required):
+        return None
+    others = _all_of([part.get("additionalProperties", "patternProperties" not in part) for part in parts])
+    # A list of properties is taken as complete, unless the schema says otherwise.
+    expects_others = any("additionalProperties" in part for part in parts) or not names
+    parameters = {name: part_of(root, value) for name, value in values.items() if value is not False}
+    open_ended = expects_others and others is not False
+    return Signature(parameters, set(required), part_of(root, others) if open_ended else None)
+
+
+def _items(root: Schema, parts: list[Schema]) -> Items:
+    fewest, most = ([part[key] for part in parts if key in part] for key in ("minItems", "maxItems"))
+    if not all(type(count) is int for count in fewest + most):
+        raise RequestError("its minItems or maxItems has a value of the wrong type")
+    schema = part_of(root, _all_of([part.get("items", True) for part in parts]))
+    return Items(schema, max([0, *fewest]), min(most, default=None))
+
+
+def _is_structural(part: Schema) -> bool:
+    """Whether a `Signature` or `Items` can say all that this asks of an object or an array."""
+    return part.keys() <= _STRUCTURAL and (part.get("items", True) is True or isinstance(part["items"], dict))
 
 
 def raw_string(schema: Schema) -> str | None:
