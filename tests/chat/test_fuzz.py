@@ -18,6 +18,7 @@ from arc.chat.tokenizer import Tokenizer
 from arc.frontend.events import fold
 from arc.types.errors import RequestError
 from arc_plugins.deepseek4 import dsml
+from arc_plugins.gemma4 import calls as gemma
 from arc_plugins.mistral.chat import NamedCalls
 from tests.chat import tiny_tokenizer
 from tests.chat.tiny_tokenizer import EOS
@@ -29,6 +30,7 @@ SYNTAXES = {
     "tagged": (TAGGED_CALLS, ["<tool_call>", "</tool_call>", '{"name": "f", "arguments": {', '"function": ']),
     "bare": (JsonCalls(), ['{"name": "f", "arguments": {', '"name": "f"']),
     "named": (NamedCalls(), ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "f"]),
+    "gemma": (gemma.GemmaCalls(), [gemma.CALL, gemma.END_CALL, gemma.QUOTE, "call:f{"]),
     "dsml": (
         dsml.DsmlCalls(),
         [dsml.CALLS, dsml.END_CALLS, dsml.INVOKE + 'f">', dsml.PARAMETER, dsml.END_INVOKE],
@@ -44,9 +46,19 @@ def random_value(rng, depth=2):
     return rng.choice([None, True, -1.5e-9, 7, "".join(rng.choices(NOISE[2:-1], k=rng.randrange(5)))])
 
 
+def in_gemma_s_syntax(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{in_gemma_s_syntax(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(in_gemma_s_syntax, value))}]"
+    return gemma.QUOTE + value + gemma.QUOTE if isinstance(value, str) else json.dumps(value)
+
+
 def written(kind, arguments):
     if kind == "dsml":
         return dsml.write_calls([{"function": {"name": "f", "arguments": arguments}}])
+    if kind == "gemma":
+        return f"{gemma.CALL}call:f{in_gemma_s_syntax(arguments)}{gemma.END_CALL}"
     if kind == "named":
         return f"[TOOL_CALLS]f[ARGS]{json.dumps(arguments)}"
     text = json.dumps({"name": "f", "arguments": arguments}, ensure_ascii=False)
