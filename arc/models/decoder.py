@@ -88,7 +88,7 @@ class Decoder(CausalLM):
 
     def key_balance(self, layer: int) -> Tensor:
         block = self._blocks[layer]
-        return block.self_attn.key_balance(block.input_layernorm.weight)
+        return block.self_attn.key_balance(block.input_layernorm.gain)
 
     def stored_name(self, path: str) -> str:
         return path if path.startswith("lm_head") else f"model.{path}"

@@ -1,6 +1,7 @@
 """The processes that share one model, and how a tensor is divided among them."""
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -40,6 +41,15 @@ class Cut(NamedTuple):
 
     axis: int
     ranks: Ranks
+    sections: tuple[int, ...] = (1,)  # the relative lengths of tensors joined along it, each split by itself
+
+    def spans(self, held: int) -> list[tuple[int, range]]:
+        """For a share of this length: where each section's span starts in the whole, and its place here."""
+        bounds = [held * end // sum(self.sections) for end in accumulate(self.sections, initial=0)]
+        return [
+            (start * self.ranks.count + (end - start) * self.ranks.index, range(start, end))
+            for start, end in pairwise(bounds)
+        ]
 
 
 def rank_counts(divides: Callable[[int], bool]) -> tuple[int, ...]:

@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        axis, ranks = self.cut or Cut(0, ALONE)
+        axis, ranks, _ = self.cut or Cut(0, ALONE)
         return tuple(size * ranks.count if i == axis else size for i, size in enumerate(self.shape))
 
 
@@ -134,15 +134,18 @@ class Reader:
         tensor, target = self._stored[name], torch.atleast_1d(target)
         if not tensor.size:
             return
-        axis, ranks = source.cut or Cut(0, ALONE)
-        row_bytes = self.size(name, source) // len(target)
+        cut = source.cut if source.cut and source.cut.ranks.count > 1 else Cut(0, ALONE)
+        size, held = self.size(name, source), target.shape[cut.axis]
         # A rank holds some columns of every stored row, or else a run of whole rows.
-        stride = row_bytes * ranks.count if axis else row_bytes
-        first = row_bytes if axis else row_bytes * len(target)
-        rows = max(1, CHUNK_BYTES // row_bytes)
-        for start in range(0, len(target), rows):
-            offset = tensor.offset + ranks.index * first + start * stride
-            yield partial(self._copy, tensor, offset, row_bytes, stride, target[start : start + rows])
+        stride = size // len(target) * (cut.ranks.count if cut.axis else 1)
+        unit = size // held // (len(target) if cut.axis else 1)  # the bytes of such a column, or row
+        for first, span in cut.spans(held):
+            part = target.narrow(cut.axis, span.start, len(span))
+            row_bytes = unit * len(span) if cut.axis else unit
+            rows = max(1, CHUNK_BYTES // row_bytes)
+            for start in range(0, len(part), rows):
+                offset = tensor.offset + first * unit + start * stride
+                yield partial(self._copy, tensor, offset, row_bytes, stride, part[start : start + rows])
 
     @torch.inference_mode()
     def _copy(self, tensor: StoredTensor, offset: int, row_bytes: int, stride: int, target: Tensor) -> int:

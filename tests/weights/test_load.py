@@ -70,6 +70,18 @@ def test_a_rank_reads_its_own_rows_or_columns(tmp_path, monkeypatch, device):
         assert torch.equal(targets["columns"].cpu(), whole.float().chunk(3, 1)[index])
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_rank_reads_its_span_of_each_joined_tensor(tmp_path, monkeypatch, axis):
+    monkeypatch.setattr(load, "CHUNK_BYTES", 50)
+    whole = torch.randn(20, 20).bfloat16()
+    checkpoint = save(tmp_path, {"joined": whole})
+    for index in range(2):
+        expected = torch.cat([part.chunk(2, axis)[index] for part in whole.split([4, 4, 12], axis)], axis)
+        target = torch.zeros(expected.shape)
+        fill(checkpoint, {"joined": target}, cuts={"joined": Cut(axis, Ranks(index, 2), (1, 1, 3))})
+        assert torch.equal(target, expected.float())
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -18,12 +18,13 @@ class Heads(NamedTuple):
     """A layer's queries, keys and values as projected, and what is still to be done to them."""
 
     qkv: Tensor  # [tokens, query heads + 2 * kv heads, dim]
-    cos_sin: Tensor  # [tokens, dim / 2, 2]: the cosine and sine that rotate channel i with i + dim / 2
+    cos_sin: Tensor  # [tokens, pairs, 2]: they rotate channel i with i + pairs; any later channels stay
     query_norm: Tensor | None = None  # [dim]
     key_norm: Tensor | None = None
     eps: float = 0.0
     value_norm: bool = False  # it has no weight
     queries_only: bool = False  # `qkv` has no keys and values, and nothing is written
+    gated: bool = False  # in `qkv`, each query head is followed by its gate, which is not read here
 
     def part(self, tokens: slice) -> "Heads":
         return self._replace(qkv=self.qkv[tokens], cos_sin=self.cos_sin[tokens])
@@ -49,8 +50,9 @@ def finish_heads_reference(
     cos, sin = heads.cos_sin[:, None].unbind(-1)
 
     def norm_and_rope(x: Tensor, weight: Tensor | None) -> Tensor:
-        a, b = (x if weight is None else rms_norm(x, weight, heads.eps)).chunk(2, -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+        normed, pairs = x if weight is None else rms_norm(x, weight, heads.eps), cos.shape[-1]
+        a, b, still = normed.tensor_split((pairs, 2 * pairs), -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, still], -1)
 
     queries = qkv.float()
     if not heads.queries_only:
@@ -60,7 +62,7 @@ def finish_heads_reference(
         kv = torch.stack([norm_and_rope(keys, heads.key_norm), values], 2).to(qkv.dtype)
         for storage, targets in filter(None, (cache, scratch)):
             storage[targets[targets >= 0]] = slots.narrow(kv[targets >= 0], storage.dtype)
-    queries = norm_and_rope(queries, heads.query_norm)
+    queries = norm_and_rope(queries[:, ::2] if heads.gated else queries, heads.query_norm)
     if gains is None:
         return Queries(queries.to(qkv.dtype))
     rotated = queries / gains[:, 0].repeat_interleave(queries.shape[1] // kv_heads, 0)
@@ -70,15 +72,25 @@ def finish_heads_reference(
 
 
 @triton.jit
-def _rope_factors(Weight: tl.tensor, CosSin: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _partners(DIM: tl.constexpr, PAIRS: tl.constexpr) -> tl.tensor:
+    """The channel with which each is rotated. One that stays gets any, which a sine of 0 cancels."""
+    return (slots.channels(DIM) + PAIRS) % (2 * PAIRS)
+
+
+@triton.jit
+def _rope_factors(
+    Weight: tl.tensor, CosSin: tl.tensor, DIM: tl.constexpr, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Loads what multiplies each channel and its partner: the cosine and sine, times the norm's weight."""
     channel = slots.channels(DIM)
-    cos = tl.load(CosSin + channel % (DIM // 2) * 2)
-    sin = tl.load(CosSin + channel % (DIM // 2) * 2 + 1)
+    cos = tl.load(CosSin + channel % PAIRS * 2)
+    sin = tl.load(CosSin + channel % PAIRS * 2 + 1)
+    if 2 * PAIRS < DIM:
+        cos, sin = tl.where(channel < 2 * PAIRS, cos, 1.0), tl.where(channel < 2 * PAIRS, sin, 0.0)
     if Weight is not None:
         cos *= tl.load(Weight + channel).to(tl.float32)
-        sin *= tl.load(Weight + (channel + DIM // 2) % DIM).to(tl.float32)
-    return cos, tl.where(channel < DIM // 2, -sin, sin)
+        sin *= tl.load(Weight + _partners(DIM, PAIRS)).to(tl.float32)
+    return cos, tl.where(channel < PAIRS, -sin, sin)
 
 
 @triton.jit
@@ -88,11 +100,11 @@ def _inverse_rms(x: tl.tensor, eps: float, DIM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _norm_and_rope(
-    X: tl.tensor, cos: tl.tensor, sin: tl.tensor, eps: float, NORMED: tl.constexpr, DIM: tl.constexpr
-) -> tl.tensor:
-    channel = slots.channels(DIM)
-    x = tl.load(X + channel).to(tl.float32)
-    roped = x * cos + tl.load(X + (channel + DIM // 2) % DIM).to(tl.float32) * sin
+    X: tl.tensor, cos: tl.tensor, sin: tl.tensor, eps: float, NORMED: tl.constexpr, DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    x = tl.load(X + slots.channels(DIM)).to(tl.float32)
+    roped = x * cos + tl.load(X + _partners(DIM, PAIRS)).to(tl.float32) * sin
     return roped * _inverse_rms(x, eps, DIM) if NORMED else roped
 
 
@@ -111,28 +123,28 @@ def _finish_heads(
     QKV: tl.tensor, CosSin: tl.tensor, QueryNorm: tl.tensor, KeyNorm: tl.tensor, eps: float, Cache: tl.tensor,
     CacheSlots: tl.tensor, Scratch: tl.tensor, ScratchSlots: tl.tensor, Gains: tl.tensor, Exact: tl.tensor,
     Rotated: tl.tensor, Scales: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    VALUE_NORM: tl.constexpr, WRITES: tl.constexpr,
+    PAIRS: tl.constexpr, VALUE_NORM: tl.constexpr, WRITES: tl.constexpr, QUERY_STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     member, channel = tl.arange(0, triton.next_power_of_2(GROUP)), slots.channels(DIM)
     mask = (member < GROUP)[:, None]
     one = tl.arange(0, 1)
-    query_factors = _rope_factors(QueryNorm, CosSin + token * DIM, DIM)
-    key_factors = _rope_factors(KeyNorm, CosSin + token * DIM, DIM)
+    query_factors = _rope_factors(QueryNorm, CosSin + token * 2 * PAIRS, DIM, PAIRS)
+    key_factors = _rope_factors(KeyNorm, CosSin + token * 2 * PAIRS, DIM, PAIRS)
     slot = tl.load(CacheSlots + token + one)
     if Gains is not None:
         query_gains = 1 / tl.load(Gains + head * 2 * DIM + channel)
     pdl_wait()
     pdl_launch_dependents()
-    Token = QKV + token * (GROUP + 2 * WRITES) * KV_HEADS * DIM
+    Token = QKV + token * (GROUP * QUERY_STRIDE + 2 * WRITES) * KV_HEADS * DIM
     if WRITES:
-        Key = Token + (GROUP * KV_HEADS + head + one[:, None]) * DIM
+        Key = Token + (GROUP * QUERY_STRIDE * KV_HEADS + head + one[:, None]) * DIM
         value = tl.load(Key + KV_HEADS * DIM + channel)
-        key = _norm_and_rope(Key, *key_factors, eps, KeyNorm is not None, DIM).to(value.dtype)
+        key = _norm_and_rope(Key, *key_factors, eps, KeyNorm is not None, DIM, PAIRS).to(value.dtype)
         if VALUE_NORM:
             value = (value * _inverse_rms(value.to(tl.float32), eps, DIM)).to(value.dtype)
-    Group = Token + (head * GROUP + member[:, None] % GROUP) * DIM
-    queries = _norm_and_rope(Group, *query_factors, eps, QueryNorm is not None, DIM)
+    Group = Token + (head * GROUP + member[:, None] % GROUP) * QUERY_STRIDE * DIM
+    queries = _norm_and_rope(Group, *query_factors, eps, QueryNorm is not None, DIM, PAIRS)
     query = (token * KV_HEADS + head) * GROUP + member
     if Gains is not None:
         rotated, scales = codes.to_int8(codes.rotate(queries * query_gains))
@@ -151,13 +163,15 @@ def finish_heads(
 ) -> Queries:
     qkv, kv_heads = heads.qkv, cache.storage.shape[1]
     tokens, total_heads, dim = qkv.shape
-    exact = qkv.new_empty(tokens, total_heads - (0 if heads.queries_only else 2 * kv_heads), dim)
+    query_stride = 2 if heads.gated else 1
+    query_heads = (total_heads - (0 if heads.queries_only else 2 * kv_heads)) // query_stride
+    exact = qkv.new_empty(tokens, query_heads, dim)
     queries = Queries(exact)
     if gains is not None:
         queries = Queries(exact, torch.empty_like(exact, dtype=torch.int8), gains.new_empty(exact.shape[:2]))
     _finish_heads[tokens, kv_heads](
         qkv, heads.cos_sin, heads.query_norm, heads.key_norm, heads.eps, *cache, *(scratch or (None, None)),
-        gains, *queries, kv_heads, exact.shape[1] // kv_heads, dim, heads.value_norm, not heads.queries_only,
-        num_warps=4 if dim > 256 else 1, launch_pdl=dependent_launch(),
+        gains, *queries, kv_heads, query_heads // kv_heads, dim, heads.cos_sin.shape[1], heads.value_norm,
+        not heads.queries_only, query_stride, num_warps=4 if dim > 256 else 1, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return queries
