@@ -39,7 +39,7 @@ class Result(Cell, frozen=True, kw_only=True):
     ttft_ms: Percentiles | None = None
     itl_ms: Percentiles | None = None
     seconds: float | None = None  # the timed window
-    bytes_per_step: float | None = None  # arithmetic: the weights, and the pages of every sequence
+    bytes_per_step: float | None = None  # arithmetic: the weights, and every sequence's pages and state
     bandwidth_share: float | None = None
     experts_per_layer: float | None = None  # distinct ones that a step read
     uniform_experts_per_layer: float | None = None  # arithmetic: those of tokens that choose at random

@@ -8,6 +8,7 @@ from arc.cache.inputs import Decodes, Prefills
 from arc.cache.manager import Cache
 from arc.cache.readers import Readers
 from arc.cache.stores.heads import HeadStore, Launches
+from arc.cache.stores.recurrent import RecurrentLayer, RecurrentStore
 from arc.cache.stores.ring import RingLayer, RingStore
 from arc.cache.stores.vectors import VectorLayer, VectorStore
 from arc.cache.tokens import Tokens
@@ -55,3 +56,12 @@ class Batch:
         store, index = self._layers[layer]
         assert isinstance(store, RingStore)
         return RingLayer(store, index, self.tokens)
+
+    def state(self, layer: int) -> RecurrentLayer:
+        """The model's `layer`th stream, which must be a recurrent state.
+
+        Ask for it before projecting its inputs: its kernel reads the step's plan while that product runs.
+        """
+        store, index = self._layers[layer]
+        assert isinstance(store, RecurrentStore)
+        return RecurrentLayer(store, index, self.tokens.once(store, lambda: store.plan(self.tokens)))

@@ -41,10 +41,11 @@ class Cache:
     def group_of(self, stream: Stream) -> int:
         return self.windows.index(stream.window)
 
-    def allocate(self, pages: Sequence[int]) -> None:
+    def allocate(self, pages: Sequence[int], snapshots: int = 0) -> None:
         """Gives each group its number of pages. Graphs must be captured after this."""
         for stream, store in self.stores.items():
             store.allocate(pages[self.group_of(stream)])
+            store.allocate_snapshots(snapshots)
 
     def commit(self, rows: Tensor, before: Tensor, after: Tensor, drafter: bool = False) -> None:
         """Calls `Store.commit` on the model's stores, or on the drafter's."""

@@ -120,7 +120,11 @@ ENGINE_OPTIONS = (
         "Default 2048, or --max-step-tokens if that is less.",
         "TOKENS",
     ),
-    _option("prefix_cache_n", "0 turns the prefix cache off; otherwise free pages are its only bound.", "N"),
+    _option(
+        "prefix_cache_n",
+        "0 turns the prefix cache off. Free pages bound it; with recurrent state, N snapshots do too.",
+        "N",
+    ),
     _option(
         "draft",
         "Speculate, with drafts from a smaller model, from prompt lookup, or from the model's own "

@@ -88,12 +88,16 @@ def settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         cache_size = ("pa_memory_fraction", DEFAULT_GPU_MEMORY_FRACTION, reason)
     else:
         cache_size = ("pa_memory_mb", DEFAULT_CPU_CACHE_MB, "or less, if --max-seqs full contexts need less")
-    if config.prefix_cache:
+    if config.prefix_cache and config.budget.state_bytes:
+        size = gigabytes(config.budget.snapshot_bytes)
+        prefix_reason = f"a hit needs a snapshot of the recurrent state, of {size}; N keeps that many"
+    elif config.prefix_cache:
         prefix_reason = "free pages are its only bound"
     else:
         prefix_reason = "" if config.paged else "the eager cache has no prefix cache"
     lowered = options.max_seqs is None and config.max_seqs < DEFAULT_MAX_SEQS[config.device]
-    seqs_reason = f"lowered, since each sequence's windows take {gigabytes(config.budget.window_bytes)}"
+    held = "state and windows" if config.budget.state_bytes else "windows"
+    seqs_reason = f"lowered, since each sequence's {held} take {gigabytes(config.budget.window_bytes)}"
     saved = config.expert_bits and not options.expert_bits
     stored_so = options.quantize and not config.quantize
     whole_step = config.max_mixed_tokens == config.max_step_tokens

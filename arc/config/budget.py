@@ -16,6 +16,8 @@ DEFAULT_MAX_STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 DEFAULT_GPU_MEMORY_FRACTION = 0.9
 DEFAULT_CPU_CACHE_MB = 2048
 MEGABYTE = 2**20
+SNAPSHOTS_PER_PAGE_BYTE = 0.5  # the bytes of snapshots, beside each byte of pages
+SNAPSHOTS_PER_ROW = 8  # at most
 # Allowances, fitted to what start-up measured in docs/measurements. They never cause a refusal.
 CUDA_BYTES = 3 * 2**29  # its context, its libraries and the graphs
 BYTES_PER_LOGIT = 24  # with penalties, masks and logprobs
@@ -38,6 +40,12 @@ class Budget:
         # Of each page that a long context adds: windowed streams count only if there are no others.
         self.page_bytes = page_bytes(lasting or self.stores)
         self.ring_bytes = sum(len(store.layers) * store.row_bytes for store in self.stores)  # of one row
+        # Of one row: its recurrent state, and a snapshot of it.
+        self.state_bytes = sum(len(store.layers) * store.state_bytes for store in self.stores)
+        self.snapshot_bytes = sum(
+            len(each.layers) * each.row_bytes for each in self.stores if each.state_bytes
+        )
+        self.chunk_multiple = math.lcm(*(store.chunk_multiple for store in self.stores))
         # What each of `max_seqs` takes from the pages that last: its rings, and its windowed pages.
         self.window_bytes = self.ring_bytes
         for store in self.stores:
@@ -101,10 +109,14 @@ class Budget:
         return CUDA_BYTES + logits + int(ALLOCATOR_SLACK * (activations + self.spec.working_bytes))
 
     @property
+    def pages(self) -> int:
+        """About how many pages the cache will have."""
+        return max(0, self.pages_within(self.cache_room(self.fixed_bytes + self.working_bytes)))
+
+    @property
     def tokens(self) -> int:
         """About how many tokens the cache will hold."""
-        pages = self.pages_within(self.cache_room(self.fixed_bytes + self.working_bytes))
-        return self.options.pa_context_len or max(0, pages - self.head_pages) * self.settings.page_size
+        return self.options.pa_context_len or max(0, self.pages - self.head_pages) * self.settings.page_size
 
     def size_cache(self, room: int, overshoot: int) -> tuple[int, int]:
         """The pages for the room that start-up measured, and the longest sequence that they hold."""
@@ -127,10 +139,17 @@ class Budget:
             return pages
         return min(pages, self.max_seqs * self._window_pages(window) + self._pages_for(self.max_step_tokens))
 
+    def snapshots(self, pages: int) -> int:
+        """How many snapshots a cache of so many pages keeps for prefix hits."""
+        if not self.snapshot_bytes or not self.machine.paged or self.options.prefix_cache_n == 0:
+            return 0
+        fitting = int(SNAPSHOTS_PER_PAGE_BYTE * pages * self.page_bytes) // self.snapshot_bytes
+        return self.options.prefix_cache_n or max(2, min(fitting, SNAPSHOTS_PER_ROW * self.max_seqs))
+
     def cache_bytes(self, pages: int) -> int:
         """The size of a cache whose longest-lived group has this many pages."""
         paged = sum(self.group_pages(pages, each.stream.window) * page_bytes([each]) for each in self.stores)
-        return self.max_seqs * self.ring_bytes + paged
+        return self.max_seqs * self.ring_bytes + self.snapshots(pages) * self.snapshot_bytes + paged
 
     def obstacle(self) -> str | None:
         """Why this is certain not to fit, or None."""
@@ -151,6 +170,10 @@ class Budget:
                 return f"{weights} and {memory}, which leaves no cache within --pa-memory-fraction"
             rings = self.max_seqs * self.ring_bytes
             windows = f" beside {gigabytes(rings)} of exact windows; lower --max-seqs" if rings else ""
+            if self.state_bytes:
+                states = f"{self.max_seqs} recurrent states and {self.snapshots(1)} snapshots"
+                states += f", of {gigabytes(self.snapshot_bytes)} each"
+                windows = f" beside {states}; lower --max-seqs or --prefix-cache-n"
             return f"a cache of {gigabytes(cache)} has no room for a page{windows}"
         if (options.pa_context_len or options.pa_memory_mb) and self.fixed_bytes + cache > self.memory_bytes:
             return f"{weights} and the cache asked for takes {gigabytes(cache)}, but {memory}"

@@ -175,6 +175,14 @@ def resolve_model(machine: MachineConfig, checkpoint: Checkpoint) -> EngineConfi
         raise UsageError(f"this model's cache is resized between steps, which needs {CUDA_GRAPHS.name}=0")
     if drafting and step_tokens <= drafting.depth:
         raise UsageError(f"--max-step-tokens must be above {drafting.depth}, to hold a token and its drafts")
+    for option, tokens in (
+        ("--max-step-tokens", step_tokens),
+        ("--max-mixed-tokens", options.max_mixed_tokens),
+    ):
+        if tokens and tokens < budget.chunk_multiple:
+            raise UsageError(
+                f"{option} is {tokens}, but this model prefills in blocks of {budget.chunk_multiple} tokens"
+            )
     if (options.max_mixed_tokens or 0) > step_tokens:
         raise UsageError(f"--max-mixed-tokens cannot exceed --max-step-tokens, which is {step_tokens}")
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from arc.config.resolve import EngineConfig
 from arc.types.request import Request
-from arc.types.step import Admission, PageWrite, Segment, Step
+from arc.types.step import Admission, PageWrite, Segment, Snapshot, Step
 
 
 class Brief(Struct, frozen=True):
@@ -32,6 +32,8 @@ class Order(Struct, array_like=True):
     segments: list[_Segment]
     drafts: int
     length_bounds: list[tuple[int, int]]
+    restores: list[Snapshot]
+    saves: list[Snapshot]
 
     @classmethod
     def of(cls, step: Step) -> "Order":
@@ -40,11 +42,14 @@ class Order(Struct, array_like=True):
             _Segment(s.row, s.start, s.size, s.samples, (s.scored.start, s.scored.stop), s.kind)
             for s in step.segments
         ]
-        return cls(admissions, step.page_writes, segments, step.drafts, step.length_bounds)
+        return cls(
+            admissions, step.page_writes, segments, step.drafts, step.length_bounds, step.restores, step.saves
+        )
 
     def step(self, requests: dict[int, Request]) -> Step:
         """Rebuilds the step. `requests` stand in for each row's own, and are kept from order to order."""
         step = Step(page_writes=self.page_writes, drafts=self.drafts, length_bounds=self.length_bounds)
+        step.restores, step.saves = self.restores, self.saves
         for row, tokens, cached, prefill_end in self.admissions:
             requests[row] = Request(id=str(row), prompt=tokens, max_tokens=1)
             step.admissions.append(Admission(requests[row], row, tokens, cached, prefill_end))

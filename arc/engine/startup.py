@@ -30,6 +30,7 @@ from arc.scheduler.group import CacheGroup
 from arc.scheduler.pages import ContiguousPool, PagePool
 from arc.scheduler.policy import Policy
 from arc.scheduler.scheduler import Scheduler
+from arc.scheduler.snapshots import Snapshots
 from arc.speculative.drafter import Drafter, DraftPlan
 from arc.speculative.verifier import Verifier, simulated_agreement
 from arc.types.errors import ArcError
@@ -67,7 +68,7 @@ def start(
             CacheGroup(pool(budget.group_pages(pages, window)), config.page_size, window, budget.head_pages)
             for window in runner.cache.windows
         ]
-        runner.cache.allocate([group.pool.total for group in groups])
+        runner.cache.allocate([group.pool.total for group in groups], budget.snapshots(pages))
     if config.flags[CUDA_GRAPHS]:
         with _phase("graphs"):
             runner.passes.capture(depths, shapes)
@@ -81,8 +82,9 @@ def start(
         gc.freeze()  # a full collection over torch's own objects would stall many steps
     if max_seq_len < config.max_seq_len:
         log.warning("the context limit is lowered to what the cache holds", max_seq_len=max_seq_len)
-    scheduler = Scheduler(policy, replace(runner.limits, max_seq_len=max_seq_len), groups, depth)
-    return runner, scheduler, _capacity(config, runner.cache, groups)
+    limits, snapshots = replace(runner.limits, max_seq_len=max_seq_len), budget.snapshots(pages)
+    scheduler = Scheduler(policy, limits, groups, depth, Snapshots(snapshots) if snapshots else None)
+    return runner, scheduler, _capacity(config, runner.cache, groups, snapshots)
 
 
 @contextmanager
@@ -135,6 +137,7 @@ def _policy(config: EngineConfig) -> Policy:
         eager=not config.paged,
         prefix_cache=config.prefix_cache,
         resume_multiple=math.lcm(*(store.resume_multiple for store in stores)),
+        chunk_multiple=config.budget.chunk_multiple,
         length_bounds=any(store.needs_length_bounds for store in stores),
         score_span=config.page_size if ring_readers else None,
         lookback=drafts.lookback,
@@ -177,7 +180,7 @@ def _context_seconds(config: EngineConfig, step_seconds: float) -> tuple[float, 
     return seconds[0], seconds[1]
 
 
-def _capacity(config: EngineConfig, cache: Cache, groups: list[CacheGroup]) -> CacheStatus:
+def _capacity(config: EngineConfig, cache: Cache, groups: list[CacheGroup], snapshots: int) -> CacheStatus:
     """Logs and returns what the cache really holds."""
     largest = max(groups, key=lambda group: group.pool.total)
     tokens = (largest.pool.total - largest.head_pages) * largest.page_size
@@ -197,6 +200,8 @@ def _capacity(config: EngineConfig, cache: Cache, groups: list[CacheGroup]) -> C
         page_bytes_per_token=config.budget.page_bytes / config.page_size,
         bf16_bytes_per_token=2 * sum(stream.values_per_token for stream in lasting or streams),
         rings=("PINNED" if ring.pinned else "RESIZING") if ring else None,
+        state_bytes=config.budget.state_bytes,
+        snapshots=snapshots,
     )
     log.info(
         "cache capacity",
@@ -206,5 +211,6 @@ def _capacity(config: EngineConfig, cache: Cache, groups: list[CacheGroup]) -> C
         bytes_per_token=round(status.bytes_per_token),
         ratio_to_bf16=round(status.bf16_bytes_per_token / status.bytes_per_token, 2),
         **{"rings": status.rings} if status.rings else {},
+        **{"snapshots": snapshots} if status.state_bytes else {},
     )
     return status

@@ -24,6 +24,7 @@ class Counters(dict[str, int]):
     partial_chunks: int  # prefill chunks that stopped short of their prompt's end
     prefix_query_tokens: int
     prefix_hit_tokens: int
+    saved_snapshots: int  # of recurrent state, for prefix hits
     preemptions: int
     cancellations: int
     nonfinite_logits: int  # requests that failed for them
@@ -72,11 +73,13 @@ class CacheStatus(Struct, frozen=True, kw_only=True):
     pages_total: int
     pages_used: int  # held by live requests
     tokens: int  # how many the cache holds
-    bytes: int  # pages with their side data, every row's exact window, and prefill's scratch
+    bytes: int  # pages with their side data, the rows' windows and states, snapshots, and prefill's scratch
     bytes_per_token: float  # bytes / tokens
     page_bytes_per_token: float  # the pages' share, which is what a long context reads
     bf16_bytes_per_token: int
     rings: Literal["PINNED", "RESIZING"] | None = None  # None if no stream of the model is a ring
+    state_bytes: int = 0  # one sequence's recurrent state, which each step reads and writes
+    snapshots: int = 0  # how many copies of it the prefix cache can keep
 
 
 class Status(Struct, frozen=True, kw_only=True):

@@ -36,8 +36,7 @@ class Runner:
     def launch(self, step: Step, masks: Mapping[str, TokenMask]) -> Readback:
         """Queues a step's work on the device, and returns the means to read its results."""
         for store in self.cache.stores.values():
-            if store.needs_length_bounds:
-                store.begin_step(step, self.rows.lengths)
+            store.begin_step(step, self.rows.lengths)
         self.rows.apply(step, self.cache)
         readback = Readback()
         if not step.segments:

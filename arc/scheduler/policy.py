@@ -13,6 +13,7 @@ class Policy:
     eager: bool = False  # reserve every page at admission, so nothing is preempted
     prefix_cache: bool = True
     resume_multiple: int = 1  # a prefix hit ends at a multiple of so many tokens
+    chunk_multiple: int = 1  # so does every chunk of a prompt but its last
     length_bounds: bool = False  # fill in `Step.length_bounds`
     score_span: int | None = None  # a chunk that scores its prompt stays within one aligned span of this size
     # Of a drafter with a cache: how many of a row's newest positions it feeds again, and how many tokens

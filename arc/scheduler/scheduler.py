@@ -9,9 +9,13 @@ from arc.scheduler.group import CacheGroup
 from arc.scheduler.policy import Policy
 from arc.scheduler.queue import WaitingQueue
 from arc.scheduler.sequence import Sequence
+from arc.scheduler.snapshots import Snapshots
 from arc.types.errors import RequestError
 from arc.types.request import Limits, Output, Request
-from arc.types.step import Admission, PageWrite, Segment, Step, StepResult
+from arc.types.step import Admission, PageWrite, Segment, Snapshot, Step, StepResult
+
+# A chat template may write the last few tokens of a prompt otherwise once the turn is history.
+TEMPLATE_TAIL = 8
 
 
 class Scheduler:
@@ -22,11 +26,18 @@ class Scheduler:
     """
 
     def __init__(
-        self, policy: Policy, limits: Limits, groups: list[CacheGroup], depth: Depth | None = None
+        self,
+        policy: Policy,
+        limits: Limits,
+        groups: list[CacheGroup],
+        depth: Depth | None = None,
+        snapshots: Snapshots | None = None,
     ) -> None:
-        self.policy, self.limits, self.groups = policy, limits, groups
+        """With `snapshots`, a prefix hit ends only where one was taken."""
+        self.policy, self.limits, self.groups, self.snapshots = policy, limits, groups, snapshots
         self.depth = depth or Depth()
         self.page_size = groups[0].page_size
+        self._grid = math.lcm(policy.resume_multiple, self.page_size)  # the positions where a hit can end
         self.sequences: dict[str, Sequence] = {}
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []
@@ -85,6 +96,8 @@ class Scheduler:
         for segment in step.segments:
             if segment.kind == "prefill":
                 self._publish(self.sequences[segment.request.id])
+        if self.snapshots:
+            self.snapshots.publish()
 
         if decoded := step.counts["decoded_sequences"]:
             step.counts.update(decode_steps=1, offered_sequences=len(offered), length_buckets=buckets)
@@ -133,6 +146,8 @@ class Scheduler:
         for group, block_table in zip(self.groups, sequence.block_tables, strict=False):
             for page in block_table.pages.values():
                 group.pool.unpublish(page)
+        if self.snapshots:
+            self.snapshots.discard(self._keys(sequence, 0))
 
     def _count_drafts(self, sequence: Sequence, step: Step, accepted: int) -> None:
         sequence.inflight_drafts -= step.drafts
@@ -143,8 +158,12 @@ class Scheduler:
         step.counts["accepted_tokens"] += accepted
 
     def _has_room(self) -> bool:
-        spare = self._tokens_left and self._prefill_left and self._scratch_left and self._free_rows
-        return bool(spare) and not self._step.counts["preemptions"]
+        tokens = min(self._tokens_left, self._prefill_left, self._scratch_left)
+        return (
+            tokens >= self.policy.chunk_multiple
+            and bool(self._free_rows)
+            and not self._step.counts["preemptions"]
+        )
 
     def _is_ready(self, sequence: Sequence) -> bool:
         held = self._cohorts.holds(sequence.request) and sequence.decoding
@@ -182,8 +201,11 @@ class Scheduler:
         end = min(end, _next_multiple(start, self.page_size) if replays else sequence.prefill_end)
         if unscored and span:
             end = min(end, unscored.start if start < unscored.start else _next_multiple(start, span))
+        if end < sequence.prefill_end:
+            end -= end % self.policy.chunk_multiple
         if end <= start or not self._find_pages(sequence, end):
             return
+        self._save_snapshots(sequence, start, end)
         samples, scored = end == sequence.length, unscored[: max(0, end - unscored.start)]
         self._scratch_left -= end
         self._tokens_left -= end - start
@@ -196,6 +218,24 @@ class Scheduler:
         self._step.counts.update(prefill_tokens=end - start, partial_chunks=int(not samples))
         segment = Segment(sequence.request, sequence.row, start, end - start, samples, scored)
         self._step.segments.append(segment._replace(kind="replay") if replays else segment)
+
+    def _save_snapshots(self, sequence: Sequence, start: int, end: int) -> None:
+        """Has a chunk save its state wherever a later prompt is likely to resume.
+
+        That is where this one parted from an earlier one, and where a repeat of it or its next turn would.
+        """
+        if not self.snapshots:
+            return
+        repeated = sequence.prefill_end - 1 - self.policy.lookback
+        continued = min(repeated, sequence.prefill_end - TEMPLATE_TAIL)
+        for position in sorted(
+            {each - each % self._grid for each in (sequence.junction, continued, repeated)}
+        ):
+            if start < position <= end:
+                pages = position // self.page_size
+                if (slot := self.snapshots.take(self._keys(sequence, pages)[pages - 1])) is not None:
+                    self._step.saves.append(Snapshot(sequence.row, position, slot))
+                    self._step.counts["saved_snapshots"] += 1
 
     def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
         """Preempts the newest until the pages are there. False if that was this sequence."""
@@ -246,6 +286,8 @@ class Scheduler:
             sequence.request, sequence.row, list(sequence.tokens), cached, sequence.prefill_end
         )
         self._step.admissions.append(admission)
+        if self.snapshots and keys:
+            self._step.restores.append(Snapshot(sequence.row, cached, self.snapshots.use(keys[-1])))
         if self.policy.prefix_cache:
             self._step.counts.update(prefix_query_tokens=sequence.length, prefix_hit_tokens=cached)
         if sequence.cached_tokens is None:
@@ -259,20 +301,29 @@ class Scheduler:
             return []
         first_logits = sequence.unscored.start if sequence.unscored else sequence.length - 1
         first_fed = min(first_logits, sequence.prefill_end - 1) - self.policy.lookback
-        stride = math.lcm(self.policy.resume_multiple, self.page_size) // self.page_size
+        stride = self._grid // self.page_size
         most = max(0, first_fed // self.page_size) // stride * stride
         keys = self._keys(sequence, most)[:most]
         resumable = set.intersection(*(group.resumable(keys) for group in self.groups))
-        hit = max(pages for pages in resumable if pages % stride == 0)
-        if hit == most:
-            return keys
-        last = hit + stride - 1  # of the pages that the next longer hit would need
-        for segment in self._step.segments:
-            writer = self.sequences[segment.request.id]
-            writing = writer.block_tables[0].published <= last < self._final_pages(writer)
-            if writing and self._keys(writer, last + 1)[last] == keys[last]:
+        hits = [pages for pages in resumable if pages % stride == 0]
+        hit = max(hits)
+        if hit < most and self._is_being_written(keys, hit + stride - 1):
+            return None
+        sequence.junction = hit * self.page_size
+        if snapshots := self.snapshots:
+            hit = max(pages for pages in hits if not pages or keys[pages - 1] in snapshots)
+            if not snapshots.pending.keys().isdisjoint(keys[hit:]):
                 return None
         return keys[:hit]
+
+    def _is_being_written(self, keys: list[bytes], page: int) -> bool:
+        """Whether the step being planned completes this one of the pages with these keys."""
+        for segment in self._step.segments:
+            writer = self.sequences[segment.request.id]
+            writing = writer.block_tables[0].published <= page < self._final_pages(writer)
+            if writing and self._keys(writer, page + 1)[page] == keys[page]:
+                return True
+        return False
 
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
         return sequence.page_keys(count, self.page_size, self.policy.lookahead)

@@ -28,6 +28,7 @@ class Sequence:
         self.inflight_tokens = 0  # tokens that those steps draw
         self.inflight_drafts = 0  # their drafts, each of which may add one to both
         self.skipped_drafter = False  # it decoded without the drafter, whose cache now has a gap
+        self.junction = 0  # where its tokens part from those in the cache's pages, as of its admission
         self.last_decoded = 0  # the number of the step
         # The positions whose logits are still wanted for prompt logprobs.
         self.unscored = range((request.score_from or len(self.tokens)) - 1, len(self.tokens) - 1)

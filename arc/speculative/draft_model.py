@@ -35,8 +35,10 @@ class DraftModel(AutoregressiveDrafter):
             )
         if not request.dummy_weights and _tokens_differ(request.target, checkpoint):
             raise UsageError(f"{option} has another vocabulary: its tokenizer gives other ids")
-        if any(stream.ring for stream in spec.streams) or spec.shares_streams:
-            raise UsageError(f"{option} cannot be a draft model: it has rings or layers that share a cache")
+        if any(stream.ring or stream.recurrence for stream in spec.streams) or spec.shares_streams:
+            raise UsageError(
+                f"{option} cannot be a draft model: it has rings, recurrent state or shared streams"
+            )
         return DraftPlan(spec=spec, checkpoint=checkpoint, lookback=1)
 
     def __init__(self, plan: DraftPlan, target: CausalLM, load: Callable[[Checkpoint], CausalLM]) -> None:

@@ -12,6 +12,8 @@ BITS |= dict.fromkeys(ROW_MAJOR, 8)
 BLOCK = 128  # every side of a matrix in strips or blocks is a multiple of this
 DENSE_TILE = 64  # tokens of unpacked pages that decode attention plans by
 EXACT_GRID = 256  # no prompt's exact window reaches back past a multiple of this, so a hit can resume there
+STATE_BLOCK = 32  # a prompt enters a recurrent state in blocks of so many tokens
+CONV_TAPS = 4  # of the convolution before a recurrent state
 FP8_GROUP = 64  # channels of a latent that share a scale
 
 

@@ -26,6 +26,14 @@ class PageWrite(NamedTuple):
     page: int
 
 
+class Snapshot(NamedTuple):
+    """A row's state after so many tokens, and its slot in the pool of snapshots."""
+
+    row: int
+    position: int
+    slot: int
+
+
 class Segment(NamedTuple):
     """A row's share of a step."""
 
@@ -49,6 +57,8 @@ class Step:
     admissions: list[Admission] = field(default_factory=list)
     page_writes: list[PageWrite] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+    restores: list[Snapshot] = field(default_factory=list)  # for admitted rows, before anything is saved
+    saves: list[Snapshot] = field(default_factory=list)  # taken as the step's chunks pass their positions
     drafts: int = 0  # for each segment that decodes
     # If a store needs them: the least and the most that each row's length may be before and after the step.
     length_bounds: list[tuple[int, int]] = field(default_factory=list)

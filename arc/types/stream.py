@@ -30,13 +30,37 @@ class Ring(Struct, frozen=True, kw_only=True):
         return self.span - self.period + length % self.period
 
 
+class Recurrence(Struct, frozen=True, kw_only=True):
+    """The gated delta rule's state: a matrix [key_dim, value_dim] for each value head."""
+
+    key_heads: int  # of queries and keys; each serves some neighbouring value heads
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def head_channels(self) -> int:
+        """The channels of the query, key and value that one value head reads."""
+        return 2 * self.key_dim + self.value_dim
+
+    @property
+    def entry_width(self) -> int:
+        """What a value head keeps of a recent token: those channels and two gates, padded for alignment."""
+        return self.head_channels + 16
+
+    def share(self, ranks: Ranks) -> "Recurrence":
+        key_heads, value_heads = ranks.share(self.key_heads), ranks.share(self.value_heads)
+        return structs.replace(self, key_heads=key_heads, value_heads=value_heads)
+
+
 class Stream(Struct, frozen=True, kw_only=True):
     """One thing that a layer remembers: an entry for every `stride` tokens, addressed by position.
 
     `row` is the kind of entry:
     - `heads`: a key and a value per KV head, which `Batch.attend` reads;
     - `latent`: one vector that is both key and value, held as the cache type says;
-    - `plain`: one vector that no cache type rounds.
+    - `plain`: one vector that no cache type rounds;
+    - `state`: none, since each token only changes the `recurrence` that `Batch.state` reaches.
 
     Vectors are read by the model itself. They lie in pages, or with `ring` in a ring per request; the pages
     of that stream's `window` then hold only what a prefix hit needs to refill the ring.
@@ -47,14 +71,17 @@ class Stream(Struct, frozen=True, kw_only=True):
     head_dim: int
     window: int | None = None  # a query sees this many tokens, itself included; None is for ever
     drafter: bool = False  # it belongs to the drafter, whose passes are not the model's
-    row: Literal["heads", "latent", "plain"] = "heads"
+    row: Literal["heads", "latent", "plain", "state"] = "heads"
     stride: int = 1  # only vectors can have another
     rotary_dim: int = 0  # a latent's last channels, which f8e4m3 keeps in 16 bits
     ring: Ring | None = None
     kv_ranks: Ranks = ALONE  # which of the model's KV heads these are; `share` sets it
+    recurrence: Recurrence | None = None
 
     def share(self, ranks: Ranks) -> "Stream":
-        """What one rank holds of a stream of heads. With fewer KV heads than ranks, several hold each."""
+        """What one rank holds of heads, or of a state. With fewer KV heads than ranks, several hold each."""
+        if self.recurrence:
+            return structs.replace(self, recurrence=self.recurrence.share(ranks))
         kv = ranks.at_most(self.kv_heads)
         query_heads, kv_heads = ranks.share(self.query_heads), kv.share(self.kv_heads)
         return structs.replace(self, query_heads=query_heads, kv_heads=kv_heads, kv_ranks=kv)
@@ -63,7 +90,7 @@ class Stream(Struct, frozen=True, kw_only=True):
     def values_per_token(self) -> int:
         if self.row == "heads":
             return 2 * self.kv_heads * self.head_dim
-        return 0 if self.ring else math.ceil(self.head_dim / self.stride)
+        return 0 if self.ring or self.recurrence else math.ceil(self.head_dim / self.stride)
 
     @property
     def page_multiple(self) -> int:

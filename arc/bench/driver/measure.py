@@ -84,6 +84,8 @@ def _with_figures(result: Result, load: LoadGenerator, status: Status, window: C
             "peak_tokens": prompt_tokens + sum(int((each <= load.end).sum()) for each in times),
             "bytes_per_step": status.weight_bytes_per_step + context * status.cache.page_bytes_per_token,
         }
+        states = window.decoded_sequences / window.decode_steps * status.cache.state_bytes
+        figures["bytes_per_step"] += 2 * states  # each is read, and written
         if (routing := status.routing) and (steps := window.decode_steps - window.mixed_steps):
             distinct = window.expert_reads / steps / routing.layers
             fed = (window.decoded_sequences + window.draft_tokens) / window.decode_steps

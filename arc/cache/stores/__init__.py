@@ -6,13 +6,23 @@ from arc.cache.stores.base import CacheSettings, Store
 from arc.cache.stores.dense import DenseStore, Fp8Store
 from arc.cache.stores.fp8_vectors import Fp8VectorStore
 from arc.cache.stores.packed_vectors import PackedVectorStore
+from arc.cache.stores.recurrent import RecurrentStore
 from arc.cache.stores.ring import RingStore
 from arc.cache.stores.turboquant import TurboQuantStore
 from arc.cache.stores.vectors import VectorStore
 from arc.types.stream import Stream
 
 # A stream goes to the first that holds it.
-STORES = (RingStore, PackedVectorStore, Fp8VectorStore, VectorStore, TurboQuantStore, Fp8Store, DenseStore)
+STORES = (
+    RecurrentStore,
+    RingStore,
+    PackedVectorStore,
+    Fp8VectorStore,
+    VectorStore,
+    TurboQuantStore,
+    Fp8Store,
+    DenseStore,
+)
 CACHE_TYPES = {cache_type.name: cache_type for store in STORES for cache_type in store.cache_types}
 
 

@@ -40,6 +40,7 @@ class Store(ABC):
     cache_types: ClassVar[tuple[CacheType, ...]] = ()  # the values of `--pa-cache-type` that it adds
     head_pages = 0  # pages that a sequence needs ahead of its tokens'
     resume_multiple = 1  # a prefix hit resumes only at a multiple of so many tokens
+    chunk_multiple = 1  # a prompt is cut into chunks only at multiples of so many tokens
     exact_window = False  # a decoding query needs its recent tokens in the row's ring
     needs_length_bounds = False  # see `Step.length_bounds`
 
@@ -71,6 +72,14 @@ class Store(ABC):
         """What one layer keeps for each of `--max-seqs`, beside the pages."""
         return 0
 
+    @property
+    def state_bytes(self) -> int:
+        """Of `row_bytes`, the state that cannot be cut back, which every step reads and writes.
+
+        If it has any, a prefix hit needs a snapshot, which is as large as a row.
+        """
+        return 0
+
     def extra_scratch(self, step_tokens: int, chunks: int) -> int:
         """The tokens of scratch that it needs beyond the sum of the chunks' contexts."""
         return 0
@@ -83,13 +92,16 @@ class Store(ABC):
     def allocate(self, pages: int) -> None:
         """Replaces its pages by so many new ones."""
 
+    def allocate_snapshots(self, count: int) -> None:  # noqa: B027
+        """Makes room for so many snapshots, if it has `state_bytes`. `Step.saves` fills them."""
+
     @property
     def bytes(self) -> int:
         """The memory that it has really taken."""
         return self.pages.nbytes + (0 if self.row_state is None else self.row_state.nbytes)
 
     def begin_step(self, step: Step, lengths: Tensor) -> None:  # noqa: B027
-        """Runs on the host before each step, if it `needs_length_bounds`. `lengths` are the rows'."""
+        """Runs on the host before each step, ahead of its admissions. `lengths` are the rows'."""
 
     def resume(self, rows: Tensor, lengths: Tensor) -> None:  # noqa: B027
         """Prepares rows that were just admitted, with this many tokens already in their pages."""

@@ -75,6 +75,8 @@ class RingStore(Store):
 
     def begin_step(self, step: Step, lengths: Tensor) -> None:
         """Takes the least width that serves every length within the step's bounds."""
+        if self.ring.pinned:
+            return
         period = self.ring.period
         fullest = (min(high, low - low % period + period - 1) for low, high in step.length_bounds)
         width = max(1, max(map(self.ring.needed, fullest), default=0) + self.rollback)

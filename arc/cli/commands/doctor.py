@@ -134,6 +134,7 @@ def _model(config: EngineConfig, problems: list[str], is_here: bool) -> dict[str
                 "tokens": None if obstacle else budget.tokens,
                 "page_bytes_per_token": None if obstacle else budget.page_bytes / config.page_size,
                 "max_seqs": budget.max_seqs,
+                "snapshots": None if obstacle else budget.snapshots(budget.pages),
                 "obstacle": obstacle,
             }
         )
@@ -146,6 +147,7 @@ def _model(config: EngineConfig, problems: list[str], is_here: bool) -> dict[str
         "weight_bytes": config.budget.weight_bytes,
         "scratch_bytes": config.budget.scratch_bytes,
         "table_bytes": config.budget.table_bytes,
+        "state_bytes": config.budget.state_bytes,
         "working_bytes": config.budget.working_bytes if config.gpu else None,
         "max_seq_len": config.max_seq_len,
         "fits": not obstacles,
@@ -185,6 +187,9 @@ def _show(report: dict[str, Any]) -> None:
                 ", ".join(f"{name} {gigabytes(model[key])}" for name, key in sizes.items() if model[key]),
             )
         )
+        if model["state_bytes"]:
+            each = gigabytes(model["state_bytes"])
+            rows.append(("recurrent state", f"{each} in the cache for each sequence, and for each snapshot"))
     print_table(rows)
 
     if model and any(cache["tokens"] for cache in model["caches"]):
@@ -200,4 +205,6 @@ def _show(report: dict[str, Any]) -> None:
 
 def _cache_row(cache: dict[str, Any], model: dict[str, Any]) -> tuple[object, ...]:
     note = cache["obstacle"] or ("in use" if cache["type"] == model["cache_type"] else "")
+    if cache["snapshots"]:
+        note = "; ".join(filter(None, [f"{cache['snapshots']} snapshots", note]))
     return cache["type"], "-" if cache["tokens"] is None else f"{cache['tokens']:,}", cache["max_seqs"], note

@@ -1,0 +1,1 @@
+"""The gated delta rule of Gated DeltaNet, with its convolution, norms and gates."""
