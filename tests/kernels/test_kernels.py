@@ -129,7 +129,7 @@ def test_several_queries_of_a_sequence_each_see_their_own_window(device, half, p
 def test_splits_cover_each_sequence_and_are_cut_at_the_same_positions(device):
     ends, cuts = torch.tensor([[70000], [0], [64], [65], [3000]], device=device), Cuts.of(64, 70000, device)
     splits = plan_splits(Reads(torch.arange(5, device=device), ends - 1, ends // 10, ends), cuts)
-    for sequence, (first, count, _) in enumerate(splits.ranges.tolist()):
+    for sequence, (first, count) in enumerate(splits.ranges.tolist()):
         spans = splits.work[first : first + count, 2:].tolist()
         tiles = [tile for low, high in spans for tile in range(low, high)]
         assert tiles == list(range(int(ends[sequence]) // 640, -(-int(ends[sequence]) // 64)))

@@ -7,7 +7,16 @@ from torch import Tensor
 
 from arc.kernels.attention import slots
 from arc.kernels.attention.decode_merge import merge
-from arc.kernels.attention.decode_plan import Partials, Reads, Splits, columns_of, split_at, store_partial
+from arc.kernels.attention.decode_plan import (
+    Partials,
+    Reads,
+    Splits,
+    claims,
+    columns_of,
+    next_part,
+    split_at,
+    store_partial,
+)
 from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
 from arc.kernels.dispatch import LOG2_E, dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.types.layouts import DENSE_TILE
@@ -34,9 +43,9 @@ def dense_attention_reference(
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["Begins", "Ends"])
 def _dense_splits(
     Queries: tl.tensor, Storage: tl.tensor, Table: tl.tensor, Begins: tl.tensor, Ends: tl.tensor,
-    Work: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, capacity: int, table_width: tl.int64,
-    QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, BLOCK_N: tl.constexpr,
+    Work: tl.tensor, Claimed: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, capacity: int,
+    table_width: tl.int64, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_M: tl.constexpr = slots.padded(QUERIES * GROUP)
     head, part = tl.program_id(0), tl.program_id(1)
@@ -63,7 +72,7 @@ def _dense_splits(
             visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
             acc, row_max, row_sum = attend_tile(queries, keys, values, visible, scale, acc, row_max, row_sum)
         store_partial(Outs, Lse, part, acc, row_max, row_sum, QUERIES * GROUP, DIM)
-        part += tl.num_programs(1)
+        part = next_part(Claimed)
         sequence, row, first, end = split_at(Work, part, capacity)
 
 
@@ -78,8 +87,9 @@ def dense_attention(
     block_n = min(TILE, 16384 // (triton.next_power_of_2(dim) * queries.itemsize))  # 16 kB of keys at once
     num_warps = 4 if storage.dtype == torch.uint8 or dim > 256 else 2
     _dense_splits[kv_heads, min(len(splits.work), PROGRAMS // kv_heads)](
-        queries, storage, table, reads.begins, reads.ends, splits.work, *partials, scale, len(splits.work),
-        table.stride(0), reads.positions.shape[1], kv_heads, heads // kv_heads, dim, page_size, TILE, block_n,
-        num_warps=num_warps, num_stages=3, launch_pdl=dependent_launch(),
+        queries, storage, table, reads.begins, reads.ends, splits.work, claims(queries.device, kv_heads),
+        *partials, scale, len(splits.work), table.stride(0), reads.positions.shape[1], kv_heads,
+        heads // kv_heads, dim, page_size, TILE, block_n, num_warps=num_warps, num_stages=3,
+        launch_pdl=dependent_launch(),
     )  # fmt: skip
     return merge(queries, partials, reads, splits)

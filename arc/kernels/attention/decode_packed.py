@@ -20,7 +20,9 @@ from arc.kernels.attention.decode_plan import (
     Partials,
     Reads,
     Splits,
+    claims,
     columns_of,
+    next_part,
     split_at,
     store_partial,
 )
@@ -162,8 +164,8 @@ def _attend_packed(
 def _packed_parts(
     Exact: tl.tensor, Rotated: tl.tensor, QueryScales: tl.tensor, Pages: tl.tensor, Rings: tl.tensor,
     Table: tl.tensor, Rows: tl.tensor, Positions: tl.tensor, Begins: tl.tensor, Ends: tl.tensor,
-    Work: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, exact_parts: int, capacity: int,
-    table_width: tl.int64, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    Work: tl.tensor, Claimed: tl.tensor, Outs: tl.tensor, Lse: tl.tensor, scale: float, exact_parts: int,
+    capacity: int, table_width: tl.int64, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr, LAYOUT: tl.constexpr, RING: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes all partials in one launch: the first programs read exact windows, the rest packed splits."""
@@ -196,7 +198,7 @@ def _packed_parts(
             end, begins[None, :], tl.load(Ends + token).to(tl.int32)[None, :], KV_HEADS, LAYOUT,
         )  # fmt: skip
         store_partial(Outs, Lse, part, acc, row_max, row_sum, QUERIES * GROUP, DIM)
-        part += tl.num_programs(1) - exact_parts
+        part = next_part(Claimed)
         sequence, row, first, end = split_at(Work, part - exact_parts, capacity)
         page = tl.load(Table + row * table_width + 1 + first)
 
@@ -214,8 +216,9 @@ def packed_attention(
     # One warp needs no barriers; more join only when the sums would not fit its registers.
     num_warps = 4 if dim > 256 else 1 if dim * max(block_m, 8) <= 1024 else 2
     _packed_parts[kv_heads, exact_parts + min(capacity, PROGRAMS // kv_heads)](
-        *queries, layer.pages, layer.rings, layer.table, *reads, splits.work, *partials, scale, exact_parts,
-        capacity, layer.table.stride(0), per_sequence, kv_heads, heads // kv_heads, block_m, layer.layout,
-        layer.ring, num_warps=num_warps, num_stages=3, launch_pdl=dependent_launch(),
+        *queries, layer.pages, layer.rings, layer.table, *reads, splits.work,
+        claims(layer.pages.device, kv_heads), *partials, scale, exact_parts, capacity, layer.table.stride(0),
+        per_sequence, kv_heads, heads // kv_heads, block_m, layer.layout, layer.ring, num_warps=num_warps,
+        num_stages=3, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return merge(queries.exact, partials, reads, splits, layer.gains)

@@ -4,6 +4,7 @@ Every sequence is cut into splits at the same positions, so the order of its sum
 A split leaves a partial result, and `decode_merge` combines them.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -54,7 +55,7 @@ class Cuts(NamedTuple):
 
 class Splits(NamedTuple):
     work: Tensor  # [capacity, 4]: (sequence, its row, first tile, end tile); empty ones come last
-    ranges: Tensor  # [sequences, 3]: (its first entry of `work`, their count, the first one's split)
+    ranges: Tensor  # [sequences, 2]: (its first entry of `work`, their count)
 
 
 class Partials(NamedTuple):
@@ -82,7 +83,7 @@ def plan_splits_reference(reads: Reads, cuts: Cuts) -> Splits:
         first = int(reads.begins[sequence, 0]) // cuts.tile
         end = triton.cdiv(int(reads.ends[sequence, -1]), cuts.tile)
         splits = range(owners[first], owners[end - 1] + 1) if first < end else range(0)
-        ranges.append((len(work), len(splits), splits.start))
+        ranges.append((len(work), len(splits)))
         work += [(sequence, row, max(first, edges[i]), min(end, edges[i + 1])) for i in splits]
     listed = cuts.edges.new_zeros(len(ranges) * (len(edges) - 1), 4)
     listed[: len(work)] = listed.new_tensor(work).view(-1, 4)
@@ -105,9 +106,8 @@ def _plan_splits(
     start, count = tl.sum(tl.where(sequence < own, counts, 0)), tl.sum(tl.where(sequence == own, counts, 0))
     split = tl.sum(tl.where(sequence == own, lowest, 0))
     first, end = tl.sum(tl.where(sequence == own, firsts, 0)), tl.sum(tl.where(sequence == own, ends, 0))
-    tl.store(Ranges + 3 * own, start)
-    tl.store(Ranges + 3 * own + 1, count)
-    tl.store(Ranges + 3 * own + 2, split)
+    tl.store(Ranges + 2 * own, start)
+    tl.store(Ranges + 2 * own + 1, count)
     i = tl.arange(0, triton.next_power_of_2(SPLITS))
     Entries, mask = Work + 4 * (start + i), i < count
     tl.store(Entries, own, mask)
@@ -120,12 +120,24 @@ def _plan_splits(
 def plan_splits(reads: Reads, cuts: Cuts) -> Splits:
     (sequences, queries), most = reads.positions.shape, len(cuts.edges) - 1
     assert sequences <= MAX_QUERIES
-    splits = Splits(cuts.edges.new_zeros(sequences * most, 4), cuts.edges.new_empty(sequences, 3))
+    splits = Splits(cuts.edges.new_zeros(sequences * most, 4), cuts.edges.new_empty(sequences, 2))
     _plan_splits[(sequences,)](
         reads.rows, reads.begins, reads.ends, cuts.edges, cuts.owners, *splits, sequences, queries, cuts.tile,
         most, MAX_QUERIES,
     )  # fmt: skip
     return splits
+
+
+@functools.cache
+def claims(device: torch.device, kv_heads: int) -> Tensor:
+    """For each KV head, the splits that `next_part` has handed out. The merge sets them back to zero."""
+    return torch.zeros(kv_heads, dtype=torch.int32, device=device)
+
+
+@triton.jit
+def next_part(Claimed: tl.tensor) -> tl.tensor:
+    """The first part that no program of this KV head has. Splits vary too much to be dealt out ahead."""
+    return tl.num_programs(1) + tl.atomic_add(Claimed + tl.program_id(0), 1, sem="relaxed")
 
 
 @triton.jit
