@@ -79,7 +79,8 @@ class HeadStore(Store):
     def contexts(self, prefills: Prefills, bases: Tensor, exact_bases: Tensor, page: int | None) -> Contexts:
         """Cuts the chunks' queries into tiles, whose contexts lie in scratch from these bases."""
         sizes, bounds = prefills.ends - prefills.starts, prefills.bounds
-        block = prefill_tiling(self.stream.head_dim, self.scratch.dtype).block_m
+        group = self.stream.query_heads // self.stream.kv_heads
+        block = prefill_tiling(self.stream.head_dim, group, self.scratch.dtype).queries
         capacity = bounds.tokens // block + bounds.chunks
         tiles = prefills.expand(torch.zeros_like(sizes), (sizes + (block - 1)) // block, capacity)
         spans = torch.stack([prefills.places, sizes, prefills.starts, bases, exact_bases], 1)

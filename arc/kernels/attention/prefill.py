@@ -10,10 +10,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from arc.kernels.attention.slots import channels, without_repeats
 from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
-from arc.kernels.dispatch import LOG2_E, has_large_shared_memory, kernel_for
+from arc.kernels.dispatch import LOG2_E, is_hopper, kernel_for
 from arc.types.layouts import EXACT_GRID
 
 GRID = tl.constexpr(EXACT_GRID)
@@ -26,24 +27,35 @@ class Contexts(NamedTuple):
     """
 
     spans: Tensor  # [chunks, 5]: (first query's place in the step, queries, first position, base, exact base)
-    tiles: Tensor  # [tiles, 2]: (chunk, which `Tiling.block_m` of its queries); negative is padding
+    tiles: Tensor  # [tiles, 2]: (chunk, which run of `Tiling.queries` in it); negative is padding
     window: int | None
     page: int | None
 
 
 class Tiling(NamedTuple):
-    block_m: int  # queries
+    block_m: int  # queries times `heads`
     block_n: int  # keys
     num_warps: int
     num_stages: int
+    max_registers: int | None = None
+    heads: int = 1  # that share a KV head. Side by side they make a tile short, so less of it is masked
+
+    @property
+    def queries(self) -> int:
+        return self.block_m // self.heads
 
 
-def prefill_tiling(dim: int, dtype: torch.dtype) -> Tiling:
+def prefill_tiling(dim: int, group: int, dtype: torch.dtype) -> Tiling:
+    """The tiling for `group` query heads per KV head. It is the same for every batch."""
     if dtype == torch.float32:
-        return Tiling(32, 16, 4, 1)
-    if dim > 128:
-        return Tiling(64, 32, 4 if dim <= 256 else 8, 2)
-    return Tiling(128, 64, 8, 3 if has_large_shared_memory() else 2)
+        tiling = Tiling(32, 16, 4, 1)
+    elif dim > 256:
+        tiling = Tiling(64, 32, 8, 2)
+    elif dim > 128:
+        tiling = Tiling(128, 64, 8, 2) if is_hopper() else Tiling(64, 32, 4, 2)
+    else:  # two programs fit a multiprocessor, and one's softmax runs while the other multiplies
+        tiling = Tiling(128, 64, 8, 2, max_registers=128 if is_hopper() else None)
+    return tiling._replace(heads=max(count for count in range(1, 9) if group % count == 0))
 
 
 def exact_start(positions: Tensor, page: int, last_prompt: Tensor | None = None) -> Tensor:
@@ -79,13 +91,14 @@ def _attend_between(
     DIM: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Attends each query to its own `begins` to `ends`, among the positions from `first` to `end`."""
-    key = tl.arange(0, BLOCK_N)
+    key, counts = tl.arange(0, BLOCK_N), tl.maximum(ends - begins, 0).to(tl.uint32)
     for start in range(first // BLOCK_N * BLOCK_N, end, BLOCK_N):
         Keys = Context + tl.cast(start, tl.int64) * SLOT + (key[:, None] * SLOT + channels(DIM))
         position = start + key
         mask = ((position >= first) & (position < end))[:, None]
         keys, values = tl.load(Keys, mask, 0.0), tl.load(Keys + DIM, mask, 0.0)
-        visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
+        # Unsigned, one comparison checks both ends.
+        visible = (key[None, :] + (start - begins)[:, None]).to(tl.uint32) < counts[:, None]
         acc, row_max, row_sum = attend_tile(
             queries, keys, values, visible, scale, acc, row_max, row_sum, False
         )
@@ -104,22 +117,27 @@ def _oldest(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _prefill_attention(
-    Queries: tl.tensor, Scratch: tl.tensor, Spans: tl.tensor, Tiles: tl.tensor, Out: tl.tensor, scale: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    Queries: tl.tensor, Scratch: tl.tensor, ScratchTiles: tl.tensor_descriptor, Spans: tl.tensor,
+    Tiles: tl.tensor, Out: tl.tensor, scale: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
+    QUERIES: tl.constexpr = BLOCK_M // BLOCK_H
+    SLOT: tl.constexpr = KV_HEADS * 2 * DIM
     # A chunk's last tiles see the most keys, so they start first.
-    head, Tile = tl.program_id(0), Tiles + 2 * (tl.num_programs(1) - 1 - tl.program_id(1))
-    Span, offset = Spans + 5 * tl.load(Tile), tl.load(Tile + 1).to(tl.int32) * BLOCK_M
+    head, Tile = tl.program_id(0) * BLOCK_H, Tiles + 2 * (tl.num_programs(1) - 1 - tl.program_id(1))
+    Span, offset = Spans + 5 * tl.load(Tile), tl.load(Tile + 1).to(tl.int32) * QUERIES
     if offset < 0:
         return
-    count, first = tl.load(Span + 1).to(tl.int32) - offset, tl.load(Span + 2).to(tl.int32) + offset
-    query, end = tl.arange(0, BLOCK_M), first + tl.minimum(count, BLOCK_M)
-    offsets = ((tl.load(Span) + offset + query[:, None]) * HEADS + head) * DIM + channels(DIM)
-    queries = without_repeats(tl.load(Queries + offsets, query[:, None] < count, 0.0), DIM)
-    SLOT: tl.constexpr = KV_HEADS * 2 * DIM
-    Scratch += head // (HEADS // KV_HEADS) * 2 * DIM
-    Context, positions = Scratch + tl.load(Span + 3) * SLOT, first + query
+    count = tl.minimum(tl.load(Span + 1).to(tl.int32) - offset, QUERIES)
+    first, base = tl.load(Span + 2).to(tl.int32) + offset, tl.load(Span + 3)
+    query, member, end = tl.arange(0, BLOCK_M) // BLOCK_H, tl.arange(0, BLOCK_M) % BLOCK_H, first + count
+    origin = ((tl.load(Span) + offset) * HEADS + head) * DIM
+    offsets = (query * HEADS + member)[:, None] * DIM + channels(DIM)
+    queries = without_repeats(tl.load(Queries + origin + offsets, query[:, None] < count, 0.0), DIM)
+    column = head // (HEADS // KV_HEADS) * 2 * DIM
+    Scratch += column
+    Context, positions = Scratch + base * SLOT, first + query
     acc, row_max, row_sum = init_softmax(BLOCK_M, DIM)
     scale *= LOG2_E
 
@@ -128,8 +146,12 @@ def _prefill_attention(
         done = (first if PAGE is None else _exact_start(first, PAGE)) // BLOCK_N * BLOCK_N
         kv_offsets = tl.arange(0, BLOCK_N)[:, None] * SLOT + channels(DIM)
         for start in range(0, done, BLOCK_N):
-            Keys = Context + tl.cast(start, tl.int64) * SLOT + kv_offsets
-            keys, values = tl.load(Keys), tl.load(Keys + DIM)
+            if ScratchTiles is None:
+                Keys = Context + tl.cast(start, tl.int64) * SLOT + kv_offsets
+                keys, values = tl.load(Keys), tl.load(Keys + DIM)
+            else:
+                slot = base.to(tl.int32) + start
+                keys, values = ScratchTiles.load([slot, column]), ScratchTiles.load([slot, column + DIM])
             acc, row_max, row_sum = attend_tile(
                 queries, keys, values, None, scale, acc, row_max, row_sum, False
             )
@@ -144,16 +166,19 @@ def _prefill_attention(
     acc, row_max, row_sum = _attend_between(
         queries, Context, begins, positions + 1, done, end, scale, acc, row_max, row_sum, SLOT, DIM, BLOCK_N
     )
-    tl.store(Out + offsets, acc / tl.maximum(row_sum, 1e-30)[:, None], query[:, None] < count)
+    tl.store(Out + origin + offsets, acc * (1 / tl.maximum(row_sum, 1e-30))[:, None], query[:, None] < count)
 
 
 @kernel_for(prefill_attention_reference)
 def prefill_attention(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:
-    _, heads, dim = queries.shape
-    out, tiling = torch.empty_like(queries), prefill_tiling(dim, queries.dtype)
-    _prefill_attention[heads, len(contexts.tiles)](
-        queries, scratch, contexts.spans, contexts.tiles, out, scale, heads, scratch.shape[1], dim,
-        contexts.window, contexts.page, tiling.block_m, tiling.block_n, num_warps=tiling.num_warps,
-        num_stages=tiling.num_stages,
+    (_, heads, dim), kv_heads = queries.shape, scratch.shape[1]
+    out, tiling = torch.empty_like(queries), prefill_tiling(dim, heads // kv_heads, queries.dtype)
+    # Hopper's copy engine (TMA) spares the threads the addresses of the unmasked tiles.
+    by_tma = is_hopper() and dim in (64, 128, 256) and queries.itemsize == 2
+    tiles = TensorDescriptor.from_tensor(scratch.flatten(1), [tiling.block_n, dim]) if by_tma else None
+    _prefill_attention[heads // tiling.heads, len(contexts.tiles)](
+        queries, scratch, tiles, contexts.spans, contexts.tiles, out, scale, heads, kv_heads, dim,
+        contexts.window, contexts.page, tiling.block_m, tiling.block_n, tiling.heads,
+        num_warps=tiling.num_warps, num_stages=tiling.num_stages, maxnreg=tiling.max_registers,
     )  # fmt: skip
     return out
