@@ -16,7 +16,7 @@ from arc.kernels.gemm.weight_layout import Matrix
 from arc.types.layouts import BLOCK
 
 # Fewer tokens are bound by memory, where Arc's own kernels are faster.
-MIN_TOKENS, MIN_FP8_TOKENS = 33, 129
+MIN_TOKENS = 33
 _agrees: dict[tuple[int, int, int, torch.dtype, int | None], bool] = {}
 
 
@@ -37,7 +37,7 @@ def compare(matrix: Matrix, sizes: Iterable[int], dtype: torch.dtype) -> None:
     """Tries both on random values, in the shape of this matrix and at each of these numbers of tokens."""
     rows, inputs, group, device = matrix.rows, matrix.inputs, matrix.input_group, matrix.weight.device
     sizes = [size for size in sizes if (size, rows, inputs, dtype, group) not in _agrees]
-    sizes = [size for size in sizes if _could_serve(size, matrix, dtype)]
+    sizes = [size for size in sizes if size >= MIN_TOKENS and _could_serve(size, matrix, dtype)]
     if not sizes:
         return
     generator = torch.Generator(device).manual_seed(0)
@@ -65,10 +65,8 @@ def compare(matrix: Matrix, sizes: Iterable[int], dtype: torch.dtype) -> None:
 
 def _could_serve(tokens: int, matrix: Matrix, dtype: torch.dtype) -> bool:
     if not matrix.input_group:
-        return tokens >= MIN_TOKENS and dtype != torch.float32
+        return dtype != torch.float32
     # What `torch._scaled_mm` takes: block scales only on Hopper and from CUDA 12.9, all in rows of 16 bytes.
     cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
     aligned = tokens % 4 == 0 and matrix.rows % BLOCK == 0 and matrix.inputs % (4 * BLOCK) == 0
-    return (
-        tokens >= MIN_FP8_TOKENS and aligned and dtype == torch.bfloat16 and is_hopper() and cuda >= (12, 9)
-    )
+    return aligned and dtype == torch.bfloat16 and is_hopper() and cuda >= (12, 9)

@@ -66,7 +66,10 @@ def _sum_segment(
         _segment_start(segment, K, SEGMENTS, BLOCK_K),
         _segment_start(segment + 1, K, SEGMENTS, BLOCK_K),
     )
-    acc = tl.zeros([BLOCK_N, mask.shape[0]], tl.float32)
+    BLOCK_M: tl.constexpr = mask.shape[0]
+    # A thread has two of the left operand's rows but a quarter of the right's, and loads the scale of each.
+    TOKENS_LEFT: tl.constexpr = LAYOUT == "w8a8_blocks" and BLOCK_M >= 64
+    acc = tl.zeros([BLOCK_M, BLOCK_N] if TOKENS_LEFT else [BLOCK_N, BLOCK_M], tl.float32)
     for k_block in tl.range(first, end, num_stages=NUM_STAGES):  # named here, it covers the scales' loads too
         if BITS:
             for i in tl.static_range(BLOCK_K // GROUP):
@@ -84,10 +87,14 @@ def _sum_segment(
         elif LAYOUT == "w8a8_blocks":
             for i in tl.static_range(BLOCK_K // GROUP):
                 group = k_block * (BLOCK_K // GROUP) + i
-                x = tl.trans(tl.load(Inputs + group * GROUP, mask[:, None], 0.0))
+                x = tl.load(Inputs + group * GROUP, mask[:, None], 0.0)
                 Rows = Weight + rows[:, None].to(tl.int64) * K + tl.arange(0, GROUP)[None, :]
+                values = tl.load(Rows + group * GROUP)
                 scales = tl.load(XScales + group * tokens, mask, 0.0) * tl.load(Scales + group, mask, 0.0)
-                acc += tl.dot(tl.load(Rows + group * GROUP), x) * scales[None, :]
+                if TOKENS_LEFT:
+                    acc += tl.dot(x, tl.trans(values)) * scales[:, None]
+                else:
+                    acc += tl.dot(values, tl.trans(x)) * scales[None, :]
         else:
             k = tl.arange(0, BLOCK_K)[None, :]
             k_mask = k >= 0 if K % BLOCK_K == 0 else k_block * BLOCK_K + k < K
@@ -95,7 +102,7 @@ def _sum_segment(
             Rows = Weight + rows[:, None].to(tl.int64) * K + k_block * BLOCK_K + k
             values = slots.load(Rows, k_mask, x.dtype) if LAYOUT == "fp8_rows" else tl.load(Rows, k_mask, 0.0)
             acc = tl.dot(values, x, acc, input_precision="ieee")
-    return acc
+    return tl.trans(acc) if TOKENS_LEFT else acc
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["Experts"])

@@ -35,6 +35,7 @@ def quant_linear(x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool = False) -> 
         x = round_inputs(x, matrix.input_group)
     if isinstance(x, Fp8Inputs):
         vendor = cublas.serves(len(x.codes), matrix.rows, matrix.inputs, x.dtype, matrix.input_group)
+        vendor = vendor and sums_as_plain(matrix)
         y = cublas.scaled_linear(x, matrix) if vendor else dense_gemm(x, matrix, segments_of(matrix))
         return silu_gate(y) if gated else y
     many = len(x) > MAX_FUSED_TOKENS and cublas.serves(len(x), matrix.rows, matrix.inputs, x.dtype)

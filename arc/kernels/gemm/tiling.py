@@ -42,9 +42,11 @@ def _plain(tokens: int, matrix: Matrix) -> Tiling:
     if tokens <= 32:
         return Tiling(16 if tokens <= 16 else 32, 64, 4)
     if matrix.rows > WIDE:
-        return Tiling(64, 64, 3) if tokens <= 64 else Tiling(128, 128, 3, num_warps=8, block_k=64)
+        if tokens <= 128:
+            return Tiling(64, 64, 6) if tokens <= 64 else Tiling(128, 64, 4)
+        return Tiling(128, 128, 3, num_warps=8, block_k=64)
     if tokens <= 128:
-        return Tiling(64, 64, 5)
+        return Tiling(64, 64, 6)
     return Tiling(128, 64, 4) if tokens <= 256 else Tiling(128, 128, 6, num_warps=8, block_k=64)
 
 
@@ -58,18 +60,17 @@ def _quantised(tokens: int, matrix: Matrix) -> Tiling:
 
 
 def _fp8_inputs(tokens: int, matrix: Matrix) -> Tiling:
+    if tokens <= 16 and matrix.rows <= WIDE and has_large_shared_memory():
+        return Tiling(16, 64, 4, block_k=512)
     if tokens <= 32:
-        block_m = 16 if tokens <= 16 else 32
-        return Tiling(block_m, 64, 4) if matrix.rows > WIDE else Tiling(block_m, 64, 4, block_k=256)
-    if tokens <= 128:
-        return Tiling(64, 64, 4) if matrix.rows > WIDE else Tiling(64, 64, 4, block_k=256)
-    return Tiling(128, 128, 4, num_warps=8)
+        return Tiling(16, 64, 4, block_k=256)
+    return Tiling(64, 64, 4) if tokens <= 128 else Tiling(128, 128, 4, num_warps=8)
 
 
 def expert_tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
     if matrix.input_group:
         if tokens_per_expert > 12:
-            return Tiling(64, 128, 3) if tokens_per_expert <= 64 else Tiling(128, 128, 3, num_warps=8)
+            return Tiling(64, 128, 3)
         return Tiling(16, 64, 4)
     if dtype == torch.float32:
         return FLOAT32_TILING
