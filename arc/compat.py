@@ -75,7 +75,9 @@ BLOCKS = {
 ATTRIBUTES: dict[str, dict[str, Any]] = {
     "DecoderConfig": {
         "packing": property(lambda config: config.build_context.dense_format),
-        "mlp_packing": lambda self, mlp: self.mlp_format(mlp),
+        "mlp_packing": lambda self, mlp: (
+            self.build_context.expert_format if mlp.experts > 1 else self.packing
+        ),
     },
     "VectorStore": {"format": property(lambda store: store)},
 }
@@ -101,15 +103,17 @@ def released_context(config: Mapping[str, Any]) -> "BuildContext":
     """The context of a config.json that is read with no other argument."""
     import msgspec
 
-    from arc.quant import declared_method, rotated
+    from arc.quant import rotated
+    from arc.quant.declared import declared_formats
     from arc.types.context import BuildContext
     from arc.types.ranks import Ranks
 
-    stored, bits = declared_method(config).name, rotated.saved_expert_bits(config)
+    declared, bits = declared_formats(config), rotated.saved_expert_bits(config)
     return BuildContext(
         ranks=msgspec.convert(config.get(RANKS_KEY, {}), Ranks),
-        dense_format=stored,
-        stored_expert_format=stored,
+        dense_format=declared.usual,
+        stored_expert_format=declared.usual,
+        rules=declared.rules,
         requantised=rotated.ROTATED[bits].name if bits else None,
     )
 

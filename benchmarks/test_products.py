@@ -25,7 +25,7 @@ def dummy_layers(build, weight_format, device):
 
 
 @pytest.mark.benchmark(group="MLP")
-@pytest.mark.parametrize("weight_format", [None, "fp8", "awq"])
+@pytest.mark.parametrize("weight_format", [None, "fp8", "awq", "nvfp4"])
 @pytest.mark.parametrize("tokens", [1, 32, 128])
 def test_mlp(time_layers, device, tokens, weight_format):
     layers = dummy_layers(

@@ -23,6 +23,8 @@ def announce(config: EngineConfig) -> None:
     weights = "dummy" if options.dummy_weights else "real"
     log.info("arc", revision=revision(), model=options.model_id, family=config.family.name, weights=weights)
     _announce_checkpoint(config)
+    if any(part.packing for part in config.spec.weights):
+        log.info("weight formats", **{name: gigabytes(size) for name, size in config.weight_formats.items()})
     for warning in filter(
         None, [*config.warnings, *config.spec.notices, budget.shortfall(), budget.crowding()]
     ):

@@ -10,7 +10,8 @@ from arc.config.options import DTYPE_BYTES, EngineOptions
 from arc.models.spec import ModelSpec
 from arc.plugins.discovery import find_family
 from arc.plugins.family import Family
-from arc.quant import METHODS, QUANTIZE, declared_method
+from arc.quant import METHODS, QUANTIZE
+from arc.quant.declared import READERS, declared_formats, quant_method_of
 from arc.quant.rotated import ROTATED, saved_expert_bits
 from arc.types.context import BuildContext, Fp8Activations
 from arc.types.errors import ArcError, UsageError
@@ -33,19 +34,20 @@ def build_context(
     checkpoint: Checkpoint, flags: FlagSet, ranks: Ranks = ALONE, expert_bits: int | None = None
 ) -> BuildContext:
     """The context of a checkpoint under these options. Refuses a weight format that cannot be read."""
-    method, accepted = declared_method(checkpoint.config), family_of(checkpoint).quantisations
-    if accepted is None:
-        accepted = tuple(each.quant_method for each in METHODS.values() if each.quant_method)
-    if unread := next(_unread_formats(checkpoint, method.quant_method in accepted), None):
+    accepted = family_of(checkpoint).quantisations
+    accepted = tuple(READERS) if accepted is None else accepted
+    if unread := next(_unread_formats(checkpoint, accepted), None):
         raise ArcError(
             f"{checkpoint.model_id} has quantised weights ({unread}); "
             f"supported: {', '.join([*DTYPE_BYTES, *accepted])}"
         )
+    declared = declared_formats(checkpoint.config)
     bits = expert_bits or saved_expert_bits(checkpoint.config, checkpoint.model_id)
     return BuildContext(
         ranks=ranks,
-        dense_format=method.name,
-        stored_expert_format=method.name,
+        dense_format=declared.usual,
+        stored_expert_format=declared.usual,
+        rules=declared.rules,
         requantised=ROTATED[bits].name if bits else None,
         flags={state.name: state.effective for state in flags.states},
     )
@@ -57,32 +59,23 @@ def target_context(machine: MachineConfig, checkpoint: Checkpoint) -> BuildConte
     context = build_context(checkpoint, machine.flags, machine.ranks, options.expert_bits)
     if options.quantize and not context.dense_format:
         name = QUANTIZE[options.quantize]
-        context = replace(context, dense_format=name, stored_expert_format=name)
+        context = replace(context, dense_format=name, stored_expert_format=name, rules=())
     if options.fp8_activations == "on" or machine.has_fp8_arithmetic:
         context = replace(context, fp8_activations=options.fp8_activations)
     return context
 
 
-def _unread_formats(checkpoint: Checkpoint, method_is_accepted: bool) -> Iterator[str]:
+def _unread_formats(checkpoint: Checkpoint, accepted: tuple[str, ...]) -> Iterator[str]:
     """Each sign of a weight format that the family cannot read, with the key or the file that gives it."""
-    if not (declared := checkpoint.config.get("quantization_config")):
+    if (name := quant_method_of(checkpoint.config)) is None:
         yield from (
             f"{key} in config.json"
             for key in ("compression_config", "quantization")
             if checkpoint.config.get(key)
         )
-        if checkpoint.text_config.get("quantization_config"):
-            yield "text_config.quantization_config in config.json"
         yield from (f"according to {name}" for name in checkpoint.quantisation_files)
-    elif not method_is_accepted:
-        name = declared.get("quant_method", "unnamed") if isinstance(declared, dict) else declared
+    elif name not in accepted or not isinstance(checkpoint.config["quantization_config"], dict):
         yield f"quantization_config: {name}"
-    else:  # ModelOpt requantises some modules of a checkpoint, and leaves its `quant_method` standing
-        yield from (
-            f"quantization_config: {key} is {declared[key]}"
-            for key in ("quant_algo", "moe_quant_algo")
-            if declared.get(key)
-        )
 
 
 def describe(checkpoint: Checkpoint, flags: FlagSet) -> ModelSpec:
@@ -108,7 +101,8 @@ def describe_share(machine: MachineConfig, checkpoint: Checkpoint, whole: ModelS
     if bits and not (spec.routing and spec.routing.expert.packing == context.requantised):
         raise UsageError(f"--expert-bits is for routed experts, and {name} has none that can be requantised")
     _check_fp8(machine, checkpoint, spec)
-    return spec
+    notices = declared_formats(checkpoint.config).notices
+    return msgspec.structs.replace(spec, notices=(*notices, *spec.notices))
 
 
 def rounds_inputs(spec: ModelSpec, mode: Fp8Activations) -> bool:
@@ -118,8 +112,9 @@ def rounds_inputs(spec: ModelSpec, mode: Fp8Activations) -> bool:
 
 def _check_fp8(machine: MachineConfig, checkpoint: Checkpoint, spec: ModelSpec) -> None:
     options, name, family = machine.options, checkpoint.model_id, family_of(checkpoint)
-    if options.quantize and (family.quantisations == () or not rounds_inputs(spec, "on")):
-        stored = declared_method(checkpoint.config).name
+    bits = {METHODS[part.packing].bits for part in spec.weights if part.packing}
+    if options.quantize and (family.quantisations == () or 8 not in bits):
+        stored = declared_formats(checkpoint.config).usual
         why = (
             f"{name} is already quantised, as {stored}"
             if stored

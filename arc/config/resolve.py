@@ -75,6 +75,11 @@ class EngineConfig(MachineConfig):
         rounded = QUANTIZE.get(self.options.quantize or "")
         return self.options.quantize if any(part.packing == rounded for part in self.spec.weights) else None
 
+    @property
+    def weight_formats(self) -> dict[str, int]:
+        """The bytes that this rank holds in each weight format."""
+        return self.spec.bytes_by_format(self.dtype, DTYPE_BYTES[self.dtype])
+
     @cached_property
     def fp8_activations(self) -> bool:
         return rounds_inputs(self.spec, target_context(self, self.checkpoint).fp8_activations)

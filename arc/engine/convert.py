@@ -60,6 +60,8 @@ def _converted(
                 saved = [tensor.cpu() for tensor in part.method.quantise(weight)]
                 yield from zip(part.sources(part.method), saved, strict=True)
                 advance(sum(rest.pop(name).size for name in sources))
+                for name in (*old.unread, *old.implied(0, 0)):
+                    rest.pop(part.name(name), None)
         for name, tensor in rest.items():
             yield (
                 tensor.name,

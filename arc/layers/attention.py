@@ -9,7 +9,6 @@ from arc.compat import released
 from arc.kernels.attention.gate import gate_heads
 from arc.kernels.attention.heads import Heads
 from arc.kernels.gemm.fp8_inputs import Fp8Inputs
-from arc.kernels.gemm.weight_codes import dequantise
 from arc.layers.linear import ColumnParallelLinear, RowParallelLinear
 from arc.layers.norm import RMSNorm
 from arc.types.context import current_context
@@ -78,7 +77,7 @@ class Attention(nn.Module):
         """
         heads, kv_heads, dim = self.stream.query_heads, self.stream.kv_heads, self.stream.head_dim
         pairs, query_stride = (rotary_dim or dim) // 2, 2 if self.gated else 1
-        energy = (dequantise(self.qkv_proj.matrix, torch.float32) * input_gain).square().sum(1)
+        energy = (self.qkv_proj.dequantised() * input_gain).square().sum(1)
         if self.qkv_proj.bias is not None:
             energy += self.qkv_proj.bias.float().square()
 

@@ -1,34 +1,37 @@
 """Projections, whole or split among ranks, and the gated MLP made of them. Sizes are the whole model's."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Literal
+from itertools import groupby
+from operator import itemgetter
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from arc.compat import released
 from arc.distributed.collectives import all_gather_columns, all_reduce_sum
+from arc.kernels.gemm.activation import silu_gate
 from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.gelu import gelu_gate
 from arc.kernels.gemm.linear import linear
+from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix
 from arc.quant import METHODS
 from arc.quant.method import QuantMethod
 from arc.quant.projection import Projection
-from arc.types.context import current_context
+from arc.types.context import Role, current_context
 from arc.types.ranks import Cut, Ranks
 
 Outputs = int | Mapping[str, int]
-# Which of the build context's weight formats a projection takes. With None it is never quantised.
-Role = Literal["dense", "expert"] | None
 
 
 @released
 class Linear(nn.Module):
     """A projection that every rank holds whole.
 
-    Given named `outputs`, it stacks those siblings of a checkpoint and computes them in one GEMM.
+    Given named `outputs`, it stacks those siblings of a checkpoint and computes them in one GEMM; or, if they
+    are stored in different formats, in one for each of its `pieces`.
     """
 
     def __init__(self, inputs: int, outputs: Outputs, bias: bool = False, *, role: Role = None) -> None:
@@ -36,34 +39,74 @@ class Linear(nn.Module):
         self.parts = {"": outputs} if isinstance(outputs, int) else dict(outputs)
         self.part_cuts: dict[str, Cut] = {}
         self.inputs, self.rows, self.role = inputs, sum(self.parts.values()), role
-        context = current_context()
-        self._fp8_activations = context.fp8_activations
-        formats = {None: None, "dense": context.dense_format, "expert": context.expert_format}
-        self.set_method(METHODS[formats[role]])
+        self.context, self._dtype = current_context(), torch.get_default_dtype()
+        self.pieces = nn.ModuleList()
+        self._set_method(METHODS[None])  # until the loader, which knows its name, calls `set_methods`
         self.bias = nn.Parameter(torch.empty(self.rows)) if bias else None
 
-    def set_method(self, method: QuantMethod) -> None:
-        """Replaces the matrix by an empty one of this format."""
-        method = method.with_activations(self._fp8_activations)
-        weight, scales, self._layout = method.empty(self.rows, self.inputs)
+    def set_methods(self, methods: Sequence[QuantMethod]) -> None:
+        """Replaces the matrix by empty ones, which hold each part in its format."""
+        runs = [
+            (method, dict(part for _, part in run))
+            for method, run in groupby(zip(methods, self.parts.items(), strict=True), itemgetter(0))
+        ]
+        self.pieces = nn.ModuleList()
+        if len(runs) == 1:
+            if methods[0] is not self.method:
+                self._set_method(methods[0])
+            return
+        del self.weight, self.scales
+        for method, parts in runs:
+            piece = Linear(self.inputs, parts, role=self.role)
+            piece.context, piece._dtype = self.context, self._dtype
+            piece._set_method(method)
+            self.pieces.append(piece)
+
+    def _set_method(self, method: QuantMethod) -> None:
+        method = method.with_activations(self.context.fp8_activations)
+        weight, scales, self._layout, self._padding = method.empty(self.rows, self.inputs)
+        weight = weight.to(self._dtype) if scales is None else weight
         self.method, self.weight = method, nn.Parameter(weight, requires_grad=False)
         self.scales = None if scales is None else nn.Parameter(scales, requires_grad=False)
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.weight, self.scales, self._layout)
+        """The one matrix of a projection that is not in pieces."""
+        return Matrix(self.weight, self.scales, self._layout, self._padding)
+
+    @property
+    def input_group(self) -> int | None:
+        """`Matrix.input_group`, if it can be given rounded inputs. Pieces each round their own."""
+        return None if self.pieces else self.matrix.input_group
+
+    @property
+    def holders(self) -> list["Linear"]:
+        """The modules that hold its matrices: its pieces, or else itself."""
+        return cast(list[Linear], list(self.pieces)) or [self]
+
+    def dequantised(self) -> Tensor:
+        """All its rows, in float32."""
+        return torch.cat([dequantise(each.matrix, torch.float32) for each in self.holders])
 
     def forward(self, x: Tensor | Fp8Inputs, gated: bool = False) -> Tensor:
-        return self.method.linear(x, self.matrix, self.bias, gated)
+        if not self.pieces:
+            return self.method.linear(x, self.matrix, self.bias, gated)
+        y = torch.cat([piece(x) for piece in self.pieces], -1)
+        y = y if self.bias is None else y + self.bias
+        return silu_gate(y) if gated else y
 
     def projections(self, path: str, stored_name: Callable[[str], str]) -> Iterator[Projection]:
-        """Each part as a checkpoint knows it, with its share of the matrix and of the bias."""
-        parent, start, matrix = path[: path.rfind(".") + 1], 0, self.matrix
-        for part, rows in self.parts.items():
-            name = partial(_tensor_name, stored_name, parent + part if part else path)
-            bias = None if self.bias is None else self.bias[start : start + rows]
-            yield Projection(name, self.method, matrix.part(start, rows), bias, self.part_cuts.get(part))
-            start += rows
+        """Each part as a checkpoint knows it, with its share of a matrix and of the bias."""
+        parent, output = path[: path.rfind(".") + 1], 0
+        for holder in self.holders:
+            start, matrix = 0, holder.matrix
+            for part, rows in holder.parts.items():
+                name = partial(_tensor_name, stored_name, parent + part if part else path)
+                declared = METHODS[self.context.stored_format(name("weight").rpartition(".")[0], self.role)]
+                bias = None if self.bias is None else self.bias[output : output + rows]
+                share, cut = matrix.part(start, rows), self.part_cuts.get(part)
+                yield Projection(name, declared, holder.method, share, bias, cut)
+                start, output = start + rows, output + rows
 
 
 def _tensor_name(stored_name: Callable[[str], str], projection: str, suffix: str) -> str:
@@ -113,7 +156,7 @@ class Head(ColumnParallelLinear):
 
     def __init__(self, hidden: int, vocab_size: int) -> None:
         ranks = current_context().ranks.dividing(vocab_size)
-        super().__init__(hidden, vocab_size, role=None, part_ranks={"": ranks})
+        super().__init__(hidden, vocab_size, role="head", part_ranks={"": ranks})
         self.ranks = ranks
 
     def forward(self, x: Tensor | Fp8Inputs, gated: bool = False) -> Tensor:
@@ -136,7 +179,7 @@ class GatedMLP(nn.Module):
         self.down_proj = RowParallelLinear(width, hidden, bias)
 
     def forward(self, x: Tensor | Fp8Inputs) -> Tensor:
-        if group := self.down_proj.matrix.input_group:
+        if group := self.down_proj.input_group:
             return self.down_proj(round_inputs(self.gate_up_proj(x), group, gated=True))
         return self.down_proj(self.gate_up_proj(x, gated=True))
 

@@ -28,7 +28,7 @@ class RMSNorm(nn.Module):
         self, projection: Linear | None, x: Tensor, residual: Tensor | None
     ) -> tuple[Tensor | Fp8Inputs, Tensor]:
         """As `forward`. If the norm's only reader takes FP8 inputs, the same kernel rounds them."""
-        if projection and (group := projection.matrix.input_group):
+        if projection and (group := projection.input_group):
             return add_rms_norm_fp8(x, residual, self.gain, self.eps, group)
         return self(x, residual)
 

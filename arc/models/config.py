@@ -8,12 +8,11 @@ import msgspec
 
 from arc.compat import released, released_context
 from arc.models.rope import overruled_settings, read_rope
+from arc.models.shapes import Shape, can_cut, mlp_shapes, one_expert, shape_notices, weights_of
 from arc.models.spec import ModelSpec, Routing, Weights
-from arc.quant import METHODS
 from arc.types.context import BuildContext
 from arc.types.errors import ArcError
-from arc.types.layouts import BLOCK
-from arc.types.ranks import Ranks, rank_counts
+from arc.types.ranks import Cut, Ranks, rank_counts
 from arc.types.rope import Rope
 from arc.types.stream import Stream
 
@@ -71,7 +70,6 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             own = {"partial_rotary_factor": None} if "partial_rotary_factor" in cls.__struct_fields__ else {}
             rope = read_rope(given | own)
             given |= {"rope": rope, "rope_notices": overruled_settings(given | own, rope)}
-            METHODS[context.dense_format].check(given.get("quantization_config") or {})
             config = msgspec.convert(given | {"build_context": context}, cls)
         except (msgspec.ValidationError, TypeError, ValueError, ArithmeticError) as error:
             raise ArcError(f"Arc cannot serve this config.json: {error}") from None
@@ -79,9 +77,6 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ArcError("config.json: num_attention_heads must be a multiple of num_key_value_heads")
         if given.get("is_causal") is False:
             raise ArcError("config.json: is_causal is false, and Arc serves only causal attention")
-        for name, width in config._quantised_widths(1):
-            if width % BLOCK:
-                raise ArcError(f"{name} weights need widths that are multiples of {BLOCK}, not {width}")
         return config
 
     @property
@@ -96,28 +91,14 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     def mlps(self) -> list[Mlp]:
         return [self.mlp(layer) for layer in range(self.num_hidden_layers)]
 
-    def mlp_format(self, mlp: Mlp) -> str | None:
-        return self.build_context.expert_format if mlp.experts > 1 else self.build_context.dense_format
-
-    def _quantised_widths(self, ranks: int) -> list[tuple[str, int]]:
-        """Every side of the quantised projections that one of so many ranks holds, with its format."""
-        attention = [self.hidden_size]
-        for stream in dict.fromkeys(self.streams):
-            heads = (stream.query_heads // ranks, max(1, stream.kv_heads // ranks))
-            attention += [count * stream.head_dim for count in heads]
-        sides = [(self.build_context.dense_format, width) for width in attention]
-        for mlp in set(self.mlps):
-            share = mlp.width // ranks if mlp.experts == 1 else mlp.width
-            sides += [(self.mlp_format(mlp), width) for width in (self.hidden_size, share)]
-        return [(name, width) for name, width in sides if name and METHODS[name].side_multiple == BLOCK]
-
     def divides(self, ranks: int) -> bool:
         """Whether so many ranks can share out the heads, and each MLP's experts or else its width."""
+        context = self.build_context
         sizes = [mlp.width if mlp.experts == 1 else mlp.experts for mlp in self.mlps]
         return (
             all(size % ranks == 0 for size in (self.num_attention_heads, *sizes))
             and all(max(ranks, each.kv_heads) % min(ranks, each.kv_heads) == 0 for each in self.streams)
-            and all(width % BLOCK == 0 for _, width in self._quantised_widths(ranks))
+            and (not context.dense_format or can_cut(context, self.shapes(Ranks(0, ranks))))
         )
 
     def mlp(self, layer: int) -> Mlp:
@@ -141,27 +122,44 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         """How many of the projections to keys and to values this layer has."""
         return 2
 
+    def attention_shapes(self, layer: int, ranks: Ranks) -> list[Shape]:
+        stream, hidden, name = self.stream(layer), self.hidden_size, f"model.layers.{layer}.self_attn"
+        queries, keys = stream.query_heads * stream.head_dim, stream.kv_heads * stream.head_dim
+        kv_cut = Cut(0, ranks.at_most(stream.kv_heads))
+        kv_parts = ("k_proj", "v_proj")[: self.kv_projections(layer)]
+        return [
+            Shape(f"{name}.q_proj", queries, hidden, Cut(0, ranks)),
+            *(Shape(f"{name}.{part}", keys, hidden, kv_cut) for part in kv_parts),
+            Shape(f"{name}.o_proj", hidden, queries, Cut(1, ranks)),
+        ]
+
+    def mlp_shapes(self, layer: int, ranks: Ranks) -> list[Shape]:
+        mlp = self.mlp(layer)
+        name = f"model.layers.{layer}.mlp" + (".experts" if mlp.experts > 1 else "")
+        return mlp_shapes(name, self.hidden_size, ranks, *mlp)
+
+    def shapes(self, ranks: Ranks) -> list[Shape]:
+        """The projections that a checkpoint may quantise, as so many ranks would share them."""
+        shapes = []
+        for layer in range(self.num_hidden_layers):
+            shapes += self.attention_shapes(layer, ranks) + self.mlp_shapes(layer, ranks)
+        if not self.tie_word_embeddings:
+            cut = Cut(0, ranks.dividing(self.vocab_size))
+            shapes.append(Shape("lm_head", self.vocab_size, self.hidden_size, cut, "head"))
+        return shapes
+
     def spec(self) -> ModelSpec:
         """Describes the model. Counts leave out norms, biases and routers, under a hundredth of it."""
         hidden, count = self.hidden_size, self.ranks.count
         rope, positions = self.rope, self.max_position_embeddings
         streams = tuple(stream.share(self.ranks) for stream in self.streams)
-        attention = hidden * sum(
-            (2 * stream.query_heads + self.kv_projections(layer) * stream.kv_heads) * stream.head_dim
-            for layer, stream in enumerate(streams)
-        )
+        context, shapes = self.build_context, self.shapes(self.ranks)
         table = self.vocab_size * hidden
-        head = table // self.ranks.dividing(self.vocab_size).count
-        weights = [
-            Weights(None, table if self.tie_word_embeddings else table + head, head),
-            Weights(self.build_context.dense_format, attention, attention),
-        ]
+        tied_head = table // self.ranks.dividing(self.vocab_size).count if self.tie_word_embeddings else 0
         routing = None
         for mlp, layers in Counter(self.mlps).items():
-            one = Weights(self.mlp_format(mlp), 3 * hidden * mlp.width, 0)
-            held, read = (layers * one.held * experts // count for experts in (mlp.experts, mlp.active))
-            weights.append(Weights(one.packing, held, read))
             if mlp.experts > 1:
+                one = one_expert(context, [shape for shape in shapes if shape.role == "expert"][-3:])
                 routing = Routing(layers, mlp.experts, mlp.active, mlp.experts // count, one)
         dense = max((mlp.width for mlp in self.mlps if mlp.experts == 1), default=0) // count
         if rope.rope_type == "yarn":
@@ -170,13 +168,13 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             vocab_size=self.vocab_size,
             max_positions=positions,
             streams=streams,
-            weights=tuple(weights),
+            weights=(Weights(None, table, tied_head), *weights_of(context, shapes)),
             routing=routing,
             activations=4 * hidden + 3 * max(mlp.active * mlp.width for mlp in self.mlps) // count,
             # A long step expands the quantised gate and up matrices to 16 bits; its graph has a copy too.
-            working_bytes=8 * hidden * dense if self.build_context.dense_format else 0,
+            working_bytes=8 * hidden * dense if context.dense_format else 0,
             rank_counts=rank_counts(self.divides),
-            notices=self.rope_notices,
+            notices=(*self.rope_notices, *shape_notices(context, shapes)),
         )
 
 

@@ -1,5 +1,7 @@
 """What is known of a model from its config.json alone."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from arc.quant import METHODS
@@ -12,9 +14,10 @@ class Weights(Struct, frozen=True):
     packing: str | None  # the format's name, under the name that /v1/arc/status gives this field
     held: int  # tied tensors count once
     read: int  # by a decode step of one token, so without an embedding table
+    overhead: float = 0  # bytes a weight, for the padding and the scale of its row
 
     def bytes_per_weight(self, itemsize: int) -> float:
-        return METHODS[self.packing].bytes_per_weight(itemsize)
+        return METHODS[self.packing].bytes_per_weight(itemsize) + self.overhead
 
 
 class Routing(Struct, frozen=True):
@@ -62,6 +65,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     def weight_bytes(self, itemsize: int) -> int:
         return int(sum(part.held * part.bytes_per_weight(itemsize) for part in self.weights))
+
+    def bytes_by_format(self, dtype: str, itemsize: int) -> dict[str, int]:
+        """The bytes held in each format, the most first. Unquantised weights go by their `dtype`."""
+        sizes: Counter[str] = Counter()
+        for part in self.weights:
+            sizes[part.packing or dtype] += int(part.held * part.bytes_per_weight(itemsize))
+        return dict((+sizes).most_common())
 
     def weight_bytes_per_step(self, itemsize: int) -> int:
         return int(sum(part.read * part.bytes_per_weight(itemsize) for part in self.weights))

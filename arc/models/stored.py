@@ -30,13 +30,19 @@ def stored_tensors(model: Loadable, checkpoint: Checkpoint) -> dict[str, StoredT
         embedding, head = names
         if embedding not in stored and head in stored:
             stored[embedding] = stored.pop(head)
-        elif head in stored and not are_identical(stored[embedding], stored[head]):
+        elif _has_own_head(stored, embedding, head):
             structlog.get_logger().warning(
                 f"config.json ties {head} to {embedding}, but it differs, and is used"
             )
             with torch.device("meta"):
                 model.untie()
     return stored
+
+
+def _has_own_head(stored: dict[str, StoredTensor], embedding: str, head: str) -> bool:
+    if head in stored:
+        return not are_identical(stored[embedding], stored[head])
+    return any(name.rpartition(".")[0] == head.rpartition(".")[0] for name in stored)  # a quantised one
 
 
 def _unstack_experts(stored: dict[str, StoredTensor], model: Loadable, path: str, experts: Experts) -> None:

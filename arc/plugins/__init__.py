@@ -7,6 +7,7 @@ from arc.cache.stores.vectors import TILE_BYTES
 from arc.models.config import Count, DecoderConfig, Epsilon, LayerCount, Mlp, Rotary, Size, SlidingConfig
 from arc.models.ple_config import PleConfig
 from arc.models.rope import read_rope
+from arc.models.shapes import Shape, mlp_shapes, weights_of
 from arc.models.spec import ModelSpec, Routing, Weights
 from arc.plugins.family import Family
 from arc.plugins.hookspecs import hookimpl

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from arc.system.lazy import import_on_use
 from arc.types.context import Fp8Activations
-from arc.types.errors import ArcError
-from arc.types.layouts import BITS, BLOCK, WeightLayout
+from arc.types.layouts import BITS, BLOCK, STRIP_ROWS, WeightLayout
 
 if TYPE_CHECKING:
     import torch
@@ -36,31 +36,13 @@ class QuantMethod(ABC):
     name: str | None
     layout: WeightLayout  # in which it is held; repacking to it changes no value
     scale_bytes: float  # held for each row and group of 128 inputs
-    side_multiple = BLOCK  # both sides of a matrix are multiples of it
+    row_bytes = 0  # held besides for each row
+    precision: str | None = None  # what a listing of models calls it, if there is a word
+    grain = (1, 1)  # the rows and inputs at whose multiples the stored tensors can be cut
+    unread: tuple[str, ...] = ()  # tensors that may be stored beside the sources, and that Arc has no use for
+    needs_declaring = False  # its tensors look like another format's, so only a config can choose it
     rounds_inputs = False  # to FP8; see `with_activations`
-    transposed = False  # the stored tensors have the inputs' axis first, which decides how ranks cut them
     requantises = False  # it is made from any other format by `quantise`, so it is used only on request
-    quant_method: str | None = None  # its name in `quantization_config`
-    # For each other key there: what its absence means, and the one value that is supported.
-    settings: ClassVar[dict[str, tuple[object, object]]] = {}
-
-    def is_declared(self, declared: Mapping[str, Any]) -> bool:
-        """Whether this `quantization_config` names the format."""
-        return self.quant_method is not None and declared.get("quant_method") == self.quant_method
-
-    def check(self, declared: Mapping[str, Any]) -> None:
-        """Refuses a `quantization_config` that asks for a variant which is not supported."""
-        for key, (default, supported) in self.settings.items():
-            if str(value := declared.get(key, default)).lower() != str(supported).lower():
-                raise ArcError(
-                    f"quantization_config: {self.quant_method} with {key} = {value}; supported: {supported}"
-                )
-        for module in declared.get("modules_to_not_convert") or ():
-            if not str(module).endswith(("lm_head", "embed_tokens", "norm", "gate")):
-                raise ArcError(
-                    f"quantization_config leaves {module} unquantised; "
-                    "supported: all projections in one format"
-                )
 
     @abstractmethod
     def is_stored(self, stored_type: StoredType) -> bool:
@@ -78,9 +60,21 @@ class QuantMethod(ABC):
         """The memory that a weight takes, with its share of the scales. `itemsize` is the model's dtype's."""
         return self.bits / 8 + self.scale_bytes / BLOCK
 
+    def overhead(self, inputs: int) -> float:
+        """The bytes that a weight takes beyond those, for its row's padding and scale."""
+        return (-inputs % BLOCK * self.bytes_per_weight(0) + self.row_bytes) / inputs
+
+    def held_as(self, rows: int, inputs: int) -> QuantMethod | None:
+        """The method that repacks and holds a matrix of this shape. With None, loading expands it."""
+        return None if rows % STRIP_ROWS else self
+
     @abstractmethod
     def sources(self, rows: int, inputs: int) -> dict[str, Source]:
         """The stored tensors, by what follows the projection's name, in the order that `repack` takes."""
+
+    def implied(self, rows: int, inputs: int) -> dict[str, Tensor]:
+        """Tensors that may be stored beside the sources, if they have these values."""
+        return {}
 
     @abstractmethod
     def repack(self, *stored: Tensor) -> tuple[Tensor, ...]:
@@ -96,8 +90,9 @@ class QuantMethod(ABC):
         raise NotImplementedError
 
     def empty(self, rows: int, inputs: int) -> Matrix:
-        words = torch.empty(rows // 16, inputs // BLOCK, 64 * self.bits, dtype=torch.int32)
-        return Matrix(words, self.empty_scales(rows, inputs // BLOCK), self.layout)
+        groups = math.ceil(inputs / BLOCK)
+        words = torch.empty(rows // STRIP_ROWS, groups, 64 * self.bits, dtype=torch.int32)
+        return Matrix(words, self.empty_scales(rows, groups), self.layout, -inputs % BLOCK)
 
     def empty_scales(self, rows: int, groups: int) -> Tensor:
         return torch.empty(rows // 16, groups, 16, dtype=torch.int32)
@@ -126,13 +121,18 @@ class Unquantised(QuantMethod):
     """Floats of any type, held in the model's dtype."""
 
     name = None
-    side_multiple = 1
 
     def is_stored(self, stored_type: StoredType) -> bool:
-        return False  # it is what remains when no other method recognises the tensors
+        return stored_type("weight") in ("F64", "F32", "F16", "BF16")
 
     def bytes_per_weight(self, itemsize: int) -> float:
         return itemsize
+
+    def overhead(self, inputs: int) -> float:
+        return 0
+
+    def held_as(self, rows: int, inputs: int) -> QuantMethod | None:
+        return self
 
     def sources(self, rows: int, inputs: int) -> dict[str, Source]:
         return {"weight": Source((rows, inputs), torch.float32)}

@@ -7,13 +7,20 @@ from typing import TYPE_CHECKING
 
 from arc.quant.method import QuantMethod, StoredType
 from arc.system.lazy import import_on_use
+from arc.types.layouts import BLOCK
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm.weight_layout import e2m1_values, interleave_codes, interleave_scales, powers_of_two
-    from arc.kernels.kv_quant.page_format import from_planes
+    from arc.kernels.gemm.weight_layout import (
+        e2m1_values,
+        interleave_codes,
+        interleave_scales,
+        move_e2m1_bits,
+        nibbles_of,
+        powers_of_two,
+    )
     from arc.weights.load import Source
 
 import_on_use(__name__)
@@ -26,7 +33,12 @@ class Mxfp4(QuantMethod):
 
     name = "mxfp4"
     layout = "mxfp4"
+    precision = "fp4"
     scale_bytes = 4
+    grain = (1, GROUP_SIZE)
+
+    def held_as(self, rows: int, inputs: int) -> QuantMethod | None:
+        return None if inputs % BLOCK else super().held_as(rows, inputs)
 
     def is_stored(self, stored_type: StoredType) -> bool:
         return stored_type("weight") == "I8"
@@ -39,11 +51,12 @@ class Mxfp4(QuantMethod):
 
     def repack(self, *stored: Tensor) -> tuple[Tensor, ...]:
         codes, scales = (tensor.view(torch.uint8) for tensor in stored)
-        return interleave_codes(from_planes(codes, 4), 4), interleave_scales(scales.view(torch.int32))
+        words = move_e2m1_bits(interleave_codes(nibbles_of(codes), 4))
+        return words, interleave_scales(scales.view(torch.int32))
 
     def dequantise(self, *stored: Tensor) -> Tensor:
         codes, scales = stored
-        groups = e2m1_values(from_planes(codes.view(torch.uint8), 4)).unflatten(1, (-1, GROUP_SIZE))
+        groups = e2m1_values(nibbles_of(codes)).unflatten(1, (-1, GROUP_SIZE))
         return (groups * powers_of_two(scales)[..., None]).flatten(1)
 
     def finish_dummy(self, words: Tensor, scales: Tensor, rms: float) -> None:

@@ -34,6 +34,9 @@ class Rotated(QuantMethod):
     def __init__(self, layout: WeightLayout) -> None:
         self.name = self.layout = layout
 
+    def held_as(self, rows: int, inputs: int) -> QuantMethod | None:
+        return None if rows % BLOCK or inputs % BLOCK else self
+
     def is_stored(self, stored_type: StoredType) -> bool:
         return stored_type("codes") is not None
 

@@ -53,7 +53,7 @@ def compare_with_cublas(model: torch.nn.Module, sizes: list[int], dtype: torch.d
     """Finds out at which of these numbers of tokens cuBLAS may serve each of the model's projections."""
     for module in model.modules():
         dense = isinstance(module, Linear) and module.role != "expert" and not isinstance(module, Head)
-        if dense and module.method.may_use_cublas(module.matrix):
+        if dense and not module.pieces and module.method.may_use_cublas(module.matrix):
             cublas.compare(module.matrix, sizes, dtype)
 
 

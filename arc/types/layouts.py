@@ -5,11 +5,26 @@ from itertools import accumulate
 from typing import Literal
 
 # How a quantised matrix is held; `arc.kernels.gemm.weight_layout` defines each. Stored formats may share one.
-WeightLayout = Literal["fp8", "awq", "mxfp4", "rotated3", "rotated2", "fp8_rows", "w8a8_rows", "w8a8_blocks"]
+WeightLayout = Literal[
+    "fp8", "fp8_groups", "fp8_rows", "w8a8_rows", "w8a8_blocks",
+    "int4g128", "int4g64", "int4g32", "nvfp4", "mxfp4", "rotated3", "rotated2",
+]  # fmt: skip
 ROW_MAJOR: tuple[WeightLayout, ...] = ("fp8_rows", "w8a8_rows", "w8a8_blocks")  # the others are in strips
-BITS: dict[WeightLayout, int] = {"fp8": 8, "awq": 4, "mxfp4": 4, "rotated3": 3, "rotated2": 2}
+INT4_GROUPS: dict[WeightLayout, int] = {"int4g128": 128, "int4g64": 64, "int4g32": 32}  # inputs to a scale
+# In 16 bits, their weights are scaled before the product, as those of a dequantised copy are.
+SCALED_FIRST: tuple[WeightLayout, ...] = ("fp8", "fp8_groups", "nvfp4", *INT4_GROUPS)
+BITS: dict[WeightLayout, int] = {
+    "fp8": 8,
+    "fp8_groups": 8,
+    "nvfp4": 4,
+    "mxfp4": 4,
+    "rotated3": 3,
+    "rotated2": 2,
+}
 BITS |= dict.fromkeys(ROW_MAJOR, 8)
-BLOCK = 128  # every side of a matrix in strips or blocks is a multiple of this
+BITS |= dict.fromkeys(INT4_GROUPS, 4)
+STRIP_ROWS, BLOCK = 16, 128  # a matrix in strips is held in tiles of so many rows by so many inputs
+NVFP4_GROUP = 16  # inputs that share a scale
 DENSE_TILE = 64  # tokens of unpacked pages that decode attention plans by
 EXACT_GRID = 256  # no prompt's exact window reaches back past a multiple of this, so a hit can resume there
 STATE_BLOCK = 32  # a prompt enters a recurrent state in blocks of so many tokens

@@ -23,8 +23,9 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-# Where ModelOpt, GPTQ and AWQ tools have noted a format that config.json is silent about.
-QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+MODELOPT_FILE = "hf_quant_config.json"
+# Where old GPTQ and AWQ tools have noted a format that config.json is silent about.
+QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
 OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.safetensors")
 TEMPLATES_FOLDER = "additional_chat_templates"
 PARALLEL_DOWNLOADS = 8
@@ -68,7 +69,7 @@ class Checkpoint:
                 f"{model.name} has an adapter_config.json, and Arc does not apply adapters: merge the "
                 "adapter into the weights, or serve a folder without that file"
             )
-        config = _merged(model.read("config.json"), overrides or {})
+        config = _merged(_with_quantisation(model, model.read("config.json")), overrides or {})
         found = () if config.get("quantization_config") else tuple(filter(model.has, QUANTISATION_FILES))
         return cls(model=model, tokenizer=model, config=config, quantisation_files=found)
 
@@ -182,6 +183,20 @@ class Checkpoint:
         return (
             self.tokenizer if name.partition("/")[0] in (*TOKENIZER_FILES, TEMPLATES_FOLDER) else self.model
         )
+
+
+def _with_quantisation(model: Repository, config: dict[str, Any]) -> dict[str, Any]:
+    """Moves a `quantization_config` from where some tools put it to the top of the config."""
+    if config.get("quantization_config"):
+        return config
+    text = config.get("text_config")
+    if isinstance(text, dict) and text.get("quantization_config"):
+        return config | {"quantization_config": text["quantization_config"]}
+    if model.has(MODELOPT_FILE):
+        if not isinstance(settings := model.read(MODELOPT_FILE).get("quantization"), dict):
+            raise ArcError(f"the {MODELOPT_FILE} of {model.name} has no object named quantization")
+        return config | {"quantization_config": settings | {"quant_method": "modelopt"}}
+    return config
 
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

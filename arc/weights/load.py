@@ -3,8 +3,9 @@
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from arc.system.progress import progress_bar
 from arc.types.errors import ArcError
 from arc.types.ranks import ALONE, Cut
-from arc.weights.shard import StoredTensor
+from arc.weights.shard import StoredTensor, same_shape
 
 CHUNK_BYTES = 32 * 2**20
 MAX_READERS = 8
@@ -52,7 +53,7 @@ class Load(NamedTuple):
     sources: dict[str, Source]
     targets: tuple[Tensor, ...]
     # Given the sources in order, on the targets' device. Without it the one source is the one target.
-    convert: Callable[..., Sequence[Tensor]] | None = None
+    convert: Callable[..., Iterable[Tensor]] | None = None
 
     @classmethod
     def copy(cls, name: str, target: Tensor, cut: Cut | None = None) -> "Load":
@@ -68,7 +69,7 @@ def check_headers(
     for name, tensor in stored.items():
         if (source := sources.get(name)) is None:
             problems += [] if ignored(name) else [f"{tensor.name} is unexpected"]
-        elif tensor.shape != source.stored_shape:
+        elif not same_shape(tensor.shape, source.stored_shape):
             problems.append(f"{tensor.name} has shape {list(tensor.shape)}, not {list(source.stored_shape)}")
         elif DTYPES.get(tensor.dtype) != source.dtype and not (
             tensor.dtype in (*PLAIN_FLOATS, "F8_E8M0") and source.dtype in PLAIN_FLOATS.values()
@@ -84,17 +85,18 @@ def check_headers(
 def load_weights(stored: Mapping[str, StoredTensor], loads: Sequence[Load]) -> None:
     """Runs loads whose headers have been checked, in threads."""
     reader = Reader(stored)
+    sizes = [sum(reader.size(name, source) for name, source in load.sources.items()) for load in loads]
+    room = _Room(max(sizes))
     jobs: list[Callable[[], int]] = []
-    for load in loads:
+    for load, size in zip(loads, sizes, strict=True):
         if load.convert:
-            jobs.append(partial(_convert, reader, load))
+            jobs.append(partial(_convert, reader, load, size, room))
         else:
             ((name, source),) = load.sources.items()
             jobs += reader.chunks(name, source, load.targets[0])
     device = loads[0].targets[0].device
-    total = sum(reader.size(name, source) for load in loads for name, source in load.sources.items())
     with (
-        progress_bar("Loading weights", total) as advance,
+        progress_bar("Loading weights", sum(sizes)) as advance,
         # A new thread's current GPU is the first, whichever this process uses.
         ThreadPoolExecutor(
             min(MAX_READERS, os.cpu_count() or 1),
@@ -105,13 +107,36 @@ def load_weights(stored: Mapping[str, StoredTensor], loads: Sequence[Load]) -> N
             advance(size)
 
 
+class _Room:
+    """Bounds the stored bytes that the threads hold together, so that at most one matrix is held twice."""
+
+    def __init__(self, size: int) -> None:
+        self._free, self._changed = size, threading.Condition()
+
+    @contextmanager
+    def taken(self, size: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= size)
+            self._free -= size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += size
+                self._changed.notify_all()
+
+
 @torch.inference_mode()
-def _convert(reader: "Reader", load: Load) -> int:
+def _convert(reader: "Reader", load: Load, size: int, room: _Room) -> int:
     assert load.convert
-    sources = [reader.read(name, source, load.targets[0].device) for name, source in load.sources.items()]
-    for target, values in zip(load.targets, load.convert(*sources), strict=True):
-        target.copy_(values.reshape(target.shape))
-    return sum(reader.size(name, source) for name, source in load.sources.items())
+    device = load.targets[0].device if load.targets else torch.device("cpu")
+    with room.taken(size):
+        converted = load.convert(
+            *(reader.read(name, source, device) for name, source in load.sources.items())
+        )
+        for target, values in zip(load.targets, converted, strict=True):
+            target.copy_(values.reshape(target.shape))
+    return size
 
 
 class Reader:

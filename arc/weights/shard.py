@@ -20,6 +20,11 @@ class StoredTensor:
     size: int  # in bytes
 
 
+def same_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether two shapes differ at most in axes of length 1, as tools do over a tensor of scales."""
+    return [size for size in first if size != 1] == [size for size in second if size != 1]
+
+
 def are_identical(first: StoredTensor, second: StoredTensor) -> bool:
     """Whether two tensors are the same, byte for byte."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):

@@ -106,7 +106,8 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         # Weights whose sides are not whole blocks are dequantised while loading.
         dense = context.dense_format if config._in_blocks(1) else None
         experts = "mxfp4" if dense == "fp8" and config.expert_dtype == "fp4" else dense
-        context = replace(context, dense_format=dense, stored_expert_format=experts)
+        rules = context.rules if dense else ()
+        context = replace(context, dense_format=dense, stored_expert_format=experts, rules=rules)
         return msgspec.structs.replace(config, context=context)
 
     def _obstacles(self, given: Mapping[str, Any]) -> Iterator[str]:
@@ -180,7 +181,7 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
             weights=(
                 Weights(None, 0, head),
                 Weights(self.context.dense_format, projections, projections),
-                *self._weights(0),
+                *self._weights(0, "mtp"),
             ),
         )
         return ModelSpec(
@@ -215,10 +216,12 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         ring = xs_window(ratio, self.context.flag(XS_PIN_WINDOW))
         return Stream(row="plain", head_dim=2 * ring.groups * dim, ring=ring, window=self.sliding_window)
 
-    def _expert(self) -> Weights:
-        return Weights(self.context.expert_format, 3 * self.hidden_size * self.moe_intermediate_size, 0)
+    def _expert(self, blocks: str = "layers") -> Weights:
+        """One routed expert, of the trunk's "layers" or of the "mtp" block."""
+        packing = self.context.format_of(f"{blocks}.0.ffn.experts.0.w1", "expert")
+        return Weights(packing, 3 * self.hidden_size * self.moe_intermediate_size, 0)
 
-    def _weights(self, ratio: int) -> list[Weights]:
+    def _weights(self, ratio: int, blocks: str = "layers") -> list[Weights]:
         """The parameters of one layer."""
         hidden, expert = self.hidden_size, self._expert().held
         outputs = sum(stream.head_dim for stream in self.streams(ratio) if stream.ring)
@@ -236,7 +239,7 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         return [
             Weights(None, hidden * outputs, hidden * outputs),
             Weights(self.context.dense_format, projections, projections),
-            Weights(self.context.expert_format, *routed),
+            Weights(self._expert(blocks).packing, *routed),
         ]
 
 

@@ -10,10 +10,13 @@ from arc.plugins import (
     LayerCount,
     Mlp,
     PleConfig,
+    Ranks,
     Rope,
     Rotary,
+    Shape,
     Size,
     Stream,
+    mlp_shapes,
     read_rope,
 )
 
@@ -90,6 +93,12 @@ class Gemma4Config(PleConfig, frozen=True, kw_only=True):
     @property
     def mlps(self) -> list[Mlp]:
         return super().mlps + ([self.mixture] * self.num_hidden_layers if self.mixture else [])
+
+    def mlp_shapes(self, layer: int, ranks: Ranks) -> list[Shape]:
+        shapes = super().mlp_shapes(layer, ranks)
+        if self.mixture:
+            shapes += mlp_shapes(f"model.layers.{layer}.experts", self.hidden_size, ranks, *self.mixture)
+        return shapes
 
 
 def read_config(raw: Mapping[str, Any], context: BuildContext) -> Gemma4Config:

@@ -87,7 +87,7 @@ def test_refused_options(resolved, options, message):
     [
         ({"model_type": "gpt2"}, "'gpt2'; supported: .*llama"),
         ({"model_type": None}, "no model_type"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq.*supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq.*supported"),
     ],
 )
 def test_refused_models(resolved, changes, message):

@@ -7,7 +7,7 @@ import torch
 
 from arc.cache.manager import Cache
 from arc.models.loading import checkpoint_tensors
-from arc.quant import declared_method
+from arc.quant.declared import declared_formats
 from arc.testing.harness import engine_for
 from arc.types.context import BuildContext
 from arc_plugins.deepseek4.config import V4Config
@@ -69,7 +69,7 @@ def write_with_transformers(folder, **changes):
 
 def read_config(raw, **flags):
     """As the engine reads it on one rank."""
-    return V4Config.read(raw, BuildContext(dense_format=declared_method(raw).name, flags=flags))
+    return V4Config.read(raw, BuildContext(dense_format=declared_formats(raw).usual, flags=flags))
 
 
 def stores_of(cache, kind):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
 from arc.kernels.gemm.weight_layout import dequantise_reference
-from arc.models.loading import checkpoint_tensors, plan_loads, projections
+from arc.models.loading import checkpoint_tensors, hold_as_stored, plan_loads, projections
 from arc.testing.harness import prompts_of, requests_for, worst_error
 from arc.types.errors import ArcError, UsageError
 from arc.weights.shard import StoredTensor
@@ -18,6 +18,7 @@ from arc_plugins.deepseek4.model import DeepseekV4
 from tests.config.support import install_driver, model_folder
 from tests.deepseek4.published_format import BLOCKS, ODD, listing, save, write_published
 from tests.deepseek4.support import FLASH, TINY, read_config, v4_engine
+from tests.families.quantise import nvfp4
 
 
 def values_of(model):
@@ -49,6 +50,21 @@ def test_a_published_checkpoint_matches_its_dequantised_twin(tmp_path, shape, ba
     assert all(torch.equal(loaded[name], tensor) for name, tensor in exact.items())
 
 
+def test_the_nvfp4_release_has_new_experts_in_all_but_its_mtp_block(tmp_path):
+    exact = write_published(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in exact if name.startswith("layers.") and ".experts." in name]:
+        del tensors[name.replace(".weight", ".scale")]
+        packed, exact[name] = nvfp4(exact[name])
+        tensors |= {name.removesuffix("weight") + suffix: x.contiguous() for suffix, x in packed.items()}
+    settings = FLASH["quantization_config"] | {"moe_quant_algo": "NVFP4", "quant_algo": "MIXED_PRECISION"}
+    engine = v4_engine(save(tmp_path / "nvfp4", tensors, **BLOCKS, quantization_config=settings), mtp_depth=1)
+    assert {part.matrix.layout for part in projections(engine.model)} == {None, "fp8", "nvfp4", "mxfp4"}
+    assert engine.config.whole.routing.expert.packing == "nvfp4"
+    assert engine.config.whole.mtp.weights[-1].packing == "mxfp4"
+    torch.testing.assert_close(values_of(engine.model), exact)
+
+
 def test_another_drafter_is_skipped_and_damage_is_named(tmp_path):
     write_published(tmp_path, dspark_block_size=5)
     tensors = load_file(tmp_path / "model.safetensors") | {"mtp.2.markov.weight": torch.zeros(3)}
@@ -68,6 +84,7 @@ def test_every_published_tensor_is_accounted_for():
     with torch.device("meta"):
         model = DeepseekV4(config)
         model.attach_mtp()
+    hold_as_stored(model, "V4-Flash", stored)
     assert {name for load in plan_loads(model, "V4-Flash", stored) for name in load.sources} == stored.keys()
 
     spec = config.spec()

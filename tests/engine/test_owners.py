@@ -92,7 +92,7 @@ def test_a_plugin_is_given_its_flag_and_adds_a_counter(install, tiny_llama, tmp_
 class Fp8Divided(BlockFp8):
     """The same codes, with scales that divide, under other names."""
 
-    name = quant_method = "fp8_divided"
+    name = "fp8_divided"
 
     def is_stored(self, stored_type):
         return stored_type("codes8") is not None

@@ -52,6 +52,11 @@ def portable_mask_and_set(words, mask, bits):
 
 
 @triton.jit
+def portable_twice(halves):
+    return halves.to(tl.uint32) * 0x10001
+
+
+@triton.jit
 def half_of(words, shift):
     return (words >> shift).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
@@ -70,6 +75,7 @@ if TARGET == "interpreter":
 
     codes._permute_bytes = portable_permute_bytes
     weight_codes._mask_and_set, weight_codes._multiply_add = portable_mask_and_set, portable_multiply_add
+    weight_codes._twice = portable_twice
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_for_numpy_2_4(tensor, scope):

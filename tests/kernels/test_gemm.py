@@ -14,7 +14,7 @@ from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix, interleave_codes, interleave_scales
 from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
 from arc.kernels.norm import add_rms_norm_fp8
-from arc.types.layouts import BITS, ROW_MAJOR
+from arc.types.layouts import BITS, INT4_GROUPS, ROW_MAJOR
 from tests.kernels.conftest import KERNELS_RUN, TARGET, needs_fp8_arithmetic, on_gpu_only
 
 
@@ -22,23 +22,30 @@ def random_matrix(rows, inputs, layout, dtype, device):
     if not layout:
         return Matrix((torch.randn(rows, inputs, device=device) / inputs**0.5).to(dtype))
     codes = torch.randint(2 ** BITS[layout], (rows, inputs), dtype=torch.uint8, device=device)
-    scales = (torch.rand(rows, inputs // 128, device=device) + 0.5) / inputs**0.5
+    padding = 0 if layout in ROW_MAJOR else -inputs % 128
+    groups = (inputs + padding) // INT4_GROUPS.get(layout, 128)
+    scales = (torch.rand(rows, groups, device=device) + 0.5) / inputs**0.5
     if BITS[layout] == 8:
         codes = codes.masked_fill(codes % 128 == 127, 0)
+        if layout == "fp8_groups":
+            return Matrix(interleave_codes(codes, 8), interleave_scales(scales / 100), layout, padding)
         by_row = (torch.rand(rows, 1, device=device) + 0.5) / inputs**0.5
         scales = (by_row if layout.endswith("rows") else scales[::128]) / 100
         return Matrix(interleave_codes(codes, 8) if layout == "fp8" else codes, scales, layout)
-    if layout == "awq":
+    if layout in INT4_GROUPS:
         scales = (scales / 6).view(torch.int32) & -16 | torch.randint_like(scales, 16, dtype=torch.int32)
+    elif layout == "nvfp4":
+        blocks = torch.randint(127, (rows, 8 * groups), dtype=torch.uint8, device=device)
+        scales = torch.cat([blocks.view(torch.int32), (scales[:, :1] / 300).view(torch.int32)], 1)
     elif layout == "mxfp4":
         exponents = torch.randint(118, 124, (rows, inputs // 32), dtype=torch.uint8, device=device)
         scales = exponents.view(torch.int32)
     else:
         scales = scales.bfloat16()
-    return Matrix(interleave_codes(codes, BITS[layout]), interleave_scales(scales), layout)
+    return Matrix(interleave_codes(codes, BITS[layout]), interleave_scales(scales), layout, padding)
 
 
-@pytest.mark.parametrize("layout", ["fp8", "awq", *ROW_MAJOR])
+@pytest.mark.parametrize("layout", ["fp8", "int4g128", "nvfp4", *ROW_MAJOR])
 @pytest.mark.parametrize(
     ("tokens", "rows", "inputs", "gated"),
     [
@@ -54,6 +61,35 @@ def test_quant_linear(device, half, layout, tokens, rows, inputs, gated):
         x = torch.randn(tokens, inputs, device=device).to(dtype)
         for _ in range(2):  # the second launch finds the counters as the first left them
             assert quant_linear(x, matrix, gated).shape == (tokens, rows // (1 + gated))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "rows", "inputs", "gated", "layout"),
+    [
+        (3, 96, 192, True, "int4g64"),
+        (3, 80, 1056, False, "int4g32"),
+        (3, 80, 144, False, "fp8_groups"),
+        *(on_gpu_only(n, 2816, 2112, False, layout) for n in (1, 200) for layout in ("nvfp4", "int4g32")),
+    ],
+)
+def test_sides_that_are_not_multiples_of_128(device, half, tokens, rows, inputs, gated, layout):
+    matrix = random_matrix(rows, inputs, layout, half, device)
+    x = torch.full((tokens + 1, inputs), torch.nan, device=device).to(half)  # so that reading too far shows
+    assert quant_linear(x[:tokens].normal_(), matrix, gated).isfinite().all()
+    assert dequantise(matrix, half).shape == (rows, inputs)
+
+
+@pytest.mark.skipif(bool(TARGET), reason="only tensor cores have these bits")
+@pytest.mark.parametrize("layout", ["int4g128", "int4g32", "nvfp4"])
+@pytest.mark.parametrize(("rows", "inputs"), [(5120, 8192), (17408, 2112)])
+def test_4_bit_weights_give_a_token_the_same_bits_in_any_batch(device, half, layout, rows, inputs):
+    """Also where the matrix is first dequantised into scratch."""
+    matrix = random_matrix(rows, inputs, layout, half, device)
+    x = torch.randn(4096, inputs, device=device).to(half)
+    cublas.compare(matrix, [len(x)], half)
+    expected = quant_linear(x, matrix)
+    for tokens in (1, 30, 60, 200, 1000):
+        assert torch.equal(quant_linear(x[:tokens], matrix), expected[:tokens]), tokens
 
 
 @pytest.mark.parametrize(
@@ -93,7 +129,7 @@ def test_rounding_hides_no_nan(device, half):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", [None, "fp8", "awq", *ROW_MAJOR])
+@pytest.mark.parametrize("layout", [None, "fp8", "int4g128", *ROW_MAJOR])
 @pytest.mark.parametrize(("rows", "inputs", "gated"), [(1024, 4096, False), (12288, 2048, True)])
 def test_a_token_has_the_same_bits_at_every_size(layout, rows, inputs, gated):
     needs_fp8_arithmetic(layout)
@@ -113,7 +149,7 @@ def test_a_limited_gate_and_rotated_inputs(device, half):
     torch.testing.assert_close(levels.float().norm(dim=1) * scales, x.float().norm(dim=1), rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize("layout", ["fp8", "awq", "mxfp4"])
+@pytest.mark.parametrize("layout", ["fp8", "int4g128", "int4g32", "nvfp4", "mxfp4"])
 def test_dequantising_changes_no_value(device, layout):
     """Exactly, since a norm would hide a mistake in e4m3's subnormals."""
     matrix = random_matrix(128, 256, layout, None, device)
@@ -134,7 +170,9 @@ def test_dequantising_changes_no_value(device, layout):
             for n in (1, 32, 300, 3000)
             for p in (None, "fp8", "w8a8_blocks")
         ),
-        on_gpu_only(40, 8, 2, 256, 128, "awq", 1.0, torch.float16),
+        on_gpu_only(40, 8, 2, 256, 128, "int4g128", 1.0, torch.float16),
+        (3, 4, 3, 144, 48, "nvfp4", None, None),
+        *(on_gpu_only(n, 128, 8, 2816, 704, p, None, None) for n in (1, 300) for p in ("nvfp4", "int4g32")),
         *(
             on_gpu_only(n, 64, 6, 4096, 2048, layout, 10.0, None)
             for n in (1, 8, 32, 200, 2000)

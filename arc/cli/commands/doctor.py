@@ -145,6 +145,7 @@ def _model(config: EngineConfig, problems: list[str], is_here: bool) -> dict[str
         "dtype": config.dtype,
         "parameters": config.spec.parameters,
         "weight_bytes": config.budget.weight_bytes,
+        "weight_formats": config.weight_formats,
         "scratch_bytes": config.budget.scratch_bytes,
         "table_bytes": config.budget.table_bytes,
         "state_bytes": config.budget.state_bytes,
@@ -180,6 +181,8 @@ def _show(report: dict[str, Any]) -> None:
         rows.append(
             ("model", f"{model['id']} ({model['family']}), {weights}: {verdict} on {model['device']}")
         )
+        if len(formats := model["weight_formats"]) > 1:
+            rows.append(("formats", ", ".join(f"{name} {gigabytes(size)}" for name, size in formats.items())))
         sizes = {"prefill's scratch": "scratch_bytes", "tables": "table_bytes", "steps": "working_bytes"}
         rows.append(
             (

@@ -67,6 +67,7 @@ def _sum_segment(
         _segment_start(segment + 1, K, SEGMENTS, BLOCK_K),
     )
     BLOCK_M: tl.constexpr = mask.shape[0]
+    GROUPS: tl.constexpr = triton.cdiv(K, GROUP)
     # A thread has two of the left operand's rows but a quarter of the right's, and loads the scale of each.
     TOKENS_LEFT: tl.constexpr = LAYOUT == "w8a8_blocks" and BLOCK_M >= 64
     acc = tl.zeros([BLOCK_M, BLOCK_N] if TOKENS_LEFT else [BLOCK_N, BLOCK_M], tl.float32)
@@ -74,14 +75,16 @@ def _sum_segment(
         if BITS:
             for i in tl.static_range(BLOCK_K // GROUP):
                 group = k_block * (BLOCK_K // GROUP) + i
-                x = tl.trans(tl.load(Inputs + group * GROUP, mask[:, None], 0))
+                k = tl.arange(0, GROUP)[None, :]
+                k_mask = k >= 0 if K == GROUPS * GROUP else group * GROUP + k < K
+                x = tl.trans(tl.load(Inputs + group * GROUP, mask[:, None] & k_mask, 0))
                 if x.dtype == tl.int8:
-                    values, scales = load_rotated_group(Weight, Scales, rows, group, K // GROUP, BITS)
+                    values, scales = load_rotated_group(Weight, Scales, rows, group, GROUPS, BITS)
                     acc += tl.dot(values, x, out_dtype=tl.int32).to(tl.float32) * scales[:, None]
                 else:
-                    values, scales = load_group(Weight, Scales, rows, group, K // GROUP, LAYOUT, x.dtype)
+                    values, scales = load_group(Weight, Scales, rows, group, GROUPS, LAYOUT, x.dtype)
                     if is_scaled(LAYOUT, x.dtype):
-                        acc = tl.dot(values, x, acc)
+                        acc = tl.dot(values, x, acc, input_precision="ieee")
                     else:
                         acc += tl.dot(values, x, input_precision="ieee") * scales[:, None]
         elif LAYOUT == "w8a8_blocks":
@@ -126,7 +129,8 @@ def _gemm(
     rows = _tile_rows(tile, BLOCK_N // UNIT, N // UNIT, GATED)
     lane, first_row = tl.arange(0, BLOCK_M), tile * BLOCK_N
     if Experts is None:  # the first iteration's weights can stream while the kernel ahead ends
-        starts = rows[:, None].to(tl.int64) * K + _segment_start(split, K, SEGMENTS, 1)
+        PADDED_K: tl.constexpr = triton.cdiv(K, GROUP) * GROUP if BITS else K
+        starts = rows[:, None].to(tl.int64) * PADDED_K + _segment_start(split, K, SEGMENTS, 1)
         if BITS:
             prefetch(Weight + starts * BITS // 2 + tl.arange(0, 2 * BITS)[None, :] * 32)
         else:

@@ -11,13 +11,14 @@ from arc.kernels.gemm.gemm import dense_gemm, segments_of
 from arc.kernels.gemm.linear import linear, linear_reference
 from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
+from arc.types.layouts import SCALED_FIRST
 
 MAX_FUSED_TOKENS = 512  # beyond this, cuBLAS repays dequantising one matrix at a time into scratch
 
 
 def sums_as_plain(matrix: Matrix) -> bool:
     """Whether the fused kernel sums as cuBLAS may: on FP8 inputs, or else on the dequantised matrix."""
-    return bool(matrix.layout == "fp8" or matrix.input_group) and segments_of(matrix) == 1
+    return bool(matrix.layout in SCALED_FIRST or matrix.input_group) and segments_of(matrix) == 1
 
 
 def quant_linear_reference(x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool = False) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from arc.kernels.dispatch import kernel_for
 from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
 from arc.kernels.kv_quant.codes import bytes_of, fourth_quarter, look_up_halves
+from arc.types.layouts import INT4_GROUPS, SCALED_FIRST, WeightLayout
 
 STRIP, GROUP = tl.constexpr(16), tl.constexpr(128)
 
@@ -16,9 +17,14 @@ STRIP, GROUP = tl.constexpr(16), tl.constexpr(128)
 def is_scaled(layout: str, dtype: tl.dtype) -> bool:
     """Whether weights meet the tensor cores already scaled, by a scale rounded to `dtype`.
 
-    Then a dequantised copy gives the same bits. At 4 bits, scaling the sums takes fewer instructions.
+    Then a dequantised copy gives the same bits.
     """
-    return layout == "fp8" and dtype != tl.float32
+    return layout in (INT4_GROUPS if dtype == tl.float32 else SCALED_FIRST)
+
+
+@triton.constexpr_function
+def _int4_scales_per_group(layout: "WeightLayout") -> int:
+    return GROUP.value // INT4_GROUPS[layout]
 
 
 @triton.jit
@@ -44,38 +50,134 @@ def _both(half: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3_pairs(words: tl.tensor, factors: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
-    """Widens each half's upper byte: its bits move into place, and `factors` mend the exponent's bias."""
-    magnitudes = words >> 4 & 0x07F007F0 if BF16 else words >> 1 & 0x3F803F80
-    pairs = words & 0x80008000 | magnitudes
+def _multiply(pairs: tl.tensor, factors: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
     return _multiply_add(pairs, factors, _both(0x8000), BF16)
 
 
 @triton.jit
-def _nibble_pairs(words: tl.tensor, zeros: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
-    """Widens each half's lowest nibble, minus the zero. From 128 (or 1024) up, a float's last bit is 1."""
-    BASE: tl.constexpr = 0x4300 if BF16 else 0x6400
-    raised = _mask_and_set(words, _both(15), _both(BASE))
-    minus_zeros = zeros * 0x10001 + _both(BASE | 0x8000)
-    return _multiply_add(raised, _both(0x3F80 if BF16 else 0x3C00), minus_zeros, BF16)
+def _twice(halves: tl.tensor) -> tl.tensor:
+    """Puts a uint16 in both halves of a word. Written so, it costs nothing beside a multiplication."""
+    return tl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [halves], tl.uint32, True, 1)
 
 
 @triton.jit
-def _e2m1_pairs(words: tl.tensor, scales: tl.tensor, BF16: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Widens each half's lowest nibble, and finds the largest of the four scales in each row's scale word.
+def _pair_of(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds float32s to a 16-bit type, into both halves of a word."""
+    return _twice(x.to(dtype).to(tl.uint16, bitcast=True))
 
-    As for e4m3, a power of two mends the bias. It also takes each run of 32 down to that largest scale.
+
+@triton.jit
+def _spread(x: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Repeats each column of [rows, n] in place, to [rows, COLUMNS]."""
+    ROWS: tl.constexpr = x.shape[0]
+    runs = tl.broadcast_to(x[:, :, None], (ROWS, x.shape[1], COLUMNS // x.shape[1]))
+    return tl.reshape(runs, (ROWS, COLUMNS))
+
+
+@triton.jit
+def _widen(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Splits words [rows, 64] into values [rows, 128]. The halves are float16 unless `dtype` is bfloat16."""
+    halves = tl.reshape(tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)), (pairs.shape[0], GROUP))
+    return halves.to(tl.bfloat16 if dtype == tl.bfloat16 else tl.float16, bitcast=True).to(dtype)
+
+
+@triton.jit
+def _e4m3_values(words: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Widens each byte: its bits move into place, and a factor mends the bias. In 16 bits it scales too."""
+    BF16: tl.constexpr = dtype == tl.bfloat16
+    upper = tl.reshape(tl.permute(tl.join(words << 8, words), (0, 3, 1, 2)), (scales.shape[0], 64))
+    magnitudes = upper >> 4 & 0x07F007F0 if BF16 else upper >> 1 & 0x3F803F80
+    if dtype == tl.float32:
+        factors = _both(0x5C00)
+    else:
+        factors = _pair_of(scales * (2.0**120 if BF16 else 256.0), dtype)[:, None]
+    return _widen(_multiply(upper & 0x80008000 | magnitudes, factors, BF16), dtype)
+
+
+@triton.jit
+def _in_order(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    """Arranges the four pairs of codes that each word holds as [rows, 64]."""
+    pairs = tl.join(tl.join(first, third), tl.join(second, fourth))
+    return tl.reshape(tl.permute(pairs, (0, 6, 1, 2, 3, 5, 4)), (first.shape[0] * STRIP, 64))
+
+
+@triton.jit
+def _int4_values(words: tl.tensor, encoded: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Widens each nibble, less its zero and times its scale.
+
+    From 128 (or 1024) up, a float's last bit is worth 1, so a nibble can be set into it.
     """
-    ROWS: tl.constexpr = words.shape[0]
-    e0, e1, e2, e3 = scales & 255, scales >> 8 & 255, scales >> 16 & 255, scales >> 24 & 255
+    BF16: tl.constexpr = dtype == tl.bfloat16
+    BASE: tl.constexpr = 0x4300 if BF16 else 0x6400
+    nibbles = _in_order(words, words >> 4, words >> 8, words >> 12)
+    raised = _mask_and_set(nibbles, _both(15), _both(BASE))
+    minus_zeros = (encoded & 15).to(tl.uint32) * 0x10001 + _both(BASE | 0x8000)
+    pairs = _multiply_add(raised, _both(0x3F80 if BF16 else 0x3C00), _spread(minus_zeros, 64), BF16)
+    scales = (encoded & -16).to(tl.float32, bitcast=True)
+    if dtype == tl.float32:
+        values = _widen(pairs, dtype) * _spread(scales, GROUP)
+    else:
+        values = _widen(_multiply(pairs, _spread(_pair_of(scales, dtype), 64), BF16), dtype)
+    return values
+
+
+@triton.jit
+def _e2m1_values(words: tl.tensor, factors: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Widens codes that lie at `E2M1_PLACES`. `factors` [rows, n] mend the bias too, by 2^126 (or 2^14)."""
+    BF16: tl.constexpr = dtype == tl.bfloat16
+    second = words << 2 & 0x80C080C0 | words >> 6 & 0x01000100
+    third = words >> 4 | words << 28
+    pairs = _in_order(words << 6 & 0x81C081C0, second, third & 0x81C081C0, words & 0x81C081C0)
+    if not BF16:
+        pairs = pairs & 0x80008000 | pairs << 3 & 0x0E000E00
+    return _widen(_multiply(pairs, _spread(factors, 64), BF16), dtype)
+
+
+@triton.jit
+def _mxfp4_values(words: tl.tensor, encoded: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The values over the largest of the four scales in each row's word, and that scale."""
+    BF16: tl.constexpr = dtype == tl.bfloat16
+    e0, e1, e2, e3 = encoded & 255, encoded >> 8 & 255, encoded >> 16 & 255, encoded >> 24 & 255
     max_exponent = tl.maximum(tl.maximum(e0, e1), tl.maximum(e2, e3))
-    exponents = tl.reshape(tl.join(tl.join(e0, e2), tl.join(e1, e3)), (ROWS, 4))
+    exponents = tl.reshape(tl.join(tl.join(e0, e2), tl.join(e1, e3)), (encoded.shape[0], 4))
     factors = tl.maximum(exponents - max_exponent[:, None] + (253 if BF16 else 29), 0)
     factors *= 0x800080 if BF16 else 0x4000400  # into the exponent of each half
-    factors = tl.reshape(tl.broadcast_to(factors[:, :, None], (ROWS, 4, 16)), (ROWS, 64)).to(tl.uint32)
-    magnitudes = words << 6 & 0x01C001C0 if BF16 else words << 9 & 0x0E000E00
-    pairs = _multiply_add(words << 12 & 0x80008000 | magnitudes, factors, _both(0x8000), BF16)
-    return pairs, (max_exponent << 23).to(tl.float32, bitcast=True)
+    values = _e2m1_values(words, factors.to(tl.uint32), dtype)
+    return values, (max_exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _nvfp4_values(
+    words: tl.tensor, encoded: tl.tensor, row_scales: tl.tensor, dtype: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The values, from words [rows, 2] of four block scales each, and the scales that float32 still needs."""
+    BF16: tl.constexpr = dtype == tl.bfloat16
+    octets = encoded.to(tl.uint32)
+    if BF16:
+        blocks = tl.join(octets << 4, octets >> 4) & 0x07F007F0
+    else:
+        blocks = tl.join(octets << 7, octets >> 1) & 0x3F803F80
+    blocks = _multiply(blocks, _both(0x7B80 if BF16 else 0x5C00), BF16)  # mends e4m3's bias
+    if dtype == tl.float32:  # 2^6: every product of a code and a block scale is then exact in float16
+        blocks = _multiply(blocks, _both(0x5400), BF16)
+    else:
+        rows = _pair_of(row_scales * (2.0**126 if BF16 else 2.0**14), dtype)
+        blocks = _multiply(blocks, rows[:, None, None], BF16)
+    low, high = _twice(blocks.to(tl.uint16)), _twice((blocks >> 16).to(tl.uint16))
+    factors = tl.reshape(tl.permute(tl.join(low, high), (0, 1, 3, 2)), (encoded.shape[0], 8))
+    return _e2m1_values(words, factors, dtype), row_scales * 256.0
+
+
+@triton.jit
+def _scales_of(Scales: tl.tensor, row: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    """Points to the first of each row's WORDS words of scales. Its next is a strip further on."""
+    return Scales + (row // STRIP * WORDS * STRIP + row % STRIP)
+
+
+@triton.jit
+def _load_scale_words(First: tl.tensor, group: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Loads the words [rows, COUNT] of one group."""
+    return tl.load(First[:, None] + tl.arange(0, COUNT)[None, :] * STRIP + group * COUNT * STRIP)
 
 
 @triton.jit
@@ -90,36 +192,32 @@ def load_group(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Loads one group of some strips: values [rows, 128], and the scales they need unless `is_scaled`."""
     STRIPS: tl.constexpr = strips.shape[0]
-    BF16: tl.constexpr = dtype == tl.bfloat16
-    BITS: tl.constexpr = 8 if LAYOUT == "fp8" else 4
+    BITS: tl.constexpr = 8 if LAYOUT == "fp8" or LAYOUT == "fp8_groups" else 4
     WORDS: tl.constexpr = 64 * BITS
     Strips = Weight + strips[:, None].to(tl.int64) * GROUPS * WORDS + tl.arange(0, WORDS)[None, :]
     words = tl.load(Strips + group * WORDS).to(tl.uint32)
     words = tl.permute(tl.reshape(words, (STRIPS, BITS // 2, 8, 4, 4)), (0, 2, 1, 4, 3))
     row = _rows_of(strips)
     if BITS == 8:
-        scales = tl.load(Scales + row // GROUP * GROUPS + group)
-        words = tl.reshape(words, (STRIPS, 8, 64))
-        if is_scaled(LAYOUT, dtype):
-            factors = tl.load(Scales + strips * STRIP // GROUP * GROUPS + group) * (
-                2.0**120 if BF16 else 256.0
-            )
-            factors = factors.to(dtype).to(tl.uint16, bitcast=True).to(tl.uint32)[:, None, None] * 0x10001
+        if LAYOUT == "fp8":  # all the rows of a strip have one scale, so a thread loads it once
+            first = tl.load(Scales + strips * STRIP // GROUP * GROUPS + group)
+            scales = tl.reshape(tl.broadcast_to(first[:, None], (STRIPS, STRIP)), (STRIPS * STRIP,))
         else:
-            factors = _both(0x5C00)
-        pairs = tl.join(_e4m3_pairs(words << 8, factors, BF16), _e4m3_pairs(words, factors, BF16))
-        pairs = tl.reshape(tl.permute(pairs, (0, 3, 1, 2)), (STRIPS * STRIP, 64))
+            scales = tl.load(_scales_of(Scales, row, GROUPS) + group * STRIP)
+        values = _e4m3_values(tl.reshape(words, (STRIPS, 8, 64)), scales, dtype)
     else:
-        encoded = tl.load(Scales + (row // STRIP * GROUPS * STRIP + row % STRIP) + group * STRIP)
-        pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
-        pairs = tl.reshape(tl.permute(pairs, (0, 6, 1, 2, 3, 5, 4)), (STRIPS * STRIP, 64))
-        if LAYOUT == "awq":
-            scales = (encoded & -16).to(tl.float32, bitcast=True)
-            pairs = _nibble_pairs(pairs, (encoded & 15).to(tl.uint32)[:, None], BF16)
+        if LAYOUT == "mxfp4":
+            encoded = tl.load(_scales_of(Scales, row, GROUPS) + group * STRIP)
+            values, scales = _mxfp4_values(words, encoded, dtype)
+        elif LAYOUT == "nvfp4":
+            First = _scales_of(Scales, row, 2 * GROUPS + 1)
+            row_scales = tl.load(First + 2 * GROUPS * STRIP).to(tl.float32, bitcast=True)
+            values, scales = _nvfp4_values(words, _load_scale_words(First, group, 2), row_scales, dtype)
         else:
-            pairs, scales = _e2m1_pairs(pairs, encoded, BF16)
-    values = tl.reshape(tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)), (STRIPS * STRIP, GROUP))
-    return values.to(tl.bfloat16 if BF16 else tl.float16, bitcast=True).to(dtype), scales
+            COUNT: tl.constexpr = _int4_scales_per_group(LAYOUT)
+            encoded = _load_scale_words(_scales_of(Scales, row, COUNT * GROUPS), group, COUNT)
+            values, scales = _int4_values(words, encoded, dtype), tl.full(row.shape, 1, tl.float32)
+    return values, scales
 
 
 @triton.jit
@@ -157,21 +255,28 @@ def load_rotated_group(
 
 @triton.jit
 def _dequantise(
-    Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor, GROUPS: tl.constexpr, LAYOUT: tl.constexpr
+    Weight: tl.tensor,
+    Scales: tl.tensor,
+    Out: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
-    group, strips = tl.program_id(0), tl.program_id(1) * 4 + tl.arange(0, 4)
+    GROUPS: tl.constexpr = triton.cdiv(K, GROUP)
+    group, strips = tl.program_id(0), (tl.program_id(1) * 4 + tl.arange(0, 4)) % (N // STRIP)
     values, scales = load_group(Weight, Scales, strips, group, GROUPS, LAYOUT, Out.dtype.element_ty)
     if not is_scaled(LAYOUT, Out.dtype.element_ty):
         values = values.to(tl.float32) * scales[:, None]
     row = tl.program_id(1).to(tl.int64) * 4 * STRIP + tl.arange(0, 4 * STRIP)[:, None]
-    tl.store(Out + (row * GROUPS + group) * GROUP + tl.arange(0, GROUP)[None, :], values)
+    column = group * GROUP + tl.arange(0, GROUP)[None, :]
+    tl.store(Out + row * K + column, values, (row < N) & (column < K))
 
 
 @kernel_for(dequantise_reference)
 def dequantise(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if not matrix.in_strips or matrix.rotated:  # no step dequantises these
         return dequantise_reference(matrix, dtype)
-    groups = matrix.weight.shape[1]
-    out = matrix.weight.new_empty(matrix.rows, matrix.inputs, dtype=dtype)
-    _dequantise[groups, matrix.rows // 64](matrix.weight, matrix.scales, out, groups, matrix.layout)
+    rows, inputs, groups = matrix.rows, matrix.inputs, matrix.weight.shape[1]
+    out = matrix.weight.new_empty(rows, inputs, dtype=dtype)
+    _dequantise[groups, triton.cdiv(rows, 64)](matrix.weight, matrix.scales, out, rows, inputs, matrix.layout)
     return out

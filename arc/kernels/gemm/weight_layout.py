@@ -3,18 +3,23 @@
 Most quantised matrices are int32 words [rows / 16, inputs / 128, words]. The first two axes pick a strip
 of 16 rows by one group of 128 inputs, in the order in which a warp hands values to the tensor cores. So a
 thread loads 8 or 16 bytes at a time, and a mask and a shift leave neighbouring inputs in one register.
+Inputs that end within a group are padded, with codes that no product reads.
 """
 
 import functools
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from arc.kernels.kv_quant.page_format import from_planes, hadamard, levels_of, to_planes
-from arc.types.layouts import BITS, BLOCK, ROW_MAJOR, WeightLayout
+from arc.types.layouts import BITS, BLOCK, INT4_GROUPS, NVFP4_GROUP, ROW_MAJOR, WeightLayout
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+# Where the bits of four e2m1 codes move in a word; those of its upper half go 16 further round. One shift
+# and a mask then put most codes in a bfloat16's sign and lowest exponent bits, where nibbles would take two.
+E2M1_PLACES = (0, 1, 2, 9, 4, 5, 14, 13, 10, 11, 12, 19, 6, 7, 8, 15)
 # Bit i negates input i of a group. Saved weights depend on it, so it is no draw from a generator.
 _SIGNS = 0x243F6A8885A308D313198A2E03707344
 
@@ -23,8 +28,11 @@ class Matrix(NamedTuple):
     """A weight matrix: plain [rows, inputs], or quantised. The `scales` of each layout are:
 
     - fp8: float32 [rows / 128, groups], for e4m3 codes.
-    - awq: int32 [strips, groups, 16]. A weight is (code - zero) * scale, and the word is a float32 whose last
-      four bits hold the zero instead, which loses nothing of a 16-bit scale.
+    - fp8_groups: float32 [strips, groups, 16], for the same codes where the sides are not whole blocks.
+    - int4: int32 [strips, scales of a row, 16]. A weight is (code - zero) * scale, and the word is a float32
+      whose last four bits hold the zero instead, which loses nothing of a 16-bit scale.
+    - nvfp4: int32 [strips, 2 * groups + 1, 16]. Each byte is the e4m3 scale of 16 e2m1 codes, but a row's
+      last word is a float32 that scales the whole row.
     - mxfp4: int32 [strips, groups, 16]. Each byte is the E8M0 scale of 32 e2m1 codes.
     - rotated: bfloat16 [strips, groups, 8, 2], row r at [r % 8, r // 8]. A code picks a level of TurboQuant's
       codebook, and the levels stand for the group times `rotation`.
@@ -39,6 +47,7 @@ class Matrix(NamedTuple):
     weight: Tensor
     scales: Tensor | None = None
     layout: WeightLayout | None = None
+    padding: int = 0  # what the last group lacks of 128 inputs
 
     @property
     def bits(self) -> int:
@@ -64,15 +73,17 @@ class Matrix(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        return self.weight.shape[1] * (BLOCK if self.in_strips else 1)
+        return self.weight.shape[1] * (BLOCK if self.in_strips else 1) - self.padding
 
     def part(self, start: int, rows: int) -> "Matrix":
-        """Slices out `rows` rows, which of a quantised matrix must be whole blocks of 128."""
+        """Slices out `rows` rows, which must be whole strips or blocks if the layout has those."""
 
         def cut(x: Tensor) -> Tensor:
             return x[start * len(x) // self.rows : (start + rows) * len(x) // self.rows]
 
-        return Matrix(cut(self.weight), None if self.scales is None else cut(self.scales), self.layout)
+        return self._replace(
+            weight=cut(self.weight), scales=None if self.scales is None else cut(self.scales)
+        )
 
 
 @functools.cache
@@ -95,12 +106,40 @@ def _layout(bits: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (4, 2, 4, 4), (0, 3, 4, 2, 6, 5, 1, 7)
 
 
+def nibbles_of(words: Tensor) -> Tensor:
+    """Unpacks each row of bytes or words to uint8 codes, from the lowest nibble up."""
+    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    return torch.stack([octets & 15, octets >> 4], -1).flatten(1)
+
+
+def pad_columns(x: Tensor, multiple: int) -> Tensor:
+    """Appends columns of zeros, up to a multiple of so many."""
+    lacking = -x.shape[1] % multiple
+    return F.pad(x, (0, lacking)) if lacking else x
+
+
 def interleave_codes(codes: Tensor, bits: int) -> Tensor:
     """Lays out uint8 codes [rows, inputs] as a quantised matrix's words."""
+    codes = pad_columns(codes, BLOCK)
     strips, groups = len(codes) // 16, codes.shape[1] // BLOCK
     cuts, order = _layout(bits)
     ordered = codes.reshape(strips, 2, 8, groups, *cuts).permute(order).reshape(strips, groups, -1)
     return (ordered if bits == 8 else to_planes(ordered, bits)).view(torch.int32)
+
+
+@functools.cache
+def _e2m1_table(device: torch.device, back: bool) -> Tensor:
+    """For each of a word's four bytes, and each of its 256 values, the bits that it sets once moved."""
+    places = torch.tensor([(place + half) % 32 for half in (0, 16) for place in E2M1_PLACES], device=device)
+    bits = torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1
+    return (bits << (places.argsort() if back else places).view(4, 1, 8)).sum(2).int()
+
+
+def move_e2m1_bits(words: Tensor, back: bool = False) -> Tensor:
+    """Moves the nibbles of `interleave_codes` to `E2M1_PLACES`, or back."""
+    octets, table = words.view(torch.uint8).view(-1, 4), _e2m1_table(words.device, back)
+    moved = (table[i].index_select(0, octets[:, i].int()) for i in range(4))
+    return functools.reduce(torch.bitwise_or, moved).view_as(words)
 
 
 def deinterleave_codes(words: Tensor, bits: int) -> Tensor:
@@ -127,22 +166,35 @@ def dequantise_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """Dequantises the matrix to plain [rows, inputs]."""
     if matrix.scales is None:
         return matrix.weight.to(dtype)
-    codes = deinterleave_codes(matrix.weight, matrix.bits) if matrix.in_strips else matrix.weight
-    if matrix.bits == 8:
+    words = move_e2m1_bits(matrix.weight, back=True) if matrix.layout in ("mxfp4", "nvfp4") else matrix.weight
+    codes = deinterleave_codes(words, matrix.bits) if matrix.in_strips else words
+    if matrix.bits == 8 and matrix.layout != "fp8_groups":
         bands, groups = matrix.scales.shape
         blocks = codes.view(torch.float8_e4m3fn).float().view(bands, -1, groups, matrix.inputs // groups)
         return (blocks * matrix.scales[:, None, :, None]).view(matrix.rows, -1).to(dtype)
     strips = matrix.scales.mT.flatten(2) if matrix.rotated else matrix.scales
     scales = strips.transpose(1, 2).flatten(0, 1).contiguous()[..., None]
-    if matrix.layout == "awq":
+    if matrix.layout in INT4_GROUPS:
+        codes = codes.view(len(codes), -1, INT4_GROUPS[matrix.layout])
         values = (codes - (scales & 15)) * (scales & -16).view(torch.float32)
+    elif matrix.layout == "fp8_groups":
+        values = codes.view(torch.float8_e4m3fn).float() * scales
+    elif matrix.layout == "nvfp4":
+        block_scales = scales[:, :-1].contiguous().view(torch.float8_e4m3fn).flatten(1)
+        values = nvfp4_values(codes.flatten(1), block_scales, scales[:, -1].view(torch.float32))
     elif matrix.layout == "mxfp4":
         values = e2m1_values(codes).unflatten(2, (4, -1)) * powers_of_two(scales)[..., None]
     else:
         rotated = levels_of(codes, matrix.bits) * scales
         values = rotated @ rotation(codes.device, torch.float32).T * BLOCK**-0.5
-    return values.flatten(1).to(dtype)
+    return values.flatten(1)[:, : matrix.inputs].contiguous().to(dtype)
 
 
 def e2m1_values(codes: Tensor) -> Tensor:
     return torch.tensor(E2M1, dtype=torch.float32, device=codes.device)[codes.int()]
+
+
+def nvfp4_values(codes: Tensor, block_scales: Tensor, row_scales: Tensor) -> Tensor:
+    """The float32 matrix of codes [rows, inputs], e4m3 scales [rows, inputs / 16] and scales [rows, 1]."""
+    blocks = e2m1_values(codes).unflatten(1, (-1, NVFP4_GROUP)) * block_scales.float()[..., None]
+    return blocks.flatten(1) * row_scales

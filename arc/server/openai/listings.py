@@ -14,9 +14,6 @@ _PRECISIONS = {
     "bfloat16": "bf16",
     "float16": "fp16",
     "float32": "fp32",
-    "fp8": "fp8",
-    "awq": "int4",
-    "mxfp4": "fp4",
 }
 
 
@@ -40,7 +37,8 @@ def openrouter_models(service: Service) -> dict[str, Any]:
     frontend, settings = service.frontend, service.settings
     options = frontend.config.options
     formats = [part.packing for part in frontend.config.spec.weights if part.packing]
-    coarsest = min(formats, key=lambda name: METHODS[name].bits) if formats else frontend.config.dtype
+    coarsest = min((METHODS[name] for name in formats), key=lambda method: method.bits, default=None)
+    precision = coarsest.precision if coarsest else _PRECISIONS[frontend.config.dtype]
     context = frontend.limits.max_seq_len
 
     def pricing(**prices: str | None) -> dict[str, Any]:
@@ -54,7 +52,7 @@ def openrouter_models(service: Service) -> dict[str, Any]:
         "name": frontend.name.rstrip("/").rpartition("/")[2],
         "created": service.created,
         "hugging_face_id": "" if Path(options.model_id).is_dir() else options.model_id,
-        **({"quantization": _PRECISIONS[coarsest]} if coarsest in _PRECISIONS else {}),
+        **({"quantization": precision} if precision else {}),
         # Without prices or real weights there is nothing to sell, and the model stays hidden.
         "is_ready": settings.priced and not options.dummy_weights,
         **({"datacenters": datacenters} if datacenters else {}),
