@@ -84,7 +84,8 @@ def dense_attention(
     _, heads, dim = queries.shape
     kv_heads = storage.shape[1]
     partials = Partials.empty(queries, kv_heads, reads, len(splits.work))
-    block_n = min(TILE, 16384 // (triton.next_power_of_2(dim) * queries.itemsize))  # 16 kB of keys at once
+    # 16 kB of keys at once, but no fewer than `tl.dot` takes.
+    block_n = max(16, min(TILE, 16384 // (triton.next_power_of_2(dim) * queries.itemsize)))
     num_warps = 4 if storage.dtype == torch.uint8 or dim > 256 else 2
     _dense_splits[kv_heads, min(len(splits.work), PROGRAMS // kv_heads)](
         queries, storage, table, reads.begins, reads.ends, splits.work, claims(queries.device, kv_heads),
