@@ -18,11 +18,19 @@ class Scores(NamedTuple):
     top: Tensor
 
 
+def _likeliest(logits: Tensor, count: int) -> Tensor:
+    """The first `count` columns of a stable descending argsort, without sorting the whole vocabulary."""
+    least = logits.topk(min(max(count, 1), logits.shape[1])).values[:, -1:]
+    candidates = (~(logits < least)).any(0).nonzero()[:, 0]  # those of any row, with ties and NaNs
+    return candidates[logits[:, candidates].argsort(descending=True, stable=True)[:, :count]]
+
+
 def score_tokens_reference(logits: Tensor, tokens: Tensor, count: int) -> Scores:
     """Scores `tokens` [n] under `logits` [n, vocab]. An id outside the vocabulary gets any score."""
     logits = logits.float()
     log_total = logits.logsumexp(-1, keepdim=True)
-    top, top_tokens = (x[:, :count] for x in logits.sort(descending=True, stable=True))
+    top_tokens = _likeliest(logits, count)
+    top = logits.gather(1, top_tokens)
     chosen = logits.gather(1, tokens.long().clamp(0, logits.shape[1] - 1)[:, None])
     return Scores(log_total[:, 0], (chosen - log_total)[:, 0], top_tokens.int().contiguous(), top - log_total)
 
