@@ -39,7 +39,7 @@ PER_SEQ_ADVANCE = Flag(
 CUDA_GRAPHS = Flag(
     name="ARC_CUDA_GRAPHS",
     default=True,
-    help="Replay decode steps and small prefill chunks from CUDA graphs.",
+    help="Replay decode steps, and steps with short prefill chunks, from CUDA graphs.",
     explanation=(
         "Off, each kernel of each step is launched from Python, and start-up captures nothing. The CPU has "
         "no graphs, so there it is always off. The counter graph_chunks shows the replayed chunks."
