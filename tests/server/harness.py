@@ -41,6 +41,7 @@ CONFIG = {
 
 def model_folder(folder, tokenizer=True):
     (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "model.safetensors").touch()  # a server notes its files, though a scripted engine reads none
     if tokenizer:
         tiny_tokenizer.save(folder)
     return folder
