@@ -73,5 +73,5 @@ def score_tokens(logits: Tensor, tokens: Tensor, count: int) -> Scores:
         logits.new_empty(shape, dtype=torch.float32) for shape in (rows, rows, (rows, count))
     )
     scores = Scores(log_total, chosen, torch.empty_like(top, dtype=torch.int32), top)
-    _score_tokens[(rows,)](logits, tokens.int(), *scores, count, vocab, 8192, num_warps=32)
+    _score_tokens[(rows,)](logits, tokens.int().contiguous(), *scores, count, vocab, 8192, num_warps=32)
     return scores
