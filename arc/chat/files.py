@@ -3,12 +3,16 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tokenizers
-
+from arc.system.lazy import import_on_use
 from arc.types.errors import ArcError
 from arc.weights.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    import tokenizers
+
+import_on_use(__name__)
 
 CONFIG = "tokenizer_config.json"
 _USUAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
