@@ -56,10 +56,10 @@ def test_divergence_from_the_unrounded_cache(wide_v4):
 @pytest.mark.parametrize("name", ["f8e4m3", "turboquant"])
 def test_decoding_and_prefix_hits_read_what_prefill_does(tiny_v4, name):
     (prompt,) = prompts_of([140])
-    whole = distributions(v4_engine(tiny_v4, pa_cache_type=name), [prompt], 129)
+    whole = distributions(v4_engine(tiny_v4, pa_cache_type=name), [prompt], 130, as_decoding=False)
     engine = v4_engine(tiny_v4, pa_cache_type=name)
     engine.generate(requests_for([prompt[:129]], 1))
     engine.scheduler.policy = replace(engine.scheduler.policy, step_tokens=1)
-    assert kl(whole, distributions(engine, [prompt], 129)) < 2e-3
+    assert kl(whole, distributions(engine, [prompt], 130)) < 2e-3
     counters = engine.status().counters
     assert counters.prefix_hit_tokens == 128 and counters.partial_chunks == 11

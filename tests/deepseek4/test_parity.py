@@ -45,9 +45,8 @@ def test_odd_prefill_chunks(tiny_v4, flags, chunk):
 @pytest.mark.parametrize("page", [128, 256])
 def test_prefix_hits_refill_the_rings(tiny_v4, flags, page):
     engine = v4_engine(tiny_v4, flags, pa_block_size=page)
-    # The first page's tail is written by prefill, the second's by decoding.
-    (prompt,), (other,) = prompts_of([250]), prompts_of([300], seed=1)
-    text = prompt + engine.generate(requests_for([prompt], 14))[0].tokens
+    (text,), (other,) = prompts_of([264]), prompts_of([300], seed=1)
+    engine.generate(requests_for([text], 2))
     engine.generate(requests_for([other], 2))  # so that no row's ring still holds that text
     prompts = [text[:129], text[:130] + other[:9], text[:257], text[:256] + other[:140]]
     assert error_of(tiny_v4, engine, prompts, 10) < 1e-3

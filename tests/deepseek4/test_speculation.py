@@ -43,10 +43,10 @@ def test_rollbacks_across_every_boundary(tiny_v4, pin, depth):
     assert crossed == {4, 128} and 40 < counters.accepted_tokens < counters.draft_tokens
     assert (counters.ring_resizes > 0) == (pin == "0")
 
-    # The tails that were saved with the pages hold verified tokens, though drafts were written there first.
+    # Of those pages, only the one that a prompt filled serves another request.
     requests = requests_for([texts[1, :135].tolist(), texts[3, :270].tolist()], 3)
     assert worst_error(tiny_v4, requests, engine.generate(requests)) < 1e-3
-    assert engine.status().counters.prefix_hit_tokens == 128 + 256
+    assert engine.status().counters.prefix_hit_tokens == 128
 
 
 def record_drafts(engine):
@@ -55,7 +55,7 @@ def record_drafts(engine):
 
     def before_acceptance(hidden):
         step, tables = steps[-1], engine.runner.rows
-        for segment in filter(lambda segment: segment.decodes, step.segments):
+        for segment in filter(lambda segment: segment.kind == "decode", step.segments):
             length = tables.lengths[segment.row].item()
             drafts = tables.tokens[segment.row, length : length + step.drafts].tolist()
             seen.append((segment.request.id, length - 1, drafts))
