@@ -79,19 +79,6 @@ def test_sides_that_are_not_multiples_of_128(device, half, tokens, rows, inputs,
     assert dequantise(matrix, half).shape == (rows, inputs)
 
 
-@pytest.mark.skipif(bool(TARGET), reason="only tensor cores have these bits")
-@pytest.mark.parametrize("layout", ["int4g128", "int4g32", "nvfp4"])
-@pytest.mark.parametrize(("rows", "inputs"), [(5120, 8192), (17408, 2112)])
-def test_4_bit_weights_give_a_token_the_same_bits_in_any_batch(device, half, layout, rows, inputs):
-    """Also where the matrix is first dequantised into scratch."""
-    matrix = random_matrix(rows, inputs, layout, half, device)
-    x = torch.randn(4096, inputs, device=device).to(half)
-    cublas.compare(matrix, [len(x)], half)
-    expected = quant_linear(x, matrix)
-    for tokens in (1, 30, 60, 200, 1000):
-        assert torch.equal(quant_linear(x[:tokens], matrix), expected[:tokens]), tokens
-
-
 @pytest.mark.parametrize(
     ("tokens", "rows", "inputs", "blocks"),
     [(3, 256, 128, 2), *(on_gpu_only(n, 8192, 4096, 8) for n in (1, 32, 128, 600))],
@@ -129,8 +116,10 @@ def test_rounding_hides_no_nan(device, half):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", [None, "fp8", "int4g128", *ROW_MAJOR])
-@pytest.mark.parametrize(("rows", "inputs", "gated"), [(1024, 4096, False), (12288, 2048, True)])
+@pytest.mark.parametrize("layout", [None, "fp8", "int4g128", "int4g32", "nvfp4", *ROW_MAJOR])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "gated"), [(1024, 4096, False), (12288, 2048, True), (17408, 1024, True)]
+)
 def test_a_token_has_the_same_bits_at_every_size(layout, rows, inputs, gated):
     needs_fp8_arithmetic(layout)
     matrix, x = random_matrix(rows, inputs, layout, torch.bfloat16, "cuda"), torch.randn(2304, inputs)

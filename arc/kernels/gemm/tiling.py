@@ -51,8 +51,10 @@ def _plain(tokens: int, matrix: Matrix) -> Tiling:
 
 
 def _quantised(tokens: int, matrix: Matrix) -> Tiling:
+    if tokens > (64 if matrix.bits == 8 else 256):
+        return Tiling(128, 128, 3, num_warps=8)
     if tokens > 64:
-        return Tiling(128, 128, 3, num_warps=8) if matrix.bits == 8 else Tiling(128, 64, 3)
+        return Tiling(128, 64, 3)
     if tokens > 16:
         return Tiling(64, 64, 3) if tokens > 32 else Tiling(32, 128, 4)
     # At 4 bits instructions are the limit, not memory, and a taller tile has fewer of them per weight.
