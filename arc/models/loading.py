@@ -64,7 +64,7 @@ def match_formats(model: Loadable, checkpoint: Checkpoint) -> Stored:
 
 def hold_as_stored(model: Loadable, model_id: str, stored: Stored) -> None:
     """Gives each module the formats that its tensors show, and says where those are not the config's."""
-    found = {}
+    found: dict[str, tuple[QuantMethod, QuantMethod]] = {}
     for path, module in _linears(model):
         parts = [(part, part.stored_method(stored)) for part in module.projections(path, model.stored_name)]
         found |= {part.name("weight"): (part.declared, method) for part, method in parts}

@@ -58,7 +58,8 @@ class BlockFp8(Fp8):
     """A scale for each 128 x 128 block."""
 
     name = "fp8"
-    layout, fp8_inputs_layout = "fp8", "w8a8_blocks"
+    layout: WeightLayout = "fp8"
+    fp8_inputs_layout = "w8a8_blocks"
     scale_bytes = 4 / BLOCK
     grain = (BLOCK, BLOCK)
     scale_name = "weight_scale_inv"  # a multiplier, despite its name

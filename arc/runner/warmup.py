@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from arc.kernels.gemm import cublas
-from arc.layers.linear import Head, Linear
+from arc.layers.linear import Linear
 from arc.runner.graphs import buckets
 from arc.runner.logits import TokenMask
 from arc.runner.runner import Runner
@@ -52,8 +52,9 @@ def warm_up(runner: Runner, step_tokens: int, depths: list[int], graph_tokens: i
 def compare_with_cublas(model: torch.nn.Module, sizes: list[int], dtype: torch.dtype) -> None:
     """Finds out at which of these numbers of tokens cuBLAS may serve each of the model's projections."""
     for module in model.modules():
-        dense = isinstance(module, Linear) and module.role != "expert" and not isinstance(module, Head)
-        if dense and not module.pieces and module.method.may_use_cublas(module.matrix):
+        if not isinstance(module, Linear) or module.role in ("expert", "head") or module.pieces:
+            continue
+        if module.method.may_use_cublas(module.matrix):
             cublas.compare(module.matrix, sizes, dtype)
 
 
