@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat format, loaded together."""
 
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,8 @@ from arc.chat.template import Template
 from arc.chat.tokenizer import Tokenizer
 from arc.types.errors import ArcError, RequestError
 from arc.weights.checkpoint import Checkpoint
+
+_END_MARK = secrets.token_hex(8)  # finds the end of a message in a prompt
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,50 @@ class Codec:
         guard, options = self.tokenizer.guard, conversation.options
         # Defaults come first, for a format in which the later of two names for one setting wins.
         defaults = {key: value for key, value in self.default_options.items() if key not in options}
-        return self.format.render(
-            replace(
-                conversation,
-                messages=[self._guard_message(message) for message in conversation.messages],
-                tools=guard(conversation.tools),
-                options=defaults | guard(options),
-                response_schema=guard(conversation.response_schema),
-            )
+        guarded = replace(
+            conversation,
+            messages=[self._guard_message(message) for message in conversation.messages],
+            tools=guard(conversation.tools),
+            options=defaults | guard(options),
+            response_schema=guard(conversation.response_schema),
         )
+        return (
+            self._render_unfinished(guarded)
+            if guarded.continue_final_message
+            else self.format.render(guarded)
+        )
+
+    def open_thought(self, message: dict[str, Any]) -> str | None:
+        """The reasoning of a message that ends inside its thought. None if it does not."""
+        if self.format.reasoning_tags is None or message["role"] != "assistant":
+            return None
+        (opening, closing), content = self.format.reasoning_tags, message["content"].lstrip()
+        if content.startswith(opening) and closing not in content:
+            return content.removeprefix(opening)
+        return None if content else message.get("reasoning_content")
+
+    def _render_unfinished(self, conversation: Conversation) -> str:
+        """The prompt up to the end of the last message's text, without what would close its turn."""
+        *earlier, last = conversation.messages
+        if last.get("tool_calls"):
+            raise RequestError("messages: a last message with tool calls cannot be continued", "messages")
+        if self.format.reasoning_tags and (thought := self.open_thought(last)) is not None:
+            opening, closing = self.format.reasoning_tags
+            prompt = self.format.render(replace(conversation, messages=earlier, add_generation_prompt=True))
+            if prompt.rstrip().endswith(closing):
+                raise RequestError(
+                    "messages: a thought cannot be continued while thinking is off", "messages"
+                )
+            if prompt.rstrip().endswith(opening):
+                prompt = prompt.rstrip().removesuffix(opening)
+            return prompt + opening + thought
+        messages = [*earlier, {**last, "content": last["content"] + _END_MARK}]
+        prompt = self.format.render(replace(conversation, messages=messages, add_generation_prompt=False))
+        if _END_MARK not in prompt:
+            raise RequestError(
+                "messages: the model's template leaves out the message to continue", "messages"
+            )
+        return prompt.partition(_END_MARK)[0]
 
     def _check_overrides(self, template: Template) -> None:
         """Refuses at start-up what every request would be refused for, or would ignore."""

@@ -17,6 +17,7 @@ class Conversation:
     options: dict[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
     response_schema: dict[str, Any] | None = None  # for formats that show it to the model
     add_generation_prompt: bool = True
+    continue_final_message: bool = False  # the codec sees to this, and a format need not
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
-"""The llguidance grammar of a constrained reply: free reasoning, then JSON or tool calls."""
+"""The llguidance grammar of a constrained reply: free reasoning, then a shaped answer or tool calls."""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +25,35 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {_bounded_json(simple)}"
 
 
+def regex_rule(pattern: str) -> str:
+    """A Lark expression for the texts that the pattern matches in full."""
+    from llguidance import regex_to_lark  # every plugin imports this module, and must start quickly
+
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def choice_rule(choices: Sequence[str]) -> str:
+    return f"({' | '.join(json.dumps(choice, ensure_ascii=False) for choice in choices)})"
+
+
+def grammar_rule(grammar: str) -> str:
+    """A Lark expression for a whole grammar in Lark or GBNF, whose rules keep their names to themselves."""
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    _check_size(grammar)
+    if not re.search(r"(?m)^[ \t]*[?!]?start[ \t]*:(?!:)", grammar):
+        try:
+            grammar = gbnf_to_lark(grammar)
+        except Exception as error:  # the converter raises plain Exceptions
+            raise RequestError(f"it has no Lark rule `start`, and is no GBNF: {str(error)[:200]}") from None
+    return f"%lark {{\n{grammar}\n}}"
+
+
 def _bounded_json(schema: Mapping[str, Any]) -> str:
-    text = json.dumps(schema, separators=(",", ":"))
+    return _check_size(json.dumps(schema, separators=(",", ":")))
+
+
+def _check_size(text: str) -> str:
     if len(text) > MAX_SCHEMA_BYTES:
         raise RequestError(f"it has {len(text)} bytes, and the limit is {MAX_SCHEMA_BYTES}")
     return text
@@ -44,14 +72,20 @@ def reply_grammar(
     schema: Mapping[str, Any] | None,
     tools: tuple[ToolSyntax, ToolUse] | None = None,
     reasoning_tags: tuple[str, str] | None = None,
+    rule: str | None = None,
 ) -> str | None:
-    """The reply's Lark grammar, or None if it is free. An empty opening tag means reasoning has begun."""
+    """The reply's Lark grammar, or None if it is free. An empty opening tag means reasoning has begun.
+
+    The answer is held to `schema`, or else to `rule`, a Lark expression.
+    """
+    shaped = schema is not None or rule is not None
     syntax, use = tools or (None, ToolUse(schemas={}))
-    if schema is None and not (use.required or use.strict):
+    if not shaped and not (use.required or use.strict):
         return None
-    use = _enforced(use, optional=schema is None and not use.required)
+    use = _enforced(use, optional=not shaped and not use.required)
     for each in (schema or {}, *use.schemas.values()):
         _bounded_json(each)  # before any work is spent on it
+    _check_size(rule or "")
     rules = ["TEXT: /(?s:.*)/"]
 
     def text_through(name: str, tag: str) -> str:
@@ -66,15 +100,15 @@ def reply_grammar(
     answers = []
     if syntax is not None:
         rules.append(syntax.grammar(use, literal))
-        if use.required or schema is not None:
+        if use.required or shaped:
             answers.append(f"{literal(syntax.opening)} calls")
         elif syntax.opening:
             answers += ["TEXT", f"{text_through('preamble', syntax.opening.lstrip())} calls"]
         else:
             answers += [r"/[^{\s](?s:.*)/", "calls"]
-    if schema is not None and not use.required:
+    if shaped and not use.required:
         answers.append("value")
-        rules.append(f"value: {json_rule(schema)}")
+        rules.append(f"value: {rule if schema is None else json_rule(schema)}")
 
     reasoning = ""
     if reasoning_tags:

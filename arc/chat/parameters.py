@@ -1,11 +1,11 @@
 """Takes a tool's schema apart, for call syntaxes that write each parameter by itself and strings raw."""
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
+from arc.chat.grammar import choice_rule, regex_rule
 from arc.chat.schema import Schema, part_of, simplify
 from arc.types.errors import RequestError
 
@@ -118,7 +118,7 @@ def raw_string(schema: Schema) -> str | None:
     for parts in _branches(simplify(schema), "string"):
         rules = [_string_rule(key, value) for part in parts for key, value in part.items()]
         if None not in rules:
-            branches.append("(" + " & ".join([*filter(None, rules)] or [_regex(_ANY)]) + ")")
+            branches.append("(" + " & ".join([*filter(None, rules)] or [regex_rule(_ANY)]) + ")")
     return f"({' | '.join(branches)})" if branches else None
 
 
@@ -167,13 +167,13 @@ def _string_rule(keyword: str, value: Any) -> str | None:
     """What a keyword asks of a raw string: empty if nothing, and None if only JSON can be held to it."""
     if keyword in ("const", "enum"):
         choices = [each for each in (value if keyword == "enum" else [value]) if isinstance(each, str)]
-        return (
-            f"({' | '.join(json.dumps(each, ensure_ascii=False) for each in choices)})" if choices else None
-        )
+        return choice_rule(choices) if choices else None
     if keyword in ("minLength", "maxLength"):
-        return _regex(f"(?s:.){{{int(value)},}}" if keyword == "minLength" else f"(?s:.){{0,{int(value)}}}")
+        return regex_rule(
+            f"(?s:.){{{int(value)},}}" if keyword == "minLength" else f"(?s:.){{0,{int(value)}}}"
+        )
     if keyword == "format":
-        return _regex(_FORMATS[value]) if value in _FORMATS else None
+        return regex_rule(_FORMATS[value]) if value in _FORMATS else None
     if keyword == "pattern":
         return _whole_match(value)
     return None if keyword in ("not", "if") else ""
@@ -194,11 +194,4 @@ def _whole_match(pattern: str) -> str | None:
         atoms[:] = atoms[:-1] if atoms[-1:] == ["$"] else [*atoms, _ANY]
         if "^" in atoms or "$" in atoms:
             return None
-    return _regex("|".join(f"(?:{''.join(atoms)})" for atoms in branches))
-
-
-def _regex(pattern: str) -> str:
-    # Every plugin imports this module, and `arc flags` must start quickly.
-    from llguidance import regex_to_lark
-
-    return f"/{regex_to_lark(pattern, 'dw')}/"
+    return regex_rule("|".join(f"(?:{''.join(atoms)})" for atoms in branches))

@@ -23,10 +23,16 @@ class ReplyParser:
         reasoning_tags: tuple[str, str] | None,
         tools: tuple[ToolSyntax, ToolUse] | None,
         tag_tokens: Collection[int] = (),
+        continues: bool = False,
     ) -> None:
-        """If the reasoning tags have `tag_tokens`, their spelling in other tokens is only a quotation."""
+        """If the reasoning tags have `tag_tokens`, their spelling in other tokens is only a quotation.
+
+        A reply that `continues` the prompt's last message keeps the white space at its start.
+        """
         self.reply = Reply()
         self.done = False  # the reply is complete, even if the model would write on
+        self.thinking = reasoning_tags is not None and not reasoning_tags[0]
+        self._continues = continues
         self._tools = tools
         self._tag_tokens = tag_tokens
         self._tag_ends: set[int] = set()
@@ -48,11 +54,15 @@ class ReplyParser:
 
     def _parse(self, tags: tuple[str, str] | None) -> Parse[None]:
         reader = self._reader
-        if tags:
+        if tags and self._continues:
+            yield from self._parse_thought(tags[1])
+            yield from reader.space()
+        elif tags:
             opening, closing = tags
             space = yield from reader.space()
             found = yield from reader.accept(opening)
             if not opening or (found and self._read_a_tag()):
+                self.thinking = True
                 yield from reader.space()
                 yield from self._parse_thought(closing)
                 yield from reader.space()
@@ -81,6 +91,7 @@ class ReplyParser:
             if marker == call_opening:
                 held.append([])
             (held[-1].append if held else thought)(marker)
+        self.thinking = False
         pieces = ["".join(parts) for parts in held]
         first_call = len(pieces) if marker or reader.cut_short else self._start_of_last_calls(pieces)
         thought("".join(pieces[:first_call]))

@@ -37,13 +37,17 @@ class Stops:
 
     def __init__(self, strings: Sequence[str] = (), hidden: Mapping[int, str] = {}) -> None:
         self.strings = [string for string in strings if string]
+        self.spellings = {string: string for string in self.strings}  # each as the request has it
         joined = "\0".join(self.strings)
         spelled = [token for token, spelling in hidden.items() if spelling in joined] if joined else []
         self.stand_ins = dict(zip(spelled, map(chr, _SURROGATES), strict=False))
         self.erase = dict.fromkeys(map(ord, self.stand_ins.values()))  # for `str.translate`
         if by_spelling := {hidden[token]: stand_in for token, stand_in in self.stand_ins.items()}:
             pattern = re.compile("|".join(map(re.escape, sorted(by_spelling, key=len, reverse=True))))
-            self.strings += [pattern.sub(lambda found: by_spelling[found[0]], stop) for stop in self.strings]
+            self.spellings |= {
+                pattern.sub(lambda at: by_spelling[at[0]], stop): stop for stop in self.strings
+            }
+            self.strings = list(self.spellings)
 
 
 class TextStream:
@@ -59,7 +63,11 @@ class TextStream:
         self._bytes = b""
         self._held = ""
         self.length = 0  # characters decoded so far, held ones included
-        self.stopped = False
+        self.stop: str | None = None  # the stop string that ended the text
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """Adds a token, and returns the text that need no longer be held back."""
@@ -74,7 +82,7 @@ class TextStream:
             return text
         text = self._held + text + stops.stand_ins.get(token, "")
         if may_stop and (found := find_first(text, stops.strings, seen=len(self._held))):
-            self.stopped = True
+            self.stop = stops.spellings[found[1]]
             self._bytes, self._held = b"", ""
             return text[: found[0]].translate(stops.erase)
         emittable = emittable_length(text, stops.strings)

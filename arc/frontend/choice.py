@@ -7,7 +7,7 @@ from typing import NamedTuple
 from arc.chat.parser import ReplyParser
 from arc.chat.reader import Text
 from arc.chat.text import Stops, TextStream
-from arc.frontend.events import Event, Finish, Logprobs, TokenLogprob, Tokens
+from arc.frontend.events import Event, Finish, Logprobs, PromptLogprobs, TokenLogprob, Tokens
 from arc.frontend.request import Settings
 from arc.types.request import LOGPROB_FLOOR, Logprob, Output, Request
 
@@ -33,7 +33,7 @@ class Vocabulary(NamedTuple):
             text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
         if logprob is not None and not logprob > LOGPROB_FLOOR:  # true of NaN too
             logprob = LOGPROB_FLOOR
-        return TokenLogprob(text, piece, logprob)
+        return TokenLogprob(text, piece, logprob, token=token)
 
 
 class Choice:
@@ -52,8 +52,10 @@ class Choice:
         self.echoes = echo is not None
         self.finish_reason: str | None = None
         self.generated = 0
+        self.reasoned = 0
         self.cached_tokens = 0
         self.queued_seconds = 0.0
+        self._settings = settings
         self._vocabulary = vocabulary
         self._parser = parser
         self._stream = TextStream(vocabulary.shown, vocabulary.stops, vocabulary.strip_space)
@@ -62,7 +64,7 @@ class Choice:
         self._echo = echo  # the prompt as it was sent, until it has been echoed
         self._only_echo = settings.max_tokens == 0
         self._echo_length = 0
-        self._prompt_logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] | None = None  # from the first output until they are taken
 
     def absorb(self, output: Output) -> None:
         """Adds an output token by token, so that a reply's end does not depend on how many a step yields."""
@@ -78,12 +80,14 @@ class Choice:
         for at, token in enumerate(output.tokens):
             self.generated += 1
             self._tokens.append(token)
-            if output.logprobs:
+            if output.logprobs and self._settings.logprobs is not None:
                 self._logprobs.append((output.logprobs[at], stream.length))
             if at < with_text:
                 text = stream.push(token, may_stop=self.generated >= self.request.min_tokens)
                 self._parser.note_token(token, stream.length)
+                was_thinking = self._parser.thinking
                 self._parser.feed(text)
+                self.reasoned += was_thinking and self._parser.thinking
                 if self._parser.done or stream.stopped:
                     return self._finish("stop")
         if output.finish_reason:
@@ -104,12 +108,14 @@ class Choice:
             self._echo, self._echo_length = None, len(text)
         events += self._parser.reply.take()
         events.append(Tokens(self._tokens))
-        if self.request.logprobs is not None:
-            entries += [self._entry(logprob, self._echo_length + at) for logprob, at in self._logprobs]
+        if (top := self._settings.logprobs) is not None:
+            entries += [self._entry(logprob, top, self._echo_length + at) for logprob, at in self._logprobs]
             events.append(Logprobs(entries))
+        if (top := self._settings.prompt_logprobs) is not None and self._prompt_logprobs is not None:
+            events.append(PromptLogprobs([self._entry(logprob, top) for logprob in self._prompt_logprobs]))
         if self.finish_reason:
-            events.append(Finish(self.finish_reason))
-        self._tokens, self._logprobs = [], []
+            events.append(Finish(self.finish_reason, self._stream.stop))
+        self._tokens, self._logprobs, self._prompt_logprobs = [], [], None
         return events
 
     def _echo_prompt(self) -> tuple[str, list[TokenLogprob]]:
@@ -122,14 +128,14 @@ class Choice:
             # The tokenizer may have put a BOS or a space before the text that was sent.
             added = max(text.find(self._echo), 0)
             text, offsets = self._echo, [max(offset - added, 0) for offset in offsets]
-        if self.request.logprobs is None:
+        if (top := self._settings.logprobs) is None:
             return text, []
         first = self._vocabulary.describe(self.request.prompt[0], None)
-        scored = zip(self._prompt_logprobs, offsets[1:], strict=True)
-        return text, [first, *(self._entry(logprob, offset) for logprob, offset in scored)]
+        scored = zip(self._prompt_logprobs or (), offsets[1:], strict=True)
+        return text, [first, *(self._entry(logprob, top, offset) for logprob, offset in scored)]
 
-    def _entry(self, logprob: Logprob, offset: int) -> TokenLogprob:
+    def _entry(self, logprob: Logprob, top: int, offset: int = 0) -> TokenLogprob:
         describe = self._vocabulary.describe
         entry = describe(logprob.token, logprob.logprob)
-        entry.offset, entry.top = offset, [describe(token, value) for token, value in logprob.top]
+        entry.offset, entry.top = offset, [describe(token, value) for token, value in logprob.top[:top]]
         return entry

@@ -25,17 +25,23 @@ def tool_use(request: ChatRequest, chat_format: ChatFormat) -> tuple[ToolSyntax,
         raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
     if chat_format.tools is None:
         raise RequestError("this model's chat format has no tools", "tools")
-    lax = frozenset(function["name"] for function in functions if not function.get("strict"))
-    if (name := request.forced_tool) is not None:
+    allowed = request.allowed_tools if request.forced_tool is None else [request.forced_tool]
+    for name in allowed or ():
         if name not in schemas:
             raise RequestError(f"tool_choice names {name!r}, which is not among the tools", "tool_choice")
-        return chat_format.tools, ToolUse(
-            schemas={name: schemas[name]}, required=True, parallel=False, lax=lax
-        )
+    if allowed is not None:
+        if not allowed:
+            raise RequestError('tool_choice allows no tool; use "none"', "tool_choice")
+        schemas = {name: schemas[name] for name in allowed}
+    strict = {
+        function["name"] for function in functions if function.get("strict")
+    } | request.tool_schemas.keys()
+    lax = frozenset(schemas.keys() - strict)
     return chat_format.tools, ToolUse(
-        schemas=schemas,
+        schemas={name: request.tool_schemas.get(name, schema) for name, schema in schemas.items()},
         required=request.tool_choice == "required",
-        parallel=request.parallel_tool_calls,
+        parallel=request.parallel_tool_calls and request.forced_tool is None,
+        # Also if some are not allowed: only a grammar keeps the model from those.
         strict=len(lax) < len(functions),
         lax=lax,
     )

@@ -1,7 +1,7 @@
 """The events of one choice, and `fold`, which sums them up.
 
 Reasoning, text and calls come in the order that the model wrote them. Each run of events then ends with
-`Tokens`, `Logprobs` if they were asked for, `Finish` if the choice has ended, and `Usage`.
+`Tokens`, any `Logprobs` and `PromptLogprobs`, `Finish` if the choice has ended, and `Usage`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -21,14 +21,20 @@ class TokenLogprob(Struct, gc=False):
     logprob: float | None  # finite; None for the first token of an echoed prompt, which nothing predicts
     offset: int = 0  # where the token starts in the raw text
     top: Sequence["TokenLogprob"] = ()
+    token: int = -1
 
 
 class Logprobs(Struct):
     entries: list[TokenLogprob]
 
 
+class PromptLogprobs(Struct):
+    entries: list[TokenLogprob]  # from the prompt's second token on
+
+
 class Finish(Struct):
     reason: str  # "stop", "length" or "tool_calls"
+    stop: str | None = None  # the stop string that ended the text
 
 
 class Usage(Struct, frozen=True):
@@ -37,9 +43,10 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # those of the completion that lie between the reasoning tags
 
 
-Event = Delta | Tokens | Logprobs | Finish | Usage
+Event = Delta | Tokens | Logprobs | PromptLogprobs | Finish | Usage
 
 
 class Call(Struct):
@@ -54,7 +61,9 @@ class Completion(Struct):
     parts: list[Reasoning | Text | Call] = []
     token_ids: list[int] = []
     logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None
     finish_reason: str | None = None
+    stop: str | None = None
     usage: Usage = Usage()
 
     @property
@@ -93,6 +102,8 @@ def fold(events: Iterable[Event]) -> Completion:
         elif isinstance(event, Logprobs):
             whole.logprobs = whole.logprobs or []
             whole.logprobs += event.entries
+        elif isinstance(event, PromptLogprobs):
+            whole.prompt_logprobs = event.entries
         else:
-            whole.finish_reason = event.reason
+            whole.finish_reason, whole.stop = event.reason, event.stop
     return whole

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import structlog
@@ -17,9 +18,10 @@ from arc.frontend.choice import Choice, Vocabulary
 from arc.frontend.conversation import shown_conversation, tool_use
 from arc.frontend.generation import Generation
 from arc.frontend.grammar_check import GrammarChecker
+from arc.frontend.notices import warn_once
 from arc.frontend.request import ChatRequest, PromptRequest, Settings
 from arc.types.errors import RequestError
-from arc.types.request import Limits, Request, Sampling
+from arc.types.request import Limits, Request, Sampling, ThinkingBudget
 
 MAX_TOKENIZE_CHARACTERS = 8 << 20
 SAMPLING_DEFAULTS = {
@@ -57,13 +59,14 @@ def load_codec(config: EngineConfig) -> Codec | None:
 
 class Frontend:
     def __init__(
-        self, config: EngineConfig, codec: Codec | None, limits: Limits, name: str | None = None
+        self, config: EngineConfig, codec: Codec | None, limits: Limits, names: Sequence[str] = ()
     ) -> None:
         self.config = config
         self.codec = codec
         self.limits = limits
         self._checker = GrammarChecker(len(codec.tokenizer.pieces) if codec else 0)
-        self.name = name or config.options.model_id
+        self.names = [*dict.fromkeys(filter(None, names))] or [config.options.model_id]
+        self.name = self.names[0]
         self._stated = config.checkpoint.generation_defaults
         self.defaults: dict[str, Any] = SAMPLING_DEFAULTS | self._stated.sampling
         self.default_max_tokens = self._stated.max_new_tokens or limits.max_seq_len
@@ -80,9 +83,13 @@ class Frontend:
     def close(self) -> None:
         self._checker.close()
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, "", "default", self.name, self.config.options.model_id):
+    def check_model(self, name: str | None) -> str:
+        """The name under which to answer a request for this model. Raises if it is not served."""
+        if name in self.names:
+            return str(name)
+        if name not in (None, "", "default", self.config.options.model_id):
             raise UnknownModelError(f"the model {name!r} is not served here; {self.name!r} is", "model")
+        return self.name
 
     def prepare(self, request: PromptRequest | ChatRequest) -> Generation:
         """Renders, tokenises and checks the request. Raises RequestError if it cannot be served."""
@@ -110,7 +117,7 @@ class Frontend:
         sequences = self._engine_requests(
             settings,
             prompts,
-            score_from=1 if request.echo and settings.logprobs is not None else None,
+            scored=request.echo and settings.logprobs is not None,
             grammar=self._grammar(settings),
             cohort=secrets.token_hex(12) if request.start_together else None,
         )
@@ -124,18 +131,36 @@ class Frontend:
         settings = request.settings
         text, tools = self._render(request)
         codec = self._codec("messages")
-        tags = pending_reasoning(text, codec.format.reasoning_tags)
+        tags, last = codec.format.reasoning_tags, request.conversation.messages[-1]
+        # After an empty message the reply starts as any other does.
+        continues = request.conversation.continue_final_message and bool(
+            last["content"] or codec.open_thought(last)
+        )
+        if not continues:
+            tags = pending_reasoning(text, tags)
+        elif tags and codec.open_thought(last) is not None:
+            tags = ("", tags[1])
+        elif settings.response_schema is not None:
+            param = settings.format_param
+            raise RequestError(f"{param} holds a whole answer, so it cannot continue a message", param)
+        else:
+            tags = None
+        thinking = _thinking_budget(request.thinking_budget, tags, codec.reasoning_tokens)
         try:
             prompt = self._encode(text, add_special_tokens=False)
             sequences = self._engine_requests(
-                settings, [prompt], grammar=self._grammar(settings, tools, tags)
+                settings, [prompt], grammar=self._grammar(settings, tools, tags), thinking=thinking
             )
         except RequestError as error:
-            error.param = "messages" if error.param == "prompt" else error.param
+            error.param = request.messages_param if error.param == "prompt" else error.param
             raise
-        vocabulary = self._vocabulary(settings)._replace(strip_space=codec.tokenizer.strips_space)
+        vocabulary = self._vocabulary(settings)._replace(
+            strip_space=codec.tokenizer.strips_space and not continues
+        )
         return [
-            Choice(each, settings, vocabulary, ReplyParser(tags, tools, codec.reasoning_tokens), None)
+            Choice(
+                each, settings, vocabulary, ReplyParser(tags, tools, codec.reasoning_tokens, continues), None
+            )
             for each in sequences
         ]
 
@@ -174,14 +199,14 @@ class Frontend:
         reasoning_tags: tuple[str, str] | None = None,
     ) -> str | None:
         """The reply's grammar, if any. It is tried here, so that a bad schema is never queued."""
-        schema = settings.response_schema
-        if schema is None and tools is None:
+        schema, rule = settings.response_schema, settings.response_rule
+        if not settings.shapes_answer and tools is None:
             return None
-        param = "tools" if schema is None else "response_format"
+        param = settings.format_param if settings.shapes_answer else "tools"
         tokenizer = self._codec(param).tokenizer
-        refusal = f"{param} has a schema that cannot be enforced"
+        refusal = f"{param} has a {'schema' if rule is None else 'grammar'} that cannot be enforced"
         try:
-            grammar = reply_grammar(tokenizer.grammar_literal, schema, tools, reasoning_tags)
+            grammar = reply_grammar(tokenizer.grammar_literal, schema, tools, reasoning_tags, rule)
         except RequestError as error:
             raise RequestError(f"{refusal}: {error}", param) from error
         if grammar is None:
@@ -210,8 +235,11 @@ class Frontend:
         seed = self.config.options.seed if settings.seed is None else settings.seed
         return Sampling(**values, logit_bias=settings.logit_bias, seed=_choice_seed(seed, choice))
 
-    def _engine_requests(self, settings: Settings, prompts: list[list[int]], **shared: Any) -> list[Request]:
-        """One for each choice of each prompt."""
+    def _engine_requests(
+        self, settings: Settings, prompts: list[list[int]], scored: bool = False, **shared: Any
+    ) -> list[Request]:
+        """One for each choice of each prompt. If `scored`, the prompts' logprobs are wanted in any case."""
+        tops = [top for top in (settings.logprobs, settings.prompt_logprobs) if top is not None]
         # The engine scores a prompt only on its way to a first token.
         unset = max(self.default_max_tokens, settings.min_tokens)
         max_tokens = unset if settings.max_tokens is None else max(settings.max_tokens, 1)
@@ -232,13 +260,27 @@ class Frontend:
                     sampling=sampling,
                     stop_token_ids=settings.stop_token_ids,
                     ignore_eos=settings.ignore_eos,
-                    logprobs=settings.logprobs,
+                    logprobs=max(tops, default=None),
+                    score_from=1 if scored or settings.prompt_logprobs is not None else None,
                     cache_salt=settings.cache_salt,
                     **shared,
                 )
                 requests.append(request)
             self.limits.check(requests[-1])
         return requests
+
+
+def _thinking_budget(
+    budget: int | None, pending: tuple[str, str] | None, tag_tokens: Sequence[int]
+) -> ThinkingBudget | None:
+    """The engine's form of a budget, given the reasoning tags that the reply has yet to write."""
+    if budget is None or pending is None:
+        return None
+    if not tag_tokens:
+        warn_once("a thinking budget has no effect on this model: its reasoning tags are not tokens")
+        return None
+    (opening, closing), budget = tag_tokens, min(budget, 1 << 30)
+    return ThinkingBudget(budget + 1, opening, closing) if pending[0] else ThinkingBudget(budget, -1, closing)
 
 
 def _choice_seed(seed: int | None, choice: int) -> int | None:

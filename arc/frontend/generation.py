@@ -115,4 +115,7 @@ class Generation:
 
     def usage(self) -> Usage:
         cached = sum([choice.cached_tokens for choice in self._first_choices])
-        return Usage(self._prompt_tokens, cached, sum([choice.generated for choice in self.choices]))
+        generated = sum([choice.generated for choice in self.choices])
+        return Usage(
+            self._prompt_tokens, cached, generated, sum([choice.reasoned for choice in self.choices])
+        )

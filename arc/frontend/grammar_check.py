@@ -97,6 +97,8 @@ class _Process:
         for step in (connection.close, self.child.wait, self.child.kill):
             stop.callback(step)
         self.kill = weakref.finalize(self, stop.close)
+        while self.answer() is None:  # on a busy machine its start would make any grammar look slow
+            pass
 
     def answer(self) -> str | None:
         """Waits a moment for the grammar's fault, which is empty if it has none."""
@@ -139,6 +141,7 @@ def _serve(link: Link) -> None:
             for message in link.receive(60):
                 if tokenizer is None:
                     tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(int(message))), slices=[])
+                    link.send("")
                 else:
                     link.send(_compile(tokenizer, message))
 

@@ -21,9 +21,16 @@ class Settings(Struct, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     response_schema: dict[str, Any] | None = None
+    response_rule: str | None = None  # in the schema's place: a Lark expression, from `arc.chat.grammar`
+    format_param: str = "response_format"  # the field that a refusal of either names
     logprobs: int | None = None  # alternatives reported per token; None reports no logprobs at all
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
     skip_special_tokens: bool = True
     cache_salt: str = ""
+
+    @property
+    def shapes_answer(self) -> bool:
+        return self.response_schema is not None or self.response_rule is not None
 
 
 class PromptRequest(Struct, kw_only=True):
@@ -43,6 +50,24 @@ class ChatRequest(Struct, kw_only=True):
     settings: Settings
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None  # the one tool that a required call must name
+    allowed_tools: list[str] | None = None  # the model is shown every tool, and may call only these
+    tool_schemas: dict[
+        str, dict[str, Any]
+    ] = {}  # by name; calls are held to these in full, whatever is shown
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     effort_param: str = "reasoning_effort"  # the field that a refusal of the effort names
+    messages_param: str = "messages"  # likewise, of the prompt
+    thinking_budget: int | None = None  # the most tokens in a thought
+
+    @property
+    def may_be_constrained(self) -> bool:
+        """Whether preparing it can include compiling a grammar."""
+        tools = self.conversation.tools
+        strict = any(tool["function"].get("strict") for tool in tools)
+        strict |= self.allowed_tools is not None or bool(self.tool_schemas)
+        return self.settings.shapes_answer or (bool(tools) and (strict or self.tool_choice == "required"))
+
+    def switch_thinking(self, on: bool) -> None:
+        """Turns thinking off; or on, at a middling effort unless the request has its own."""
+        self.reasoning_effort = (self.reasoning_effort or "medium") if on else "none"

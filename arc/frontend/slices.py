@@ -18,9 +18,7 @@ def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit: int
     if len(text) <= SLICE:
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
     bare = partial(tokenizer.encode, add_special_tokens=False)
-    too_long = ContextLimitError(
-        f"the prompt has {len(text)} characters, past the context limit of {limit} tokens", "prompt"
-    )
+    too_long = ContextLimitError.of(f"the tokens of {len(text)} characters", limit or MAX_UNBROKEN_TOKENS)
     tokens: list[int] = []
     shared: dict[int, int] = {}  # one object for each id
     start = 0

@@ -33,7 +33,7 @@ class Mxfp4(QuantMethod):
 
     name = "mxfp4"
     layout = "mxfp4"
-    precision = "fp4"
+    precision = "mxfp4"
     scale_bytes = 4
     grain = (1, GROUP_SIZE)
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from arc.cache.transfer import upload
+from arc.runner.thinking import close_thoughts, may_close
 from arc.types.request import Limits, Request
 from arc.types.step import Segment
 
@@ -28,7 +29,7 @@ class Draws(NamedTuple):
 def adjust(
     logits: Tensor, draws: Draws, tokens: Tensor, limits: Limits, masks: Mapping[str, TokenMask]
 ) -> Tensor:
-    """Applies biases, penalties and grammars' masks to a copy of `logits`. `tokens` is the rows' table."""
+    """Applies biases, penalties, masks and thinking budgets to a copy. `tokens` is the rows' table."""
     biases: list[tuple[int, int, int]] = []  # (draw, token, the position from which it no longer applies)
     values: list[float] = []
     segments, penalised, masked = draws.segments, [], []
@@ -45,7 +46,9 @@ def adjust(
             penalised.append(i)
         if request.id in masks:
             masked.append(i)
-    if not (biases or penalised or masked):
+    lag = draws.longest - max(segment.end for segment in segments)
+    closing = [i for i, segment in enumerate(segments) if may_close(segment, lag)]
+    if not (biases or penalised or masked or closing):
         return logits
 
     logits, device = logits.to(torch.float32, copy=True), logits.device
@@ -63,6 +66,10 @@ def adjust(
         words = upload([masks[segments[i].request.id] for i in masked], device, np.int32)
         allowed = (words[..., None] >> torch.arange(32, device=device, dtype=torch.int32) & 1).flatten(1)
         logits[rows] = logits[rows].masked_fill_(allowed[:, : logits.shape[1]] == 0, -torch.inf)
+    if closing:
+        index = upload(closing, device)
+        history, requests = tokens[draws.rows[index], : draws.longest], [segments[i].request for i in closing]
+        logits[index] = close_thoughts(logits[index], requests, history, draws.positions[index])
     return logits
 
 

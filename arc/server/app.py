@@ -26,6 +26,7 @@ from arc.engine.telemetry import summarise
 from arc.frontend.frontend import Frontend
 from arc.frontend.grammar_check import MAX_SLOW, abandoned
 from arc.server.connections import mark_in_use
+from arc.server.cors import cors_headers, is_preflight
 from arc.server.exchange import Exchange, Places
 from arc.server.memory import Claim, RequestMemory
 from arc.server.metrics import Metrics
@@ -89,7 +90,7 @@ class App:
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[mark_in_use, self._log_and_count])
-        app.on_response_prepare.append(self._add_request_id)
+        app.on_response_prepare.append(self._add_headers)
         for protocol in PROTOCOLS:
             posts: dict[str, type[Responder] | Query] = {**protocol.responders, **protocol.queries}
             routes = [web.post(path, partial(self._post, kind)) for path, kind in posts.items()]
@@ -123,9 +124,14 @@ class App:
             if self._metrics:
                 self._metrics.responses.labels(fields["status"]).inc()
 
-    async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    def _protocol_of(self, request: web.Request) -> ApiProtocol:
         resource = request.match_info.route.resource
-        protocol = self._protocols.get(resource.canonical if resource else request.path, PROTOCOLS[0])
+        return self._protocols.get(resource.canonical if resource else request.path, PROTOCOLS[0])
+
+    async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._settings.allowed_origins and is_preflight(request):  # a browser sends no key with it
+            return web.Response(status=204)
+        protocol = self._protocol_of(request)
         try:
             if request.path != "/health":
                 self._check_key(request, protocol)
@@ -149,9 +155,11 @@ class App:
         request[_LOG_FIELDS].update({"param": error.param} if error.param else {})
         return _json(protocol.error_body(error), error.status, error.headers)
 
-    async def _add_request_id(self, request: web.Request, response: web.StreamResponse) -> None:
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if _LOG_FIELDS in request:
-            response.headers[_REQUEST_ID] = request[_LOG_FIELDS]["request_id"]
+            for name in filter(None, (_REQUEST_ID, self._protocol_of(request).request_id_header)):
+                response.headers[name] = request[_LOG_FIELDS]["request_id"]
+            response.headers.update(cors_headers(request, self._settings.allowed_origins))
 
     def _check_key(self, request: web.Request, protocol: ApiProtocol) -> None:
         if self._settings.api_key is None:

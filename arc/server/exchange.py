@@ -129,6 +129,7 @@ class Exchange:
 
     async def _stream(self, writer: Writer) -> web.StreamResponse:
         responder, generation = self._responder, self._generation
+        keep_alive = _encode([responder.keep_alive]) if responder.keep_alive else b": keep-alive\n\n"
         async with writer.stream(on_quiet=self._wake) as response:
             while True:
                 taken, self._unsent_bytes = self._unsent_bytes, 0
@@ -141,7 +142,7 @@ class Exchange:
                     await writer.write(data + _encode(responder.last_chunks(self.error)))
                     return response
                 if data or writer.needs_keep_alive:
-                    await writer.write(data or b": keep-alive\n\n")
+                    await writer.write(data or keep_alive)
                 else:
                     await self._progress()
                 self._claim.remove(taken)

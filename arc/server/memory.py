@@ -23,10 +23,11 @@ _SOCKETS_SHARE = 1 / 16
 
 
 def starting_bytes(generation: Generation) -> int:
-    """What a generation takes before its first token, with the prompts that its choices will echo."""
+    """What a generation takes before its first token, with the prompts that it will echo or score."""
     first = generation.choices[0].request
     size = PROMPT_TOKEN * generation.usage().prompt_tokens + GRAMMAR_BYTE * len(first.grammar or "")
-    echoed = sum(len(choice.request.prompt) for choice in generation.choices if choice.echoes)
+    echoing = [choice for choice in generation.choices if choice.echoes or choice.request.score_from]
+    echoed = sum(len(choice.request.prompt) for choice in echoing)
     return size + SEQUENCE * len(generation.choices) + echoed * reply_token_bytes(first)
 
 

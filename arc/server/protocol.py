@@ -54,12 +54,21 @@ class ServerEvent(NamedTuple):
     name: str | None = None
 
 
+class Tally(NamedTuple):
+    """What a batch job's summary takes from one reply."""
+
+    cut_short: bool = False
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
 class Responder(ABC):
     """One request for a generation: translates its body for the frontend, and the events back."""
 
     id: str
     stream: bool
     may_be_constrained: bool  # whether `prepare` can include compiling a grammar
+    keep_alive: ServerEvent | None = None  # what a quiet stream sends; None is a comment
 
     @abstractmethod
     def __init__(self, service: Service, body: bytes | dict[str, Any]) -> None:
@@ -81,6 +90,11 @@ class Responder(ABC):
     def last_chunks(self, error: ApiError | None) -> list[ServerEvent]:
         """What ends a stream."""
 
+    @staticmethod
+    def tally(reply: dict[str, Any]) -> Tally:
+        """Sums up a body that `whole` gave, perhaps on another server."""
+        return Tally()
+
 
 Query = Callable[[Service, bytes], dict[str, Any]]  # answers a POST without generating, off the event loop
 Listing = Callable[..., dict[str, Any]]  # answers a GET, given the service and the path's variables
@@ -101,3 +115,4 @@ class ApiProtocol:
     error_body: Callable[[ApiError], dict[str, Any]]
     read_key: Callable[[Mapping[str, str]], str | None] = bearer_token
     key_header: str = "Authorization: Bearer KEY"  # as a 401 shows it
+    request_id_header: str | None = None  # where its clients look for what X-Request-Id has

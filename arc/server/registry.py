@@ -1,11 +1,11 @@
 """The protocols that are served, over HTTP and in batch files."""
 
-from arc.server import openai
+from arc.server import anthropic, openai, responses
 from arc.server.protocol import Responder
 from arc.types.errors import RequestError
 
 # Routes that belong to no protocol take the key and give errors as the first does.
-PROTOCOLS = [openai.PROTOCOL]
+PROTOCOLS = [openai.PROTOCOL, responses.PROTOCOL, anthropic.PROTOCOL]
 
 
 def find_responder(url: str) -> type[Responder]:

@@ -10,7 +10,8 @@ class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 1234
     api_key: str | None = field(default=None, repr=False)
-    served_model_name: str | None = None
+    served_model_name: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
     max_queue: int = 4096
     request_memory_mb: int = 2048
     stall_timeout: float = 60.0

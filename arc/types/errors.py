@@ -19,3 +19,12 @@ class RequestError(ArcError):
 
 class ContextLimitError(RequestError):
     """The prompt is too long."""
+
+    @classmethod
+    def of(cls, size: str, limit: int) -> "ContextLimitError":
+        """Agent frameworks know an overflow only by these words, and then shorten the history."""
+        return cls(
+            f"prompt is too long: {size} > {limit - 1} maximum. This model's maximum context length is "
+            f"{limit} tokens, and that context limit includes the answer",
+            "prompt",
+        )

@@ -1,6 +1,6 @@
 """A request as the engine takes it, and what comes back."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -30,6 +30,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
 
 
+class ThinkingBudget(NamedTuple):
+    """A thought that is still open after this many of the reply's tokens is made to close."""
+
+    tokens: int
+    opening: int  # the tag's token, or -1 if the prompt has opened the thought
+    closing: int
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """One sequence. Several choices for one prompt are several requests, which share its pages."""
 
@@ -46,6 +54,7 @@ class Request(Struct, frozen=True, kw_only=True):
     # For tests of the decode kernels: the scored tokens get their arithmetic, as if they were generated.
     score_as_decoding: bool = False
     grammar: str | None = None  # in llguidance's format
+    thinking: ThinkingBudget | None = None
     cache_salt: str = ""
     parent: str = ""  # requests with one parent, such as the choices of a prompt, share one turn in admission
     # Requests of one cohort, submitted between the same two steps, decode only once all are prefilled.
@@ -98,11 +107,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         if not request.prompt:
             raise RequestError("the prompt is empty", "prompt")
         if len(request.prompt) >= self.max_seq_len:
-            raise ContextLimitError(
-                f"the prompt has {len(request.prompt)} tokens, which leaves no room for an answer "
-                f"within the context limit of {self.max_seq_len}",
-                "prompt",
-            )
+            raise ContextLimitError.of(f"{len(request.prompt)} tokens", self.max_seq_len)
         for param, ids, most in (
             ("prompt", request.prompt, self.max_seq_len),
             ("stop_token_ids", request.stop_token_ids, MAX_STOP_TOKENS),

@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
+import anthropic
 import openai
 
 from arc.config.options import EngineOptions
@@ -114,6 +115,9 @@ class Server:
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=PATIENCE
         )
+        self.claude = anthropic.Anthropic(
+            base_url=self.url, api_key=self.key or "none", max_retries=0, timeout=PATIENCE
+        )
         return self
 
     @property
@@ -125,16 +129,17 @@ class Server:
         pid = self.process.pid
         return int(eventually(lambda: Path(f"/proc/{pid}/task/{pid}/children").read_text()))
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, method=None):
         """Sends a request without reading the answer. Closing the result hangs up."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         key = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        connection.request("GET" if body is None else "POST", path, data, key if headers is None else headers)
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, data, key if headers is None else headers)
         return connection
 
-    def fetch(self, path, body=None, headers=None):
-        connection = self.send(path, body, headers)
+    def fetch(self, path, body=None, headers=None, method=None):
+        connection = self.send(path, body, headers, method)
         try:
             response = connection.getresponse()
             return Answer(response.status, response.headers, response.read())

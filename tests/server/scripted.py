@@ -18,6 +18,8 @@ from arc.engine.status import CacheStatus, Counters, Status
 from arc.types.request import Limits, Logprob, Output
 from tests.chat.tiny_tokenizer import EOS, ids
 
+CACHED_TOKENS = 3  # of each scripted prompt
+
 
 class ScriptedEngine:
     def __init__(self, config):
@@ -80,6 +82,7 @@ class ScriptedEngine:
         self.counters["generated_tokens"] += len(tokens)
         reason = "stop" if tokens[-1] == EOS else "length" if len(made) == request.max_tokens else None
         output = Output(id=request.id, tokens=tokens, finish_reason=reason)
+        output.cached_tokens = min(CACHED_TOKENS, len(request.prompt) - 1) if request.cache_salt else 0
         if request.logprobs is not None:
             impossible = [(other, float("-inf")) for other in range(200, 219)]
             output.logprobs = [Logprob(t, -0.5, [(t, -0.5), *impossible][: request.logprobs]) for t in tokens]

@@ -46,7 +46,7 @@ def test_the_context_limit(tiny):
     answer = tiny.chat("x" * (319 - frame), {"ignore_eos": True})
     assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (1, "length")
     for length in (320, 400):
-        with pytest.raises(openai.BadRequestError, match=f"{length} tokens.*limit of 320") as refusal:
+        with pytest.raises(openai.BadRequestError, match=f"{length} tokens.*length is 320") as refusal:
             tiny.chat("x" * (length - frame))
         assert "max_tokens" not in refusal.value.message and refusal.value.code == "context_length_exceeded"
 

@@ -28,7 +28,9 @@ REPLY = [*ids(f"<think>hm</think>first{CALL}second{CALL}"), EOS]
 
 @pytest.fixture
 def client(tmp_path):
-    config = resolve(EngineOptions(model_id=str(model_folder(tmp_path)), device="cpu"), {})
+    config = resolve(
+        EngineOptions(model_id=str(model_folder(tmp_path)), device="cpu", dummy_weights=True), {}
+    )
     client = InProcessClient(ScriptedEngine(config))
     client.frontend = Frontend(config, load_codec(config), client.engine.limits)
     return client

@@ -26,16 +26,35 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
 SAMPLING = {"max_tokens": 2, "n": 2, "seed": 1, "temperature": 1, "top_k": 3, "top_p": 0.5, "stop": ["e"]}
 SAMPLING |= {"logit_bias": {"5": 1}, "stop_token_ids": [7], "stream_options": {"include_usage": True}}
 CHAT = {"messages": HISTORY, "tools": TOOLS, "chat_template_kwargs": {"enable_thinking": False}}
+ITEMS = [*user([{"type": "input_text", "text": "x"}]), {"type": "reasoning", "summary": []}]
+ITEMS += [{"type": "custom_tool_call", "call_id": "c", "name": "g", "input": "i"}]
+ITEMS += [{"type": "function_call_output", "call_id": "c", "output": "y"}]
+CUSTOM = {"type": "custom", "name": "g", "format": {"type": "grammar", "definition": 'start: "a"+'}}
+RESPONSES_TOOLS = [CUSTOM, {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]}]
+BLOCKS = [{"type": "thinking", "thinking": "t"}, {"type": "tool_use", "id": "c", "name": "f", "input": {}}]
+RESULT = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "y"}]}
+MESSAGES = {"messages": [*user("x"), {"role": "assistant", "content": BLOCKS}, *user([RESULT])]}
+MESSAGES |= {"tools": [{"name": "f", "input_schema": {}}], "tool_choice": {"type": "any"}, "system": "s"}
+MESSAGES |= {"thinking": {"type": "enabled", "budget_tokens": 2}, "max_tokens": 4, "stop_sequences": ["e"]}
 SEEDS = {
     "/v1/completions": [
         SAMPLING | {"prompt": ["x", [5, 6]], "logprobs": 1, "min_tokens": 1, "model": "default"},
         {"prompt": "x", "echo": True, "response_format": FORMAT},
+        {"prompt": "x", "structured_outputs": {"grammar": 'root ::= "a"'}, "prompt_logprobs": 1},
+        {"prompt": "x", "guided_choice": ["a", "b"]},
     ],
     "/v1/chat/completions": [
         SAMPLING
         | {"messages": user("x"), "logprobs": True, "top_logprobs": 1, "reasoning": {"effort": "low"}},
         CHAT | {"tool_choice": {"type": "function", "function": {"name": "f"}}},
     ],
+    "/v1/responses": [
+        {"input": "x", "instructions": "s", "text": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+        {"input": ITEMS, "tools": RESPONSES_TOOLS, "reasoning": {"effort": "low", "max_tokens": 3}}
+        | {"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": RESPONSES_TOOLS[:1]}},
+    ],
+    "/v1/messages": [MESSAGES, {"messages": [*user("x"), {"role": "assistant", "content": "<think>a"}]}],
+    "/v1/messages/count_tokens": [MESSAGES, {"messages": user("x"), "model": "default"}],
     "/tokenize": [{"prompt": "x", "add_special_tokens": False}, CHAT],
     "/detokenize": [{"tokens": [5, 300], "model": "default"}],
 }

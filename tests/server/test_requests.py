@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from arc.server.body import MAX_BODY_BYTES, MAX_BRACKETS
+from arc.server.fields import MAX_STOPS
 from arc.server.openai import wire
 from tests.chat.tiny_tokenizer import BOS, EOS, TURN, ids, text_of
 from tests.server.harness import user
@@ -154,7 +155,7 @@ def schema_format(schema):
         (TEXT, {"top_p": 1.5}, "top_p"),
         (TEXT, {"logprobs": 21}, "logprobs"),
         (TEXT, {"logit_bias": {"word": 1}}, "logit_bias"),
-        (TEXT, {"stop": ["s"] * (wire.MAX_STOPS + 1)}, "stop"),
+        (TEXT, {"stop": ["s"] * (MAX_STOPS + 1)}, "stop"),
         (TEXT, {"stream_options": {"colour": 1}}, "stream_options"),
         (CHAT, {"store": True}, "store"),
         (CHAT, {"messages": []}, "messages"),

@@ -13,6 +13,7 @@ from arc.cli.batch.entries import Entry, Outcome, read_entries
 from arc.cli.batch.results import ResultFile, result_line
 from arc.cli.output import is_stdout, print_verbatim
 from arc.config.origin import Origin
+from arc.server.registry import find_responder
 from arc.system.progress import progress_bar
 from arc.system.signals import stopping_as_interrupts
 from arc.types.errors import ArcError
@@ -41,15 +42,16 @@ class Summary:
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
-    def count(self, outcome: Outcome) -> None:
+    def count(self, entry: Entry, outcome: Outcome) -> None:
         self.left -= 1
         if isinstance(outcome, Exception):
             self.failed += 1
             return
         self.answered += 1
-        self.cut_short += any(choice["finish_reason"] == "length" for choice in outcome["choices"])
-        self.prompt_tokens += outcome["usage"]["prompt_tokens"]
-        self.completion_tokens += outcome["usage"]["completion_tokens"]
+        tally = find_responder(entry.url).tally(outcome)
+        self.cut_short += tally.cut_short
+        self.prompt_tokens += tally.prompt_tokens
+        self.completion_tokens += tally.completion_tokens
 
 
 def run_batch(backend: Backend, requests: Path, output: Path | None) -> None:
@@ -71,7 +73,7 @@ def run_batch(backend: Backend, requests: Path, output: Path | None) -> None:
         advance = stack.enter_context(progress_bar("Requests", len(pending)))
         for entry, outcome in stack.enter_context(closing(_outcomes(backend, pending))):
             write(result_line(entry, outcome, origin))
-            summary.count(outcome)
+            summary.count(entry, outcome)
             advance(1)
             if isinstance(outcome, Exception):
                 errors[entry.line] = f"{requests}, line {entry.line}: {outcome}"

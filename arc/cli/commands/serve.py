@@ -1,6 +1,8 @@
 """`arc serve`."""
 
+import json
 import os
+import re
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -32,6 +34,27 @@ def _price(ctx: click.Context, param: click.Parameter, text: str | None) -> str 
     raise click.BadParameter("give dollars per token, such as 0.0000002")
 
 
+def _countries(ctx: click.Context, param: click.Parameter, codes: tuple[str, ...]) -> tuple[str, ...]:
+    for code in codes:
+        if not re.fullmatch("[A-Za-z]{2}", code):
+            raise click.BadParameter(f"give a country's two letters, such as US or DE, not {code!r}")
+    return tuple(code.upper() for code in codes)
+
+
+def _origins(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    """Origins as a browser spells them. Each text is one, or as in vLLM a JSON list of them."""
+    origins = []
+    for text in texts:
+        try:
+            origins += json.loads(text) if text.lstrip().startswith("[") else [text]
+        except ValueError:
+            origins.append(text)
+    for origin in origins:
+        if not isinstance(origin, str) or not re.fullmatch(r"\*|[A-Za-z][\w+.-]*://[\w.:\[\]-]+/?", origin):
+            raise click.BadParameter(f"give an origin such as http://localhost:3000, or *, not {origin!r}")
+    return tuple(origin.rstrip("/").lower() for origin in origins)
+
+
 @click.command()
 @engine_options
 @_setting("--host", metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every interface.")
@@ -42,9 +65,21 @@ def _price(ctx: click.Context, param: click.Parameter, text: str | None) -> str 
     "--api-key",
     envvar=API_KEY_VARIABLE,
     metavar="KEY",
-    help=f"The bearer token for all routes but /health. {API_KEY_VARIABLE} hides it from ps.",
+    help=f"The key for all routes but /health. {API_KEY_VARIABLE} hides it from ps.",
 )
-@_setting("--served-model-name", metavar="NAME", help="The model's name in the API. Default: --model-id.")
+@_setting(
+    "--served-model-name",
+    multiple=True,
+    metavar="NAME",
+    help="The model's name in the API; repeatable. Logs and metrics have the first. Default: --model-id.",
+)
+@_setting(
+    "--allowed-origins",
+    multiple=True,
+    callback=_origins,
+    metavar="ORIGIN",
+    help="Let pages of this origin, or * for any, call the server from a browser; repeatable. Default: none.",
+)
 @_setting(
     "--max-queue",
     type=click.IntRange(min=0),
@@ -86,7 +121,11 @@ def _price(ctx: click.Context, param: click.Parameter, text: str | None) -> str 
 )
 @_setting("--price-completion", callback=_price, metavar="USD", help="Per generated token.")
 @_setting(
-    "--datacenter", multiple=True, metavar="COUNTRY", help="A country code for that listing; repeatable."
+    "--datacenter",
+    multiple=True,
+    callback=_countries,
+    metavar="COUNTRY",
+    help="A country code for that listing; repeatable.",
 )
 def command(options: EngineOptions, **values: Any) -> None:
     """Serve a model behind an OpenAI-compatible API."""

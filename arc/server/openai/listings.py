@@ -5,7 +5,7 @@ from typing import Any
 
 from arc.frontend.frontend import Frontend
 from arc.quant import METHODS
-from arc.server.openai.wire import MAX_STOPS
+from arc.server.fields import MAX_STOPS
 from arc.server.protocol import Service
 from arc.types.request import MAX_TOP_LOGPROBS
 
@@ -18,13 +18,12 @@ _PRECISIONS = {
 
 
 def models(service: Service) -> dict[str, Any]:
-    return {"object": "list", "data": [model(service)]}
+    return {"object": "list", "data": [model(service, name) for name in service.frontend.names]}
 
 
 def model(service: Service, name: str | None = None) -> dict[str, Any]:
-    service.frontend.check_model(name)
     return {
-        "id": service.frontend.name,
+        "id": service.frontend.check_model(name),
         "object": "model",
         "created": service.created,
         "owned_by": "arc",
@@ -80,8 +79,9 @@ def _parameters(frontend: Frontend) -> dict[str, Any]:
     switches = ["seed", "logit_bias", "logprobs"]
     if codec := frontend.codec:
         switches += ["response_format", "structured_outputs"] if codec.tokenizer.guidance else []
-        switches += ["tools", "tool_choice"] if codec.format.tools else []
-        switches += ["reasoning"] if codec.format.reasoning_tags else []
+        switches += ["tools"] if codec.format.tools else []
+        switches += ["tool_choice"] if codec.format.tools and codec.tokenizer.guidance else []
+        switches += ["reasoning"] if any(codec.format.efforts.values()) else []
     return {
         "temperature": {"type": "range", "min": 0, "max": 2},
         "top_p": {"type": "range", "min": 0, "max": 1},

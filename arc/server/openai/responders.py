@@ -8,16 +8,19 @@ from typing import Any
 import msgspec
 
 from arc.frontend.events import Call, Completion, Event, TokenLogprob, Usage, fold
-from arc.frontend.frontend import SAMPLING_DEFAULTS
 from arc.frontend.generation import Generation
 from arc.frontend.request import PromptRequest, Settings
+from arc.server.fields import SamplingBody, parse
 from arc.server.openai import wire
+from arc.server.openai.constraints import constraint
 from arc.server.openai.conversation import chat_request
-from arc.server.protocol import ApiError, Responder, ServerEvent, Service
+from arc.server.protocol import ApiError, Responder, ServerEvent, Service, Tally
 from arc.types.errors import RequestError
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; a chat runs to the context limit
-_SAME_NAMED_SETTINGS = set(Settings.__struct_fields__) & set(wire.GenerationBody.__struct_fields__)
+_SAME_NAMED_SETTINGS = set(Settings.__struct_fields__) & (
+    set(wire.GenerationBody.__struct_fields__) - set(SamplingBody.__struct_fields__)
+)
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _DONE = ServerEvent(msgspec.Raw(b"[DONE]"))
 
@@ -34,15 +37,16 @@ class OpenAIResponder(Responder):
     shows_reasoning = True
 
     def __init__(self, service: Service, body: wire.GenerationBody, id_prefix: str) -> None:
-        service.frontend.check_model(body.model)
+        model = service.frontend.check_model(body.model)
+        if body.stream and body.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed; leave out stream", "prompt_logprobs")
         self.body = body
         self.id = f"{id_prefix}-{secrets.token_hex(12)}"
         self.stream = body.stream
-        self.may_be_constrained = body.response_format is not None
         self._frontend = service.frontend
         self._options = body.stream_options or wire.StreamOptions()
         self._options.include_usage |= service.settings.priced  # whoever bills for a stream needs its usage
-        created, model = int(time.time()), service.frontend.name
+        created = int(time.time())
         self._head = {"id": self.id, "object": self.chunk_object, "created": created, "model": model}
         self._usage = Usage()
 
@@ -50,6 +54,11 @@ class OpenAIResponder(Responder):
         choices = [self._choice(index, each, streaming=False) for index, each in enumerate(completions)]
         usage = _usage(completions[0].usage)
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage}
+
+    @staticmethod
+    def tally(reply: dict[str, Any]) -> Tally:
+        cut_short = any(choice["finish_reason"] == "length" for choice in reply["choices"])
+        return Tally(cut_short, reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"])
 
     def chunks(self, events: dict[int, list[Event]]) -> list[ServerEvent]:
         """One for each choice that has advanced, however far: a stream that is behind gets larger ones."""
@@ -81,25 +90,24 @@ class OpenAIResponder(Responder):
         choice.update(index=index, logprobs=self.logprobs(completion), finish_reason=completion.finish_reason)
         if self.body.return_token_ids:
             choice["token_ids"] = completion.token_ids
+        if completion.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = _prompt_logprobs(completion.prompt_logprobs)
         return choice
 
     def _settings(self, logprobs: int | None) -> Settings:
         body = self.body
         fields = {name: getattr(body, name) for name in _SAME_NAMED_SETTINGS}
         fields["max_tokens"] = body.max_completion_tokens or body.max_tokens
-        return Settings(
-            **fields,
-            sampling={name: getattr(body, name) for name in SAMPLING_DEFAULTS},
-            response_schema=_response_schema(body.response_format),
-            logprobs=logprobs,
-        )
+        return body.settings(**fields, **constraint(body), logprobs=logprobs)
 
 
 class TextResponder(OpenAIResponder):
     body: wire.CompletionBody
 
     def __init__(self, service: Service, body: bytes | dict[str, Any]) -> None:
-        super().__init__(service, wire.parse(wire.CompletionBody, body), "cmpl")
+        super().__init__(service, parse(wire.CompletionBody, body), "cmpl")
+        self._text_settings = self._settings(self.body.logprobs)
+        self.may_be_constrained = self._text_settings.shapes_answer
 
     def prepare(self) -> Generation:
         body = self.body
@@ -107,7 +115,7 @@ class TextResponder(OpenAIResponder):
             raise RequestError("max_tokens must be at least 1, unless echo is true", "max_tokens")
         request = PromptRequest(
             prompts=_prompts(body),
-            settings=self._settings(body.logprobs),
+            settings=self._text_settings,
             add_special_tokens=body.add_special_tokens,
             echo=body.echo,
             start_together=body.start_together,
@@ -136,8 +144,10 @@ class ChatResponder(OpenAIResponder):
     body: wire.ChatBody
 
     def __init__(self, service: Service, body: bytes | dict[str, Any]) -> None:
-        super().__init__(service, wire.parse(wire.ChatBody, body), "chatcmpl")
-        self.may_be_constrained |= _may_constrain_calls(self.body)
+        super().__init__(service, parse(wire.ChatBody, body), "chatcmpl")
+        settings = self._settings(self.body.top_logprobs if self.body.logprobs else None)
+        self._request = chat_request(self.body, settings)
+        self.may_be_constrained = self._request.may_be_constrained
         self.shows_reasoning = not (self.body.reasoning and self.body.reasoning.exclude)
         self._started: set[int] = set()  # the choices whose role has been sent
 
@@ -147,8 +157,13 @@ class ChatResponder(OpenAIResponder):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.max_tokens == 0:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
-        settings = self._settings(body.top_logprobs if body.logprobs else None)
-        return self._frontend.prepare(chat_request(body, settings))
+        return self._frontend.prepare(self._request)
+
+    def whole(self, completions: list[Completion]) -> dict[str, Any]:
+        reply = super().whole(completions)
+        if self.body.prompt_logprobs is not None:  # the choices share one prompt
+            reply["prompt_logprobs"], *_ = [choice.pop("prompt_logprobs") for choice in reply["choices"]]
+        return reply
 
     def _content(self, index: int, completion: Completion, streaming: bool) -> dict[str, Any]:
         reasoning, text, calls = completion.reasoning, completion.text, completion.calls
@@ -190,6 +205,7 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
@@ -214,17 +230,14 @@ def _prompts(body: wire.CompletionBody) -> list[Any]:
     return prompts
 
 
-def _response_schema(response_format: wire.ResponseFormat | None) -> dict[str, Any] | None:
-    if response_format is None or response_format.type == "text":
-        return None
-    if response_format.type == "json_object":
-        return {"type": "object"}
-    if response_format.json_schema is None:
-        raise RequestError("a response_format of type json_schema needs json_schema", "response_format")
-    return response_format.json_schema.schema
+def _prompt_logprobs(entries: list[TokenLogprob]) -> list[dict[str, Any] | None]:
+    """vLLM's shape. A token outside the alternatives has no rank, since the engine never sorts the rest."""
 
+    def by_id(entry: TokenLogprob) -> dict[str, Any]:
+        ranked = [(entry, None), *((each, rank) for rank, each in enumerate(entry.top, 1))]
+        return {
+            str(each.token): {"logprob": each.logprob, "rank": rank, "decoded_token": each.text}
+            for each, rank in ranked
+        }
 
-def _may_constrain_calls(body: wire.ChatBody) -> bool:
-    functions = (tool.get("function") for tool in body.tools)
-    strict = any(isinstance(function, dict) and function.get("strict") for function in functions)
-    return bool(body.tools) and (strict or body.tool_choice != "auto")
+    return [None, *map(by_id, entries)]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from arc.frontend.request import ChatRequest, Settings
+from arc.server.fields import parse
 from arc.server.openai import wire
 from arc.server.openai.conversation import conversation
 from arc.server.protocol import Service
@@ -10,7 +11,7 @@ from arc.types.errors import RequestError
 
 
 def tokenize(service: Service, data: bytes) -> dict[str, Any]:
-    body, frontend = wire.parse(wire.TokenizeBody, data), service.frontend
+    body, frontend = parse(wire.TokenizeBody, data), service.frontend
     frontend.check_model(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", "prompt")
@@ -22,6 +23,6 @@ def tokenize(service: Service, data: bytes) -> dict[str, Any]:
 
 
 def detokenize(service: Service, data: bytes) -> dict[str, Any]:
-    body = wire.parse(wire.DetokenizeBody, data)
+    body = parse(wire.DetokenizeBody, data)
     service.frontend.check_model(body.model)
     return {"prompt": service.frontend.detokenize(body.tokens)}

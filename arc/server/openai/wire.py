@@ -1,51 +1,20 @@
-"""The bodies that clients send, and their limits. Anywhere in them, null means absent, and 2.0 means 2."""
+"""The bodies that clients send, and their limits."""
 
-import json
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from arc.server.body import load_json, normalise
-from arc.types.errors import RequestError
+from arc.server.fields import MAX_MESSAGES, Body, Count, SamplingBody, Stop, Stops, ToolName, Tools
 from arc.types.request import MAX_TOP_LOGPROBS
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 2048  # prompts times choices
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
-MAX_TOOLS = 512
-MAX_MESSAGES = 16384
 
-# Labels and routing hints, which no answer depends on.
-_HARMLESS = frozenset(
-    {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
-)
-# Features that Arc lacks, with the values that ask for nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "continue_final_message": (False,),
-    "echo": (False,),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "modalities": (["text"],),
-    "priority": (0,),
-    "store": (False,),
-    "suffix": ("",),
-    "top_a": (0,),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-}
-_VERBATIM = frozenset({"schema", "parameters", "arguments", "chat_template_kwargs"})
+_VERBATIM = Body.verbatim | {"schema", "parameters", "arguments", "json", "guided_json"}
 
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
-ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
-
-
-class Body(Struct, kw_only=True, forbid_unknown_fields=True):
-    model: str | None = None
+Choices = Annotated[list[str], Meta(min_length=1)]
 
 
 class StreamOptions(Struct, forbid_unknown_fields=True):
@@ -66,32 +35,67 @@ class ResponseFormat(Struct, forbid_unknown_fields=True):
     json_schema: SchemaFormat | None = None
 
 
-class GenerationBody(Body, kw_only=True):
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's ways to shape an answer, of which a request takes one."""
+
+    json: dict[str, Any] | str | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+
+
+class GenerationBody(SamplingBody, kw_only=True):
     """What chat and completions both take."""
 
-    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    harmless: ClassVar[frozenset[str]] = Body.harmless | {"guided_decoding_backend"}
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "best_of": (1,),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        "include_stop_str_in_output": (False,),
+        "length_penalty": (1,),
+        "modalities": (["text"],),
+        "priority": (0,),
+        "store": (False,),
+        "suffix": ("",),
+        "top_a": (0,),
+        "use_beam_search": (False,),
+        "verbosity": ("medium",),
+    }
+    instead: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("best_of", "use_beam_search", "length_penalty"), "ask for n choices with logprobs"),
+        **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict"), "use max_tokens"),
+        "bad_words": "use logit_bias",
+        "echo": "use prompt_logprobs, or /v1/completions",
+        "enable_thinking": "use reasoning_effort, or put it in chat_template_kwargs",
+        "function_call": "use tool_choice",
+        "functions": "use tools",
+        "grammar": "use structured_outputs.grammar",
+        "store": "Arc stores no completions, so keep the reply in the client",
+        "suffix": "write the model's fill-in-the-middle tokens into the prompt",
+        "verbosity": "say in the prompt how long an answer should be",
+    }
+    verbatim: ClassVar[frozenset[str]] = _VERBATIM
+
+    max_tokens: Count | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     min_tokens: int = 0
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    temperature: float | None = None
     do_sample: bool | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] = {}
-    seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    stop: Stop | Stops = []
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
-    stream: bool = False
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    prompt_logprobs: TopCount | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     skip_special_tokens: bool = True
-    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -128,6 +132,7 @@ class Message(Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
+    prefix: bool = False  # DeepSeek's and Mistral's spelling of `continue_final_message`
     function_call: Any = None  # declared so that it is refused rather than dropped
     audio: Any = None  # likewise
 
@@ -144,63 +149,64 @@ class Tool(Struct):
     function: Function
 
 
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class Thinking(Struct, forbid_unknown_fields=True):
+    """DeepSeek's switch, with the budget that gateways add to it."""
+
+    type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: Count | None = None
+
+
 class Reasoning(Struct, forbid_unknown_fields=True):
     """OpenRouter's spelling of `reasoning_effort`."""
 
     effort: str | None = None
     enabled: bool | None = None
+    max_tokens: Count | None = None
     exclude: bool = False
 
 
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-# Kept as sent, since a template shows the model their keys in the client's order.
-Tools = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]
 
 
 class ChatBody(GenerationBody, kw_only=True):
     messages: Messages
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Tools = []
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tools: Tools = []  # kept as sent, since a template shows the model their keys in the client's order
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     reasoning: Reasoning | None = None
+    thinking: Thinking | None = None
+    thinking_token_budget: Count | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None  # unset: unless the last message is continued
+    continue_final_message: bool = False
 
 
 class TokenizeBody(Body, kw_only=True):
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = GenerationBody.neutral
+    verbatim: ClassVar[frozenset[str]] = _VERBATIM
+
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
     tools: Tools = []
     chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
 
 class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
-
-
-B = TypeVar("B", bound=Body)
-
-
-def parse(kind: type[B], body: bytes | dict[str, Any]) -> B:
-    fields = load_json(body) if isinstance(body, bytes) else body
-    if not isinstance(fields, dict):
-        raise RequestError("the body must be a JSON object")
-    known = {}
-    for name, value in fields.items():
-        if value is None or name in _HARMLESS:
-            continue
-        if name in kind.__struct_fields__:
-            known[name] = value
-        elif value not in _NEUTRAL.get(name, ()):
-            other = f" other than {json.dumps(_NEUTRAL[name][0])}" if name in _NEUTRAL else ""
-            raise RequestError(f"unsupported parameter: {name[:100]}{other}", name[:100])
-    try:
-        return msgspec.convert(normalise(known, _VERBATIM), kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
-        raise RequestError(str(error).replace("`$.", "`"), named and named[1]) from error
