@@ -43,10 +43,12 @@ class Cell(Struct, frozen=True, kw_only=True):
         prompt = "fill" if self.prompt_tokens == FILL else self.prompt_tokens
         return f"{mode}{self.regime} B={self.batch} prompt={prompt} new={self.max_tokens}"
 
-    def sized_for(self, cache: CacheStatus) -> "Cell":
+    def sized_for(self, cache: CacheStatus | None) -> "Cell":
         """Turns `prompt=fill` into the length that fills this cache."""
         if self.prompt_tokens != FILL:
             return self
+        if cache is None:
+            raise UsageError("prompt=fill needs the size of the cache, which only an Arc reports")
         # Of each sequence's share, one page is left for its sinks, and at least one for it to grow into.
         share = cache.tokens // cache.page_size // self.batch
         length = (share - 1) * cache.page_size - max(self.max_tokens, cache.page_size)

@@ -30,6 +30,7 @@ class Result(Cell, frozen=True, kw_only=True):
     arm: str
     verdict: Verdict = "pass"
     reason: str | None = None
+    unchecked: tuple[str, ...] = ()  # the guards that had no evidence, on a server that is not an Arc
 
     tok_s: float | None = None  # all sequences together
     ms_per_step: float | None = None  # the median step
@@ -83,9 +84,13 @@ class ArmRecord(Struct, frozen=True, kw_only=True):
     dummy_weights: bool
     simulated_acceptance: float | None = None
     startup_seconds: float | None  # from the start of its process to ready; None for --url
-    cache: CacheStatus
+    cache: CacheStatus | None  # None for a server that is not an Arc
     flags: dict[str, FlagValue]  # effective
     settings: dict[str, str]  # all that can set two arms apart, other than what counters show
+
+    @property
+    def foreign(self) -> bool:
+        return self.cache is None
 
 
 class Bandwidth(Struct, frozen=True):

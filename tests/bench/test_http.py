@@ -88,7 +88,7 @@ def test_a_running_server_is_measured(against, server, transport, requests):
 @pytest.mark.parametrize(
     ("fault", "verdict", "reason"),
     [
-        ({"status_code": 404}, "cannot-answer", "counters: /v1/arc/status answered 404"),
+        ({"status_code": 404}, "fail", "engine: /v1/models answered 404, and listed no model"),
         ({"refusal": "busy"}, "fail", "request: a request failed: HTTP 429: busy"),
         ({"cut_after": 10}, "fail", "request: a request failed: its stream ended early"),
     ],

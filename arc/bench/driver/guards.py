@@ -132,7 +132,7 @@ def check_engagement(status: Status, window: Counters) -> None:
 
 def check_against_control(arm: ArmRecord, result: Result, control: ArmRecord, base: Result | None) -> None:
     """Checks that two arms can be compared. `base` is the control's result for the cell, if it passed."""
-    if arm.revision != control.revision:
+    if arm.revision != control.revision and not (arm.foreign or control.foreign):
         raise Void("revision", f"this arm ran {arm.revision}, and {control.name} ran {control.revision}")
     if base is None or arm.same_as_control:
         return

@@ -1,6 +1,8 @@
 """Driving a server through its public API."""
 
 import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
@@ -28,21 +30,18 @@ class _Chunk(Struct, gc=False):
     error: Any = None
 
 
-class HttpTarget:
-    """A server as a `Target`. Every method runs the event loop, so streams are read all the time."""
+class HttpClient(ABC):
+    """What driving any server takes. Every method runs the event loop, so streams are read all the time."""
 
     in_process = False
 
-    def __init__(
-        self, url: str, *, vocab_size: int, separate_clients: bool, api_key: str | None, patience: float
-    ) -> None:
+    def __init__(self, url: str, *, vocab_size: int, api_key: str | None, patience: float) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
-        self.vocab_size, self.separate_clients, self.patience = vocab_size, separate_clients, patience
+        self.vocab_size, self.patience = vocab_size, patience
         self.loop = asyncio.new_event_loop()
         self._wait = self.loop.run_until_complete
         self.streams: set[asyncio.Task[None]] = set()
         self.finished: list[Flight] = []
-        self.decoder = msgspec.json.Decoder(_Chunk)
         self.session = self._wait(self._connect({"Authorization": f"Bearer {api_key}"} if api_key else {}))
 
     async def _connect(self, headers: dict[str, str]) -> aiohttp.ClientSession:
@@ -58,29 +57,18 @@ class HttpTarget:
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
             raise Void("engine", f"no answer from {self.url}{path}: {error or 'timed out'}") from None
 
-    def healthy(self) -> bool:
-        try:
-            code, _ = self._wait(self._get("/health"))
-        except Void:
-            return False
-        return code == 200
+    def get(self, path: str) -> tuple[int, bytes]:
+        return self._wait(self._get(path))
 
-    def status(self) -> Status:
-        code, body = self._wait(self._get("/v1/arc/status"))
-        if code != 200:
-            hint = "; give --api-key" if code == 401 else ""
-            raise Void("counters" if code == 404 else "engine", f"/v1/arc/status answered {code}{hint}")
-        try:
-            return msgspec.json.decode(body, type=Status, dec_hook=construct)
-        except msgspec.DecodeError as error:
-            raise Void("counters", f"/v1/arc/status is not an Arc's: {error}") from None
+    def post(self, body: dict[str, Any], flights: list[Flight]) -> None:
+        """Starts a streamed completion, whose choices are these flights."""
+        stream = self.loop.create_task(self._stream(body, flights))
+        self.streams.add(stream)
+        stream.add_done_callback(self.streams.discard)
 
-    def submit(self, flights: list[Flight]) -> None:
-        together = flights[0].request.cohort is not None and not self.separate_clients
-        for group in [flights] if together else [[flight] for flight in flights]:
-            stream = self.loop.create_task(self._stream(group, together))
-            self.streams.add(stream)
-            stream.add_done_callback(self.streams.discard)
+    @abstractmethod
+    async def read(self, response: aiohttp.ClientResponse, flights: list[Flight]) -> None:
+        """Gives the flights their tokens, and adds each to `finished` as it ends."""
 
     def poll(self) -> list[Flight]:
         self._wait(asyncio.sleep(POLL_SECONDS))
@@ -99,20 +87,7 @@ class HttpTarget:
         self._wait(self.session.close())
         self.loop.close()
 
-    async def _stream(self, flights: list[Flight], together: bool) -> None:
-        request, sampling = flights[0].request, flights[0].request.sampling
-        body = {
-            "model": "default",
-            "prompt": [flight.request.prompt for flight in flights] if together else request.prompt,
-            "max_tokens": request.max_tokens,
-            "stream": True,
-            "ignore_eos": True,
-            "return_token_ids": True,
-            "start_together": together,
-            "cache_salt": request.cache_salt,
-            # Each is spelled out, since the server would fill a gap from the model's own defaults.
-            **{name: getattr(sampling, name) for name in (*SAMPLING_DEFAULTS, "seed")},
-        }
+    async def _stream(self, body: dict[str, Any], flights: list[Flight]) -> None:
         try:
             async with self.session.post(
                 f"{self.url}/v1/completions",
@@ -122,7 +97,7 @@ class HttpTarget:
             ) as response:
                 if response.status != 200:
                     raise ValueError(f"HTTP {response.status}: {(await response.text())[:300]}")
-                await self._read(response, flights)
+                await self.read(response, flights)
             problem = "its stream ended early"
         except (aiohttp.ClientError, ValueError, IndexError) as error:
             problem = str(error) or type(error).__name__
@@ -131,23 +106,73 @@ class HttpTarget:
                 flight.finished, flight.error = True, problem
                 self.finished.append(flight)
 
-    async def _read(self, response: aiohttp.ClientResponse, flights: list[Flight]) -> None:
-        if response.connection and response.connection.transport:
-            # asyncio allocates this much for each read. Its default of 256 kB is slow for a single token.
-            response.connection.transport.max_size = READ_BYTES  # type: ignore[attr-defined]
-        rest = b""
-        while data := await response.content.readany():
-            now = clock()
-            *events, rest = (rest + data).split(b"\n\n")
-            for event in events:
-                if not event.startswith(b"data: {"):  # a keep-alive, or the end
-                    continue
-                chunk = self.decoder.decode(event.removeprefix(b"data: "))
+
+class HttpTarget(HttpClient):
+    """An Arc server as a `Target`."""
+
+    separate_clients = False
+
+    def healthy(self) -> bool:
+        try:
+            return self.get("/health")[0] == 200
+        except Void:
+            return False
+
+    def is_foreign(self) -> bool:
+        return self.get("/v1/arc/status")[0] in (404, 405)
+
+    def status(self) -> Status:
+        code, body = self.get("/v1/arc/status")
+        if code != 200:
+            hint = "; give --api-key" if code == 401 else ""
+            raise Void("counters" if code == 404 else "engine", f"/v1/arc/status answered {code}{hint}")
+        try:
+            return msgspec.json.decode(body, type=Status, dec_hook=construct)
+        except msgspec.DecodeError as error:
+            raise Void("counters", f"/v1/arc/status is not an Arc's: {error}") from None
+
+    def submit(self, flights: list[Flight]) -> None:
+        together = flights[0].request.cohort is not None and not self.separate_clients
+        for group in [flights] if together else [[flight] for flight in flights]:
+            request = group[0].request
+            body = {
+                "model": "default",
+                "prompt": [flight.request.prompt for flight in group] if together else request.prompt,
+                "max_tokens": request.max_tokens,
+                "stream": True,
+                "ignore_eos": True,
+                "return_token_ids": True,
+                "start_together": together,
+                "cache_salt": request.cache_salt,
+                # Each is spelled out, since the server would fill a gap from the model's own defaults.
+                **{name: getattr(request.sampling, name) for name in (*SAMPLING_DEFAULTS, "seed")},
+            }
+            self.post(body, group)
+
+    async def read(self, response: aiohttp.ClientResponse, flights: list[Flight]) -> None:
+        async for chunk, now in stream_events(response, _Chunk):
+            for choice in chunk.choices:
+                flight = flights[choice.index]
+                flight.receive(choice.token_ids or [], now)
+                if choice.finish_reason:
+                    flight.finished = True
+                    self.finished.append(flight)
+
+
+async def stream_events(
+    response: aiohttp.ClientResponse, kind: type[Any]
+) -> AsyncIterator[tuple[Any, float]]:
+    """Each event's JSON, with the time at which it arrived. Raises ValueError for one that has an `error`."""
+    if response.connection and response.connection.transport:
+        # asyncio allocates this much for each read. Its default of 256 kB is slow for a single token.
+        response.connection.transport.max_size = READ_BYTES  # type: ignore[attr-defined]
+    rest, decoder = b"", msgspec.json.Decoder(kind)
+    while data := await response.content.readany():
+        now = clock()
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith((b"data: {", b"data:{")):  # not a keep-alive, or the end
+                chunk = decoder.decode(line.removeprefix(b"data:"))
                 if chunk.error:
                     raise ValueError(chunk.error)
-                for choice in chunk.choices:
-                    flight = flights[choice.index]
-                    flight.receive(choice.token_ids or [], now)
-                    if choice.finish_reason:
-                        flight.finished = True
-                        self.finished.append(flight)
+                yield chunk, now

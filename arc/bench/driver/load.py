@@ -28,11 +28,11 @@ class LoadGenerator:
         self._last_poll = self._last_heartbeat = self._last_status = self._last_progress = clock()
         self._steps_seen = 0
 
-    def drain(self) -> Status:
+    def drain(self) -> Status | None:
         """Cancels every request, and waits for the engine to say that it is idle: a client cannot tell."""
         self.target.cancel_all()
         deadline = clock() + self.task.patience
-        while not (status := self.target.status()).idle or status.cache.pages_used:
+        while (status := self.target.status()) and (not status.idle or status.cache.pages_used):
             if clock() > deadline:
                 raise Void(
                     "drain",
@@ -44,7 +44,8 @@ class LoadGenerator:
         return status
 
     def run(self) -> None:
-        self.start_counters = self.end_counters = self.target.status().counters
+        status = self.target.status()
+        self.start_counters = self.end_counters = status.counters if status else Counters()
         began, cpu_began = clock(), time.process_time()
         self._last_poll = self._last_progress = began
         if self.task.cell.mode == "decode":
@@ -54,6 +55,9 @@ class LoadGenerator:
         else:
             self._replay()
         self.client_cpu_share = (time.process_time() - cpu_began) / (clock() - began)
+        # Another server counts a reply's tokens only at its end, and cannot say when it is idle again.
+        while status is None and self.finished < self.sent:
+            self._poll()
 
     def _decode(self) -> None:
         """Sends one batch, and times the steps in which all of it decodes."""
@@ -62,10 +66,10 @@ class LoadGenerator:
             self._poll()
         timed = not self.finished
         if timed:
-            self.start_counters = self._status().counters
+            self.start_counters = self._counters()
         while not self.finished:
             self._poll()
-        self.end_counters = self._status().counters
+        self.end_counters = self._counters()
 
         first_finish = min(flight.times[-1] for flight in self.flights if flight.finished and flight.times)
         starts = [flight.times[FIRST_DECODED] for flight in self.flights if flight.decoding]
@@ -98,10 +102,10 @@ class LoadGenerator:
         replace_finished()
         while not self._warm():
             replace_finished()
-        self.start_counters = self._status().counters
+        self.start_counters = self._counters()
         while not _all_decoding(timed):
             replace_finished()
-        self.end_counters = self._status().counters
+        self.end_counters = self._counters()
         self.start, self.end = (max(f.times[FIRST_DECODED] for f in part) for part in (timed[:batch], timed))
         if self.end <= self.start:
             raise Void("offered-load", "one of the first requests waited while all the others were served")
@@ -117,7 +121,7 @@ class LoadGenerator:
                 # Waiting for a step to end is part of a request's latency.
                 self.flights[index].sent = self.start + due[index]
             self._poll()
-        self.end_counters = self._status().counters
+        self.end_counters = self._counters()
         self.end = max(flight.times[-1] for flight in self.flights)
 
     def _warm(self) -> bool:
@@ -153,18 +157,24 @@ class LoadGenerator:
                 short = f"it ended after {len(flight.tokens)} of {flight.request.max_tokens} tokens"
                 raise Void("request", f"a request failed: {flight.error or short}")
         if self.target.in_process or now - self._last_status > HTTP_STATUS_SECONDS:
-            steps = self._status().counters.steps
+            steps = self._progress()
             if finished or not busy or steps != self._steps_seen:
                 self._steps_seen, self._last_progress = steps, now
             elif now - self._last_progress > self.task.patience:
                 raise Void("stall", f"requests are open, and no step has run for {self.task.patience:g} s")
         self._send_heartbeat()
 
-    def _status(self) -> Status:
+    def _counters(self) -> Counters:
         status = self.target.status()
         self._last_status = clock()
+        if status is None:
+            return Counters()
         self.peak_pages = max(self.peak_pages, status.cache.pages_used)
-        return status
+        return status.counters
+
+    def _progress(self) -> int:
+        """A number that grows while the engine works: its steps, or else the tokens that have come."""
+        return self._counters().steps or sum(len(flight.tokens) for flight in self.flights[: self.sent])
 
     def _send_heartbeat(self) -> None:
         if clock() - self._last_heartbeat > HEARTBEAT_SECONDS:

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from arc.bench.cells import Measurement
 from arc.bench.driver import guards
+from arc.bench.driver.foreign import UNCHECKED
 from arc.bench.driver.load import LoadGenerator
 from arc.bench.driver.target import Target
 from arc.bench.record import Percentiles, Result
@@ -31,8 +32,10 @@ def measure(target: Target, task: Measurement, heartbeat: Callable[[], None] = l
             load.run()
         finally:
             target.cancel_all()
-            result = _with_evidence(result, load, before)
+            result = _with_evidence(result, load, before) if before else result
         after = load.drain()
+        if before is None or after is None:
+            return structs.replace(_with_figures(result, load), unchecked=UNCHECKED, tokens_digest=None)
         window = load.end_counters.since(load.start_counters)
         guards.check_accounts(
             after.counters.since(before.counters),
@@ -43,7 +46,7 @@ def measure(target: Target, task: Measurement, heartbeat: Callable[[], None] = l
         guards.check_engagement(after, window)
     except guards.Void as void:
         return void.applied_to(result)
-    return _with_figures(result, load, after, window)
+    return _with_traffic(_with_figures(result, load), after, window)
 
 
 def _with_evidence(result: Result, load: LoadGenerator, status: Status) -> Result:
@@ -59,7 +62,8 @@ def _with_evidence(result: Result, load: LoadGenerator, status: Status) -> Resul
     )
 
 
-def _with_figures(result: Result, load: LoadGenerator, status: Status, window: Counters) -> Result:
+def _with_figures(result: Result, load: LoadGenerator) -> Result:
+    """Adds what a client can see."""
     flights = [flight for flight in load.flights if flight.tokens]
     seconds = load.end - load.start
     times = [np.array(flight.times) for flight in flights]
@@ -78,19 +82,10 @@ def _with_figures(result: Result, load: LoadGenerator, status: Status, window: C
     }
     if result.mode == "decode":
         prompt_tokens = sum(len(flight.request.prompt) for flight in flights)
-        context = window.context_tokens / window.decode_steps
         figures |= {
             "prefill_tok_s": prompt_tokens / (max(each[0] for each in times) - flights[0].sent).item(),
             "peak_tokens": prompt_tokens + sum(int((each <= load.end).sum()) for each in times),
-            "bytes_per_step": status.weight_bytes_per_step + context * status.cache.page_bytes_per_token,
         }
-        states = window.decoded_sequences / window.decode_steps * status.cache.state_bytes
-        figures["bytes_per_step"] += 2 * states  # each is read, and written
-        if (routing := status.routing) and (steps := window.decode_steps - window.mixed_steps):
-            distinct = window.expert_reads / steps / routing.layers
-            fed = (window.decoded_sequences + window.draft_tokens) / window.decode_steps
-            figures |= {"experts_per_layer": distinct, "uniform_experts_per_layer": routing.uniform(fed)}
-            figures["bytes_per_step"] += routing.surplus_bytes(distinct, DTYPE_BYTES[status.dtype])
     else:
         finished = sum(flight.finished and load.start < flight.times[-1] <= load.end for flight in flights)
         figures["requests_per_s"] = finished / seconds
@@ -98,6 +93,24 @@ def _with_figures(result: Result, load: LoadGenerator, status: Status, window: C
     return structs.replace(
         result, **figures, tokens_digest=digest([flight.tokens for flight in flights]) if complete else None
     )
+
+
+def _with_traffic(result: Result, status: Status, window: Counters) -> Result:
+    """Adds what a decode step read from memory, by the engine's counters."""
+    if result.mode != "decode":
+        return result
+    context = window.context_tokens / window.decode_steps
+    figures: dict[str, Any] = {
+        "bytes_per_step": status.weight_bytes_per_step + context * status.cache.page_bytes_per_token
+    }
+    states = window.decoded_sequences / window.decode_steps * status.cache.state_bytes
+    figures["bytes_per_step"] += 2 * states  # each is read, and written
+    if (routing := status.routing) and (steps := window.decode_steps - window.mixed_steps):
+        distinct = window.expert_reads / steps / routing.layers
+        fed = (window.decoded_sequences + window.draft_tokens) / window.decode_steps
+        figures |= {"experts_per_layer": distinct, "uniform_experts_per_layer": routing.uniform(fed)}
+        figures["bytes_per_step"] += routing.surplus_bytes(distinct, DTYPE_BYTES[status.dtype])
+    return structs.replace(result, **figures)
 
 
 def _median_step_ms(result: Result, load: LoadGenerator, gaps: np.ndarray, tokens: int) -> float | None:

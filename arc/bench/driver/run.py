@@ -135,12 +135,16 @@ class Run:
         status = session.start()
         seconds = None if arm.client.url else time.monotonic() - began
         self.watch.after_start()
+        same_as_control = arm is not self.plan.arms[0] and arm.declares_the_same_as(self.plan.arms[0])
+        if isinstance(status, str):
+            self.arms[arm.name] = _foreign_arm(arm, status, same_as_control)
+            return session
         if config := self.plan.configs.get(arm.name):
             _check_request_arrived(config, status)
         described = ArmRecord(
             name=arm.name,
             declared=arm.declared,
-            same_as_control=arm is not self.plan.arms[0] and arm.declares_the_same_as(self.plan.arms[0]),
+            same_as_control=same_as_control,
             revision=status.revision,
             model=status.model,
             device=status.device,
@@ -172,8 +176,9 @@ class Run:
         if self.watch.foreign:
             results = [Void("foreign-process", self.watch.foreign).applied_to(each) for each in results]
         results = [self._with_share(each) for each in against_control(results, self.arms, control.name)]
-        first = next(iter(self.arms.values()), None)
-        gpus = [arm.device for arm in self.arms.values() if arm.device != "cpu"]
+        described = [arm for arm in self.arms.values() if not arm.foreign] or list(self.arms.values())
+        first = next(iter(described), None)
+        gpus = [arm.device for arm in described if arm.device != "cpu"]
         planned_gpu = self.plan.gpu.name if self.plan.gpu else None
         return Record(
             model=first.model if first else control.options.model_id,
@@ -200,6 +205,23 @@ class Run:
             return result
         rate = result.bytes_per_step / (result.ms_per_step / 1000)
         return structs.replace(result, bandwidth_share=rate / self.bandwidth.bytes_per_second)
+
+
+def _foreign_arm(arm: Arm, model: str, same_as_control: bool) -> ArmRecord:
+    sampling = {name: str(getattr(arm.sampling, name)) for name in ("temperature", *FILTERS)}
+    return ArmRecord(
+        name=arm.name,
+        declared=arm.declared,
+        same_as_control=same_as_control,
+        revision="unknown",
+        model=model,
+        device="unknown hardware",
+        dummy_weights=False,
+        startup_seconds=None,
+        cache=None,
+        flags={},
+        settings={"url": str(arm.client.url), "transport": "http-clients", **sampling},
+    )
 
 
 def _settings(arm: Arm, status: Status, config: EngineConfig | None) -> dict[str, str]:

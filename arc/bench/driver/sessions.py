@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from arc.bench.arms import Arm, as_arguments
 from arc.bench.cells import Measurement
+from arc.bench.driver.foreign import ForeignTarget
 from arc.bench.driver.guards import Void
 from arc.bench.driver.http import HttpTarget
 from arc.bench.driver.measure import measure
@@ -27,7 +28,8 @@ SERVER_EXIT_SECONDS = 20
 class Session(Protocol):
     """Any method may raise `Void`, after which only `close` is called."""
 
-    def start(self) -> Status: ...
+    def start(self) -> Status | str:
+        """The engine's status; or only its model's name, from a server that is not an Arc."""
 
     def measure(self, task: Measurement, heartbeat: Callable[[], None]) -> Result: ...
 
@@ -91,19 +93,24 @@ class HttpSession:
                 stdin=subprocess.DEVNULL,
                 stdout=STDERR,
             )
-        self.target = HttpTarget(
-            url,
-            vocab_size=vocab_size,
-            separate_clients=arm.transport == "http-clients",
-            api_key=plan.api_key,
-            patience=plan.patience,
-        )
+        self._client: dict[str, Any] = {
+            "vocab_size": vocab_size,
+            "api_key": plan.api_key,
+            "patience": plan.patience,
+        }
+        self._arc = HttpTarget(url, **self._client)
+        self._arc.separate_clients = arm.transport == "http-clients"
+        self.target: HttpTarget | ForeignTarget = self._arc
 
-    def start(self) -> Status:
-        while self.process and not self.target.healthy():
+    def start(self) -> Status | str:
+        while self.process and not self._arc.healthy():
             self._check_alive()
             time.sleep(0.05)
-        return self.target.status()
+        if not self._arc.is_foreign():
+            return self._arc.status()
+        self._arc.close()
+        self.target = ForeignTarget(self._arc.url, **self._client)
+        return self.target.find_model()
 
     def measure(self, task: Measurement, heartbeat: Callable[[], None]) -> Result:
         result = measure(self.target, task, heartbeat)

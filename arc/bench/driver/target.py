@@ -44,7 +44,8 @@ class Target(Protocol):
     vocab_size: int
     in_process: bool  # if so, each `poll` of a busy engine is exactly one step
 
-    def status(self) -> Status: ...
+    def status(self) -> Status | None:
+        """None from a server that is not an Arc."""
 
     def submit(self, flights: list[Flight]) -> None: ...
 

@@ -46,7 +46,7 @@ def rate(value: float | None) -> str:
 
 
 def speed(result: Result) -> str:
-    return rate(result.tok_s) if result.passed else "VOID"
+    return rate(result.tok_s) + ("?" if result.unchecked else "") if result.passed else "VOID"
 
 
 def share(result: Result) -> str:
@@ -110,6 +110,13 @@ def caption(record: Record) -> list[str]:
     lines.append(f"`{record.command}`")
     lines += simulation_notes(record)
     lines += [f"{arm.name} is an A/A run of {record.control}." for arm in record.arms if arm.same_as_control]
+    unchecked = {result.arm: result.unchecked for result in record.cells if result.unchecked}
+    lines += [
+        f"? {arm.name} is not an Arc, and serves {arm.model}. Its hardware and weights are unknown, "
+        f"and these could not be checked: {', '.join(unchecked[arm.name])}."
+        for arm in record.arms
+        if arm.name in unchecked
+    ]
     if any(result.unresolved for result in record.cells):
         lines.append("Unresolved: an effect under 10% that `--isolate` has not measured again.")
     if record.flip:
@@ -182,6 +189,8 @@ def arms(record: Record) -> Table:
 def capacity(record: Record) -> Table:
     rows = [["arm", "start-up s", "cache", "bytes/token", "tokens", "peak tokens held", "peak pages"]]
     for arm in record.arms:
+        if arm.cache is None:
+            continue
         results = [result for result in record.cells if result.arm == arm.name and result.passed]
         pages = max((result.peak_pages or 0 for result in results), default=0)
         tokens = max((result.peak_tokens for result in results if result.peak_tokens), default=None)

@@ -94,7 +94,11 @@ class Bench(click.Group):
     help="Default in-process, or http with --url. http sends a batch as one request; "
     "http-clients opens a connection per sequence.",
 )
-@option("--url", metavar="URL", help="Measure an Arc that is running already.")
+@option(
+    "--url",
+    metavar="URL",
+    help="Measure a server that is running already: an Arc, or any with OpenAI's /v1/completions.",
+)
 @option("--api-key", envvar=API_KEY_VARIABLE, metavar="KEY", help="For --url.")
 @option("--temperature", type=float, help="Default 0, which is greedy; or 1 with any of the next three.")
 @option("--top-k", type=int)
