@@ -1,12 +1,14 @@
-"""Writes cli.md and flags.md from the code. Run it after changing a command, an option or a flag."""
+"""Writes cli.md, flags.md and vllm.md from the code. Run it after changing a command, an option or a flag."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from arc.cli import COMMANDS, load_command, main
+from arc.cli.aliases import ALIASES, Meaning, Means, Refused, Unneeded
 from arc.cli.options import engine_options
 from arc.plugins.discovery import plugins
 from flags import CORE_FLAGS, show
@@ -21,6 +23,29 @@ Booleans are read by value, ignoring case and surrounding spaces: `1`, `true`, `
 `off`, `no`. Empty means unset, and anything else stops start-up. An unknown `ARC_*` variable gets a warning.
 
 Each flag names the counter in `GET /v1/arc/status` that shows it engaged."""
+
+VLLM_INTRODUCTION = """\
+Put `arc` in the place of `vllm`. Every command with an engine takes the spellings below, with `-` or `_`.
+
+```sh
+arc serve Qwen/Qwen3-8B --port 8000 --max-model-len 32k --enable-auto-tool-choice --tool-call-parser hermes
+```
+
+`--host`, `--port`, `--api-key`, `--served-model-name`, `--allowed-origins`, `--revision`, `--tokenizer`,
+`--chat-template`, `--default-chat-template-kwargs`, `--hf-overrides` and `--seed` are the same. These differ:
+
+- Arc listens on 127.0.0.1 port 1234, and allows no browser's origin, unless told otherwise.
+- On a GPU the KV cache is [compressed](kv-cache.md) unless you pass `--kv-cache-dtype auto`.
+- `--config` takes [TOML](configuration.md#the-config-file), whose keys are Arc's own options.
+- No `VLLM_*` variable is read. The key's is `ARC_API_KEY`.
+
+[The HTTP API](api.md) has vLLM's request fields and metrics, and `arc bench --url`
+[measures either server](benchmarking.md#other-servers)."""
+VLLM_SECTIONS = {
+    Means: ("Other spellings", "", "Arc"),
+    Unneeded: ("Not needed", "These are accepted, and start-up says why they do nothing.", "Why"),
+    Refused: ("Refused", "Start-up names all of these at once, and ends with status 2.", "Instead"),
+}
 
 ENGINE_PARAMS = click.command()(engine_options(lambda options: None)).params
 
@@ -72,8 +97,31 @@ def flags_page() -> Iterator[str]:
         yield flag.flip.describe(flag.name, bool(flag.default)) if flag.flip else ""
 
 
+def _meaning(meaning: Meaning) -> str:
+    if isinstance(meaning, Means):
+        words = meaning.words.replace("={}", "").removeprefix("--set-flag=")
+        words = words.replace("=", " ") if words.startswith("--") else words
+        return f"`{words}`; {meaning.note}" if meaning.note else f"`{words}`"
+    return re.sub(
+        r"--[\w-]+", r"`\g<0>`", meaning.reason if isinstance(meaning, Unneeded) else meaning.instead
+    )
+
+
+def vllm_page() -> Iterator[str]:
+    yield from ("# Coming from vLLM", NOTICE, VLLM_INTRODUCTION)
+    cases: list[tuple[str, Meaning]] = []
+    for alias in ALIASES:
+        names = ", ".join(f"`{name}`" for name in alias.names.split())
+        for values, meaning in alias.by_value.items():
+            cases.append((f"{names} as " + " or ".join(f"`{value}`" for value in values.split()), meaning))
+        cases.append((f"{names} otherwise" if alias.by_value else names, alias.meaning))
+    for kind, (title, introduction, column) in VLLM_SECTIONS.items():
+        rows = [f"| {names} | {_meaning(meaning)} |" for names, meaning in cases if isinstance(meaning, kind)]
+        yield from (f"## {title}", introduction, "\n".join([f"| vLLM | {column} |", "|---|---|", *rows]))
+
+
 def pages() -> dict[Path, str]:
-    parts = {"cli.md": cli_page(), "flags.md": flags_page()}
+    parts = {"cli.md": cli_page(), "flags.md": flags_page(), "vllm.md": vllm_page()}
     return {Path(__file__).with_name(name): "\n\n".join(filter(None, p)) + "\n" for name, p in parts.items()}
 
 

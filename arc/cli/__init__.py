@@ -43,7 +43,14 @@ class Commands(click.Group):
             from flags import suggestion
 
             ctx.fail(f"{args[0]} is not a command{suggestion(args[0], COMMANDS)}")
-        return super().resolve_command(ctx, args)
+        name, command, words = super().resolve_command(ctx, args)
+        has_engine = command and any(param.name == "max_seqs" for param in command.params)
+        if command and has_engine and not ctx.resilient_parsing:
+            from arc.cli.launch_line import UNNEEDED, LaunchLine
+
+            line = LaunchLine(command, words)
+            words, ctx.meta[UNNEEDED] = line.words, line.notices
+        return name, command, words
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

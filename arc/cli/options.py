@@ -1,6 +1,7 @@
 """The options that every command with an engine shares."""
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, get_args, get_type_hints
@@ -9,7 +10,9 @@ import click
 from click.core import ParameterSource
 
 from arc.cli.config_file import FILE_FLAGS, config_option
+from arc.cli.launch_line import UNNEEDED
 from arc.config.options import CACHE_SIZES, CHOICES, DEFAULT_MODEL, EngineOptions, option_name
+from arc.plugins.discovery import find_flag
 
 
 class JsonObject(click.ParamType):
@@ -36,13 +39,28 @@ def _option(field: str, help: str, metavar: str | None = None) -> Any:
     return click.option(option_name(field), type=kind, default=default, metavar=metavar, help=help)
 
 
+def _set_flags(ctx: click.Context, param: click.Parameter, assignments: tuple[str, ...]) -> None:
+    for name, _, value in (each.partition("=") for each in assignments):
+        os.environ[find_flag(name).name] = value
+
+
+def _announce_unneeded(notices: list[str], json_logs: bool) -> None:
+    import structlog
+
+    from arc.system.logs import configure_logging
+
+    configure_logging(json=json_logs)
+    for notice in notices:
+        structlog.get_logger().info(notice)
+
+
 model_option = click.option(
     "-m",
     "--model-id",
     default=DEFAULT_MODEL,
     show_default=True,
     metavar="MODEL",
-    help="A hub name or a folder.",
+    help="A hub name or a folder. serve, bench, eval, doctor and flags also take it as an argument.",
 )
 revision_option = _option("revision", "A branch, tag or commit of a hub model. Default main.", "REVISION")
 device_option = _option("device", "auto, the default: a GPU if there is one.")
@@ -139,6 +157,8 @@ ENGINE_OPTIONS = (
     ),
     _option("seed", "The seed of requests that bring none, and of dummy weights.", "N"),
     config_option,
+    # What an alias such as --enforce-eager becomes, so that a benchmark's recorded command still has it.
+    click.option("--set-flag", multiple=True, hidden=True, expose_value=False, callback=_set_flags),
 )
 
 
@@ -153,6 +173,8 @@ def engine_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def with_options(*args: Any, **values: Any) -> Any:
+        if notices := click.get_current_context().meta.get(UNNEEDED):
+            _announce_unneeded(notices, json_logs=values.get("log_format") == "json")
         fields = {field: values.pop(field) for field in EngineOptions.__struct_fields__ if field in values}
         # The three sizes are one setting, in which the command line beats the file too.
         if typed := on_command_line(CACHE_SIZES):

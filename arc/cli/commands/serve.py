@@ -43,7 +43,7 @@ def _countries(ctx: click.Context, param: click.Parameter, codes: tuple[str, ...
 
 def _origins(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
     """Origins as a browser spells them. Each text is one, or as in vLLM a JSON list of them."""
-    origins = []
+    origins: list[Any] = []
     for text in texts:
         try:
             origins += json.loads(text) if text.lstrip().startswith("[") else [text]
