@@ -2,10 +2,12 @@
 
 A request's `cache_salt` names a JSON file in the model's folder: a list of steps, each a list of tokens or
 one of "wait", "raise", "hang", "spin", "pause" and "refuse". The request is saved beside it, for the test.
-Without a script, and after its end, a request gets the letter "a" once a step.
+Without a script, and after its end, a request gets the letter "a" once a step. But if the folder
+has a `calls.json`, a request without a script gets the reply of a small agent.
 """
 
 import json
+import re
 import sys
 import time
 import types
@@ -16,9 +18,19 @@ import msgspec
 
 from arc.engine.status import CacheStatus, Counters, Status
 from arc.types.request import Limits, Logprob, Output
-from tests.chat.tiny_tokenizer import EOS, ids
+from tests.chat.tiny_tokenizer import EOS, ids, text_of
 
 CACHED_TOKENS = 3  # of each scripted prompt
+
+
+def agent_reply(prompt, calls):
+    """Calls the first known tool in the prompt; or, once there is a result, repeats it."""
+    if results := re.findall("<tool_response>(.*?)</tool_response>", prompt, re.DOTALL):
+        return f"<think>It came.</think>I found: {results[-1]}"
+    shown = [{"name": name, "arguments": calls[name]} for name in calls if f'{{"name": "{name}"' in prompt]
+    return (
+        f"<think>Ask.</think>One moment.<tool_call>{json.dumps(shown[0])}</tool_call>" if shown else "Hello"
+    )
 
 
 class ScriptedEngine:
@@ -43,6 +55,9 @@ class ScriptedEngine:
             steps = json.loads((self.folder / request.cache_salt).read_text())
             with open(self.folder / f"{request.cache_salt}.requests", "ab") as file:
                 file.write(msgspec.json.encode(request) + b"\n")
+        elif (calls := self.folder / "calls.json").exists():
+            reply = agent_reply(text_of(request.prompt), json.loads(calls.read_text()))
+            steps = [[token] for token in (*ids(reply), EOS)]
         self.live[request.id] = request, chain(steps, repeat(ids("a"))), []
 
     def cancel(self, request_id):
