@@ -145,7 +145,7 @@ class Frontend:
             raise RequestError(f"{param} holds a whole answer, so it cannot continue a message", param)
         else:
             tags = None
-        thinking = _thinking_budget(request.thinking_budget, tags, codec.reasoning_tokens)
+        thinking = _thinking_budget(request.thinking_budget, tags, codec)
         try:
             prompt = self._encode(text, add_special_tokens=False)
             sequences = self._engine_requests(
@@ -271,16 +271,16 @@ class Frontend:
 
 
 def _thinking_budget(
-    budget: int | None, pending: tuple[str, str] | None, tag_tokens: Sequence[int]
+    budget: int | None, pending: tuple[str, str] | None, codec: Codec
 ) -> ThinkingBudget | None:
     """The engine's form of a budget, given the reasoning tags that the reply has yet to write."""
     if budget is None or pending is None:
         return None
-    if not tag_tokens:
+    opening, closing = (codec.tokenizer.encode(tag, add_special_tokens=False) for tag in pending)
+    if len(closing) > 1 or not {*opening[:1], *closing} <= set(codec.tokenizer.added_ids.values()):
         warn_once("a thinking budget has no effect on this model: its reasoning tags are not tokens")
         return None
-    (opening, closing), budget = tag_tokens, min(budget, 1 << 30)
-    return ThinkingBudget(budget + 1, opening, closing) if pending[0] else ThinkingBudget(budget, -1, closing)
+    return ThinkingBudget(min(budget, 1 << 30) + len(opening), opening[0] if opening else -1, closing[0])
 
 
 def _choice_seed(seed: int | None, choice: int) -> int | None:

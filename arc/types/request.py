@@ -34,7 +34,7 @@ class ThinkingBudget(NamedTuple):
     """A thought that is still open after this many of the reply's tokens is made to close."""
 
     tokens: int
-    opening: int  # the tag's token, or -1 if the prompt has opened the thought
+    opening: int  # the tag's first token, or -1 if the prompt has opened the thought
     closing: int
 
 

@@ -39,6 +39,7 @@ def flags_are_restored(monkeypatch):
         ),
         ("--kv-cache-memory-bytes 2G --block-size 32", "--pa-memory-mb 2048 --pa-block-size 32"),
         ("--dtype half --no-enable-prefix-caching", "--dtype float16 --prefix-cache-n 0"),
+        ("--quantization fp8", "--quantize fp8"),
         ("--load-format dummy --dtype=bfloat16", "--dummy-weights --dtype bfloat16"),
         ("a/b --served-model-name x y", "-m a/b --served-model-name x --served-model-name y"),
         (
