@@ -209,4 +209,6 @@ class TokenizeBody(Body, kw_only=True):
 
 
 class DetokenizeBody(Body, kw_only=True):
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = GenerationBody.neutral
+
     tokens: list[int]

@@ -17,6 +17,7 @@ from arc.types.errors import RequestError
 
 
 def chat_request(body: wire.ResponsesBody, toolbox: Toolbox) -> ChatRequest:
+    """All of the request but its messages."""
     text, reasoning = body.text or wire.TextOptions(), body.reasoning or wire.Reasoning()
     if "message.output_text.logprobs" in body.include:
         raise RequestError("include cannot have logprobs here; /v1/chat/completions has them", "include")
@@ -25,9 +26,7 @@ def chat_request(body: wire.ResponsesBody, toolbox: Toolbox) -> ChatRequest:
     if body.truncation == "auto":
         warn_once("truncation has no effect: a prompt that is too long is refused, and never cut")
     request = ChatRequest(
-        conversation=Conversation(
-            messages=_messages(body), tools=toolbox.functions, options=body.chat_template_kwargs
-        ),
+        conversation=Conversation(messages=[], tools=toolbox.functions, options=body.chat_template_kwargs),
         settings=body.settings(
             max_tokens=body.max_output_tokens, response_schema=_schema(text.format), format_param="text"
         ),
@@ -55,7 +54,7 @@ def _schema(answer_format: wire.Format | None) -> dict[str, Any] | None:
     return answer_format.schema
 
 
-def _messages(body: wire.ResponsesBody) -> list[Message]:
+def messages(body: wire.ResponsesBody) -> list[Message]:
     history = History()
     if body.instructions:
         history.start("system", body.instructions)
@@ -64,9 +63,9 @@ def _messages(body: wire.ResponsesBody) -> list[Message]:
     else:
         for at, item in enumerate(_with_references_resolved(body.input)):
             _add_item(history, item, f"input[{at}]")
-    if not (messages := history.messages()):
+    if not (turns := history.messages()):
         raise RequestError("input is missing or empty", "input")
-    return messages
+    return turns
 
 
 def _with_references_resolved(items: list[dict[str, Any]]) -> list[dict[str, Any]]:

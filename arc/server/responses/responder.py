@@ -2,10 +2,11 @@
 
 import secrets
 import time
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from msgspec import to_builtins
+from msgspec import structs, to_builtins
 
 from arc.chat.reader import Text
 from arc.frontend.events import Completion, Event
@@ -15,7 +16,7 @@ from arc.server.openai.responders import error_body
 from arc.server.parts import Part, PartsResponder
 from arc.server.protocol import ApiError, ServerEvent, Service, Tally
 from arc.server.responses import wire
-from arc.server.responses.conversation import chat_request
+from arc.server.responses.conversation import chat_request, messages
 from arc.server.responses.recent import recent_items
 from arc.server.responses.tools import Toolbox, custom_input
 
@@ -49,7 +50,9 @@ class ResponsesResponder(PartsResponder):
         self._started = False
 
     def prepare(self) -> Generation:
-        return self._frontend.prepare(self._request)
+        # The messages are not kept: references can make them far larger than the body that was counted.
+        conversation = replace(self._request.conversation, messages=messages(self._body))
+        return self._frontend.prepare(structs.replace(self._request, conversation=conversation))
 
     @staticmethod
     def tally(reply: dict[str, Any]) -> Tally:
