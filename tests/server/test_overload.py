@@ -109,3 +109,18 @@ def test_huge_prompts_are_tokenised_aside(scripted):
             answered += len(list(scripted.complete(max_tokens=2, stream=True))) > 0
     # On the event loop, or with the interpreter locked, it would let none through while it ran.
     assert huge.result().json["count"] == 2_000_001 and answered >= 5
+
+
+def test_neither_many_choices_nor_a_cohort_keeps_another_request_waiting(launch):
+    server = launch("--dummy-weights", "--max-seqs", 2, scripted=False).ready()
+    endless = {"ignore_eos": True}
+    with server.complete(n=128, max_tokens=50, stream=True, extra=endless) as many:
+        next(many)
+        server.complete(max_tokens=1)
+        assert server.status()["waiting"] > 64
+    server.wait_idle()
+    with server.complete(max_tokens=30000, stream=True, extra=endless) as older:
+        next(older)
+        cohort = server.complete(["a", "b"], max_tokens=3, extra=endless | {"start_together": True})
+        assert cohort.usage.completion_tokens == 6
+        assert server.status()["counters"]["generated_tokens"] < 30000
