@@ -16,6 +16,10 @@ _STRUCTURAL = {
     *("type", "properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
     *("$ref", "$defs", "anyOf", "oneOf", "allOf", "x-guidance"),
 }
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    **{"null": (type(None),), "boolean": (bool,), "integer": (int,), "number": (int, float)},
+    **{"string": (str,), "array": (list,), "object": (dict,)},
+}
 _ANY = "(?s:.*)"
 _PATTERN_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 _DATE = r"[0-9]{4}-((0[13578]|1[02])-31|(0[13-9]|1[0-2])-30|(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]))"
@@ -120,6 +124,21 @@ def raw_string(schema: Schema) -> str | None:
         if None not in rules:
             branches.append("(" + " & ".join([*filter(None, rules)] or [regex_rule(_ANY)]) + ")")
     return f"({' | '.join(branches)})" if branches else None
+
+
+def value_types(schema: Schema) -> set[str]:
+    """The JSON types of the values that a signature's schema may accept."""
+    root = simplify(schema)
+
+    def lists_one(part: Schema, kind: str) -> bool:
+        listed = [part["const"]] if "const" in part else part.get("enum")
+        return listed is None or any(type(value) in _PYTHON_TYPES[kind] for value in listed)
+
+    return {
+        kind
+        for kind in _PYTHON_TYPES
+        if any(all(lists_one(part, kind) for part in parts) for parts in _branches(root, kind))
+    }
 
 
 def _property(schema: Schema, name: str) -> Any:

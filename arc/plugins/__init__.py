@@ -16,7 +16,7 @@ from arc.speculative.drafter import Drafter, DraftPlan, DraftRequest
 from arc.system.lazy import import_on_use
 from arc.types.context import BuildContext, current_context
 from arc.types.errors import ArcError, RequestError, UsageError
-from arc.types.layouts import BLOCK, CONV_TAPS
+from arc.types.layouts import BLOCK
 from arc.types.ranks import Cut, Ranks, rank_counts
 from arc.types.rope import Rope
 from arc.types.step import Step

@@ -5,6 +5,6 @@ from arc.chat.generic import generic_format, render_with_calls, with_reasoning
 from arc.chat.grammar import json_rule
 from arc.chat.json_calls import JsonCalls
 from arc.chat.json_text import MalformedJson, copy_value, repaired
-from arc.chat.parameters import Items, Signature, raw_string, shapes, signatures
+from arc.chat.parameters import Items, Signature, raw_string, shapes, signatures, value_types
 from arc.chat.reader import Parse, Reader, Reply
 from arc.chat.template import Template, developer_as_system

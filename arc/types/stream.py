@@ -39,6 +39,14 @@ class Recurrence(Struct, frozen=True, kw_only=True):
     value_dim: int
 
     @property
+    def key_channels(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_channels(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
     def head_channels(self) -> int:
         """The channels of the query, key and value that one value head reads."""
         return 2 * self.key_dim + self.value_dim

@@ -20,6 +20,7 @@ from arc.types.errors import RequestError
 from arc_plugins.deepseek4 import dsml
 from arc_plugins.gemma4 import calls as gemma
 from arc_plugins.mistral.chat import NamedCalls
+from arc_plugins.qwen3_5.calls import XmlCalls
 from tests.chat import tiny_tokenizer
 from tests.chat.tiny_tokenizer import EOS
 
@@ -31,6 +32,7 @@ SYNTAXES = {
     "bare": (JsonCalls(), ['{"name": "f", "arguments": {', '"name": "f"']),
     "named": (NamedCalls(), ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "f"]),
     "gemma": (gemma.GemmaCalls(), [gemma.CALL, gemma.END_CALL, gemma.QUOTE, "call:f{"]),
+    "xml": (XmlCalls(), ["<tool_call>", "<function=f>", "<parameter=", "</parameter>", "</function>"]),
     "dsml": (
         dsml.DsmlCalls(),
         [dsml.CALLS, dsml.END_CALLS, dsml.INVOKE + 'f">', dsml.PARAMETER, dsml.END_INVOKE],
@@ -59,6 +61,12 @@ def written(kind, arguments):
         return dsml.write_calls([{"function": {"name": "f", "arguments": arguments}}])
     if kind == "gemma":
         return f"{gemma.CALL}call:f{in_gemma_s_syntax(arguments)}{gemma.END_CALL}"
+    if kind == "xml":
+        texts = {
+            key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()
+        }
+        body = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+        return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
     if kind == "named":
         return f"[TOOL_CALLS]f[ARGS]{json.dumps(arguments)}"
     text = json.dumps({"name": "f", "arguments": arguments}, ensure_ascii=False)
@@ -80,6 +88,10 @@ def test_a_damaged_call_parses_the_same_however_it_is_cut_and_is_valid_or_flagge
     (syntax, markers), rng, valid, flagged = SYNTAXES[kind], random.Random(0), 0, 0
     for _ in range(700 * SCALE):
         arguments = {key: random_value(rng) for key in "ab"[: rng.randrange(3)]}
+        if kind == "xml":  # without a schema, a string that reads as JSON is taken for that
+            arguments = {
+                key: f"s{each}" if isinstance(each, str) else each for key, each in arguments.items()
+            }
         text = written(kind, arguments)
         assert [json.loads(call.arguments) for call in parse(syntax, [text])[0].calls] == [arguments]
         text = rng.choice(["", "", "<think>"]) + text * rng.randint(1, 2)

@@ -10,6 +10,7 @@ from arc.testing.harness import distributions, engine_for, kl, prompts_of, reque
 from arc.types.request import Output
 from tests.deepseek4.conftest import tiny_v4  # noqa: F401
 from tests.families import test_gemma3n
+from tests.qwen3_5 import support as qwen3_5
 
 
 class Rerun:
@@ -48,11 +49,13 @@ def staggered(engine, requests):
     return list(merged.values())
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "drafted", "deepseek4", "gemma3n"])
+@pytest.mark.parametrize("kind", ["qwen3", "drafted", "deepseek4", "gemma3n", "qwen3_5"])
 def test_replayed_chunks_match_transformers(request, replaying, tmp_path, kind):
     model = request.getfixturevalue("tiny_v4" if kind == "deepseek4" else "tiny_qwen3")
     model = test_gemma3n.write(tmp_path) if kind == "gemma3n" else model
     drafting = {"draft": str(model), "mtp_depth": 2} if kind == "drafted" else {}
+    if kind == "qwen3_5":
+        model, drafting = qwen3_5.write(tmp_path), {"draft": "mtp", "mtp_depth": 2}
     engine = replaying(model, pa_cache_type="auto", max_mixed_tokens=101, **drafting)
     requests = requests_for(prompts_of((33, 2, 290, 64)), 25)
     for _ in range(2):  # the second time after prefix hits

@@ -11,6 +11,7 @@ from arc.kernels.attention.heads import Heads, Writes, finish_heads
 from arc.kernels.delta.layer import DeltaInputs
 from arc.types.step import Admission, Snapshot, Step
 from arc.types.stream import Recurrence, Stream
+from arc_plugins.qwen3_5.moe import gate_shared
 from tests.batches import batch_of
 from tests.kernels.conftest import KERNELS_RUN, SHARED_BYTES, TARGET
 
@@ -42,7 +43,9 @@ class Layer:
             (shape.value_dim,),
         ]
         self.inputs = DeltaInputs(*(torch.randn(size, device=device).to(dtype) for size in sizes), 1e-6)
-        self.inputs.a_log.sub_(4)
+        self.inputs = self.inputs._replace(
+            a_log=self.inputs.a_log.float() - 4, dt_bias=self.inputs.dt_bias.float()
+        )
 
     def admit(self, *rows, restores=()):
         """Each row is (its number, its cached tokens, all its tokens)."""
@@ -69,6 +72,10 @@ def test_gated_heads_of_which_a_quarter_turns(device, random):
     heads = Heads(qkv, cos_sin, random(256).float(), random(256).float(), 1e-6, gated=True)
     queries = finish_heads(heads, Writes(0 * random(3, 2, 2, 256), torch.arange(3, device=device))).exact
     assert gate_heads(queries, qkv).shape == (3, 6, 256)
+
+
+def test_the_shared_expert_s_gate(random):
+    assert gate_shared(random(3, 96), random(3, 96), random(1, 96) / 8).shape == (3, 96)
 
 
 @pytest.fixture(params=SHAPES, ids=lambda shape: f"{shape.value_heads} heads")

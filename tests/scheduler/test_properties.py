@@ -11,6 +11,7 @@ from arc.scheduler.pages import ContiguousPool, PagePool
 from arc.scheduler.policy import Policy
 from arc.scheduler.queue import WaitingQueue
 from arc.scheduler.scheduler import Scheduler
+from arc.scheduler.snapshots import Snapshots
 from arc.types.request import Limits, Logprob, Request
 from arc.types.step import StepResult
 
@@ -38,6 +39,7 @@ class Device:
         self.groups, self.rng, self.prefill_ends = groups, rng, {}
         self.lookback, self.lookahead = (policy.lookback, policy.lookahead) if policy else (0, 0)
         self.tables, self.slots, self.tokens, self.lengths, self.drafted = {}, {}, {}, {}, {}
+        self.snapshots = {}  # by slot: the fingerprint of the tokens in it
 
     def cells(self, row, positions, number):
         """The (group, page, offset) of each position; the first token also lives in the head page."""
@@ -49,6 +51,15 @@ class Device:
         for _, row, tokens, cached, prefill_end in step.admissions:
             self.prefill_ends[row] = prefill_end
             self.tokens[row], self.lengths[row], self.drafted[row] = list(tokens), cached, True
+        requests = {each.row: each.request for each in (*step.admissions, *step.segments)}
+        for row, position, slot in step.restores:
+            expected = fingerprint(requests[row], self.tokens[row][:position])
+            assert position == self.lengths[row] and self.snapshots[slot] == expected, "a wrong snapshot"
+        assert len({each.slot for each in step.saves}) == len(step.saves), "a snapshot has two writers"
+        for row, position, slot in step.saves:
+            [chunk] = [each for each in step.segments if each.row == row and each.kind == "prefill"]
+            assert chunk.start < position <= chunk.end
+            self.snapshots[slot] = fingerprint(requests[row], self.tokens[row][:position])
         for group, row, column, page in step.page_writes:
             self.tables[group, row, column] = page
         result, self.writers, self.readers = StepResult({}, {}, {}), {}, []
@@ -133,14 +144,16 @@ def simulate(seed, scheduler_type=Scheduler):
     windows = rng.choice([[None], [None], [None, 6], [9]])
     drafts, lookahead = rng.choice([0, 0, 3]), rng.randint(0, 1)
     groups = [CacheGroup(pool(head + rng.randint(12 + drafts, 24)), PAGE, window, head) for window in windows]
+    recurrent = seed % 3 == 0
     policy = Policy(
         max_seqs=rng.randint(1, 8),
-        step_tokens=rng.choice([1 + drafts, 5, 16, 100]),
+        step_tokens=rng.choice([1 + max(drafts, recurrent), 5, 16, 100]),
         mixed_tokens=rng.choice([None, None, 3]),
         scratch_tokens=rng.choice([48, 200]),
         prefix_cache=not eager and rng.random() < 0.8,
         resume_multiple=1 + head * (2 * PAGE - 1),
-        score_span=rng.choice([None, PAGE]),
+        chunk_multiple=1 + recurrent,
+        score_span=rng.choice([None, None if recurrent else PAGE]),
         lookback=drafts and (drafts + 1) * rng.randint(lookahead, 1),
         lookahead=drafts and lookahead,
         ragged=rng.random() < 0.8,
@@ -149,7 +162,8 @@ def simulate(seed, scheduler_type=Scheduler):
     depth = Depth(drafts)
     if drafts and rng.random() < 0.5:
         depth.choose = lambda *_: rng.choice([0, *[1, 2, 3] * 5])
-    scheduler, device = scheduler_type(policy, LIMITS, groups, depth), Device(groups, policy, rng)
+    snapshots = Snapshots(1 + seed % 5) if recurrent and policy.prefix_cache else None
+    scheduler, device = scheduler_type(policy, LIMITS, groups, depth, snapshots), Device(groups, policy, rng)
     stems = [[rng.randint(1, 19) for _ in range(47)] for _ in range(3)]
     arrivals = deque(
         Request(
@@ -178,6 +192,10 @@ def simulate(seed, scheduler_type=Scheduler):
         if step := scheduler.schedule():
             assert sum(segment.size for segment in step.segments) <= policy.step_tokens
             assert sum(s.start + s.size for s in step.segments if s.kind != "decode") <= policy.scratch_tokens
+            assert not any(s.start % policy.chunk_multiple for s in step.segments if s.kind == "prefill")
+            hits = [each.row for each in step.admissions if each.cached and snapshots]
+            assert hits == [each.row for each in step.restores]
+            step.counts["restores"] += len(hits)
             in_flight.append((step, device.run(step)))
         waits.check(step)
         quiet = quiet + 1 if scheduler.sequences else 0
@@ -221,6 +239,7 @@ def test_no_page_or_token_is_lost_and_every_request_ends():
         "partial_chunks",
         "mixed_steps",
         "accepted_tokens",
+        "restores",
     ):
         assert counts[mechanism] > 100
 

@@ -115,7 +115,7 @@ class RecurrentStore(Store):
         decodes, prefills, width = (
             tokens.decodes,
             tokens.prefills,
-            self.shape.value_heads * self.shape.value_dim,
+            self.shape.value_channels,
         )
         return RecurrentPlan(
             self._plan_runs(decodes, beside_chunks=prefills is not None) if decodes else None,

@@ -191,7 +191,7 @@ def _show(report: dict[str, Any]) -> None:
             )
         )
         if model["state_bytes"]:
-            each = gigabytes(model["state_bytes"])
+            each = f"{model['state_bytes'] / 1e6:.1f} MB"
             rows.append(("recurrent state", f"{each} in the cache for each sequence, and for each snapshot"))
     print_table(rows)
 

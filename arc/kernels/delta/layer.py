@@ -47,7 +47,7 @@ class DeltaMemory(NamedTuple):
 
 def by_value_head(channels: Tensor, shape: Recurrence) -> Tensor:
     """Regroups [n, q, k and v channels] as [value heads, n, q + k + v]."""
-    keys, values = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
+    keys, values = shape.key_channels, shape.value_channels
     q, k, v = channels[:, : 2 * keys + values].split([keys, keys, values], 1)
     group = shape.value_heads // shape.key_heads
     q, k = (x.unflatten(1, (shape.key_heads, -1)).repeat_interleave(group, 1) for x in (q, k))
