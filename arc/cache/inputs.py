@@ -28,7 +28,7 @@ class Decodes(NamedTuple):
         """The same tokens as more sequences, each of so many queries."""
         if (parts := self.positions.shape[1] // queries) == 1:
             return self
-        rows, last_prompt = (x[:, None].expand(-1, parts).flatten() for x in (self.rows, self.last_prompt))
+        rows, last_prompt = (x.repeat_interleave(parts) for x in (self.rows, self.last_prompt))
         return Decodes(rows, self.positions.reshape(-1, queries), last_prompt)
 
 
