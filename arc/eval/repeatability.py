@@ -81,7 +81,7 @@ class RepeatabilityTask:
         """Runs the requests as one batch, and then compares each other way with that."""
         requests, page = self.requests, base.page_size
         needed = sum(len(each.prompt) + self.new_tokens + 2 * page for each in requests)
-        roomy = {"max_seqs": min(CROWD, base.max_seqs), "pa_context_len": 3 * needed}
+        roomy = {"max_seqs": min(CROWD, base.max_seqs), "pa_context_len": 2 * needed}
         with closing(Engine(self._varied(base, base.flags, **roomy))) as engine:
             model, first = engine.model, {output.id: output for output in _run(engine, requests, "first")}
             if base.prefix_cache:

@@ -1,5 +1,7 @@
 """Each kernel against its reference: the `device` fixture compares the two on every call."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from arc.kernels.attention.decode_dense import TILE, dense_attention
 from arc.kernels.attention.decode_packed import PackedLayer, packed_attention
 from arc.kernels.attention.decode_plan import Cuts, Reads, plan_splits
 from arc.kernels.attention.heads import Heads, Writes, finish_heads
+from arc.kernels.attention.prefill import FAR, Contexts, prefill_attention, prefill_tilings
 from arc.kernels.gemm.linear import linear
 from arc.kernels.kv_quant.pages import PageJobs, pack_pages
 from arc.kernels.norm import add_rms_norm
@@ -97,6 +100,37 @@ def test_a_cache_through_prefill_and_decoding(device, half, cache_type, dim, gro
     for _ in range(3):  # row 1 fills a page, and its window moves past another
         step([0, 1, 2, 3], {})
     assert lengths == [4, 321, 67, -1]
+
+
+def test_a_lone_sequence_with_more_drafts_than_a_program_takes(device, half):
+    stream = Stream(query_heads=32, kv_heads=2, head_dim=64)
+    settings = CacheSettings(CACHE_TYPES["auto"], 64, 2, rollback=4)
+    cache = Cache([stream], None, settings, 2, 64, 64, half, device)
+    cache.stores[stream].pages.normal_()
+    batch = batch_of(cache, [1], torch.arange(4, device=device)[None] + 9)
+    ((_, plan),) = cache.stores[stream].plan_launches(batch.tokens.decodes)
+    assert plan.reads.rows.tolist() == [1, 1] and plan.reads.rows.is_contiguous()
+    assert batch.attend(0, random_heads(4, stream, half, device), 0.125).isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page", [None, 64])
+def test_a_prompts_queries_have_the_same_bits_wherever_its_chunks_end(page):
+    length, half = FAR + 200, torch.bfloat16
+    queries = torch.randn(length, 8, 128, device="cuda", dtype=half)
+    scratch = torch.randn(2 * length, 2, 2, 128, device="cuda", dtype=half)
+    size = prefill_tilings(128, 4, half, None)[0].queries
+
+    def contexts(*edges):
+        spans = [(a, b - a, a, 0, length if page else 0) for a, b in pairwise(edges)]
+        tiles = [(i, tile) for i, span in enumerate(spans) for tile in range(-(-span[1] // size))]
+        return Contexts(*(torch.tensor(x, device="cuda") for x in (spans, tiles)), None, page, length)
+
+    whole, cut = (contexts(0, *edges, length) for edges in ((), (37, 1001, FAR - 9, FAR + 70)))
+    result = prefill_attention(queries, scratch, whole, 0.09)
+    assert torch.equal(result, prefill_attention(queries, scratch, cut, 0.09))
+    expected = prefill_attention.reference(queries, scratch, whole, 0.09)
+    assert (result - expected)[FAR:].norm() < 0.01 * expected[FAR:].norm()
 
 
 @pytest.mark.parametrize("packed", [True, False])

@@ -32,7 +32,7 @@ def _fold(
 @triton.jit(do_not_specialize=["exact_parts", "queries"])
 def _merge(
     Outs: tl.tensor, Lse: tl.tensor, Ranges: tl.tensor, Claimed: tl.tensor, Gains: tl.tensor, Out: tl.tensor,
-    exact_parts: int, queries: int, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    exact_parts: int, queries: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merges one KV head of one query. With or without drafts it is the same code, and so the same order."""
     head, token = tl.program_id(0), tl.program_id(1)

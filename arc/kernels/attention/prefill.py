@@ -18,6 +18,7 @@ from arc.kernels.dispatch import LOG2_E, is_hopper, kernel_for
 from arc.types.layouts import EXACT_GRID
 
 GRID = tl.constexpr(EXACT_GRID)
+FAR = 3072  # from this position on, wider tiles of keys repay their masked ends
 
 
 class Contexts(NamedTuple):
@@ -30,6 +31,7 @@ class Contexts(NamedTuple):
     tiles: Tensor  # [tiles, 2]: (chunk, which run of `Tiling.queries` in it); negative is padding
     window: int | None
     page: int | None
+    longest: int  # no chunk ends beyond this
 
 
 class Tiling(NamedTuple):
@@ -39,14 +41,15 @@ class Tiling(NamedTuple):
     num_stages: int
     max_registers: int | None = None
     heads: int = 1  # that share a KV head. Side by side they make a tile short, so less of it is masked
+    start: int = 0  # the first position whose query it serves
 
     @property
     def queries(self) -> int:
         return self.block_m // self.heads
 
 
-def prefill_tiling(dim: int, group: int, dtype: torch.dtype) -> Tiling:
-    """The tiling for `group` query heads per KV head. It is the same for every batch."""
+def prefill_tilings(dim: int, group: int, dtype: torch.dtype, window: int | None) -> list[Tiling]:
+    """The tilings for `group` query heads per KV head, of one height. A query's position picks one."""
     if dtype == torch.float32:
         tiling = Tiling(32, 16, 4, 1)
     elif dim > 256:
@@ -55,7 +58,10 @@ def prefill_tiling(dim: int, group: int, dtype: torch.dtype) -> Tiling:
         tiling = Tiling(128, 64, 8, 2) if is_hopper() else Tiling(64, 32, 4, 2)
     else:  # two programs fit a multiprocessor, and one's softmax runs while the other multiplies
         tiling = Tiling(128, 64, 8, 2, max_registers=128 if is_hopper() else None)
-    return tiling._replace(heads=max(count for count in range(1, 9) if group % count == 0))
+    tiling = tiling._replace(heads=max(count for count in range(1, 9) if group % count == 0))
+    if dim == 128 and dtype != torch.float32 and window is None and is_hopper():
+        return [tiling, Tiling(128, 128, 8, 3, heads=tiling.heads, start=FAR)]
+    return [tiling]
 
 
 def exact_start(positions: Tensor, page: int, last_prompt: Tensor | None = None) -> Tensor:
@@ -120,7 +126,7 @@ def _prefill_attention(
     Queries: tl.tensor, Scratch: tl.tensor, ScratchTiles: tl.tensor_descriptor, Spans: tl.tensor,
     Tiles: tl.tensor, Out: tl.tensor, scale: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_H: tl.constexpr,
+    BLOCK_H: tl.constexpr, START: tl.constexpr, STOP: tl.constexpr,
 ) -> None:  # fmt: skip
     QUERIES: tl.constexpr = BLOCK_M // BLOCK_H
     SLOT: tl.constexpr = KV_HEADS * 2 * DIM
@@ -129,10 +135,14 @@ def _prefill_attention(
     Span, offset = Spans + 5 * tl.load(Tile), tl.load(Tile + 1).to(tl.int32) * QUERIES
     if offset < 0:
         return
-    count = tl.minimum(tl.load(Span + 1).to(tl.int32) - offset, QUERIES)
-    first, base = tl.load(Span + 2).to(tl.int32) + offset, tl.load(Span + 3)
-    query, member, end = tl.arange(0, BLOCK_M) // BLOCK_H, tl.arange(0, BLOCK_M) % BLOCK_H, first + count
-    origin = ((tl.load(Span) + offset) * HEADS + head) * DIM
+    size, chunk_start = tl.load(Span + 1).to(tl.int32), tl.load(Span + 2).to(tl.int32)
+    first = tl.maximum(chunk_start + offset, START)
+    end = tl.minimum(chunk_start + tl.minimum(offset + QUERIES, size), STOP)
+    if first >= end:
+        return
+    count, base = end - first, tl.load(Span + 3)
+    query, member = tl.arange(0, BLOCK_M) // BLOCK_H, tl.arange(0, BLOCK_M) % BLOCK_H
+    origin = ((tl.load(Span) + first - chunk_start) * HEADS + head) * DIM
     offsets = (query * HEADS + member)[:, None] * DIM + channels(DIM)
     queries = without_repeats(tl.load(Queries + origin + offsets, query[:, None] < count, 0.0), DIM)
     column = head // (HEADS // KV_HEADS) * 2 * DIM
@@ -172,13 +182,17 @@ def _prefill_attention(
 @kernel_for(prefill_attention_reference)
 def prefill_attention(queries: Tensor, scratch: Tensor, contexts: Contexts, scale: float) -> Tensor:
     (_, heads, dim), kv_heads = queries.shape, scratch.shape[1]
-    out, tiling = torch.empty_like(queries), prefill_tiling(dim, heads // kv_heads, queries.dtype)
+    out = torch.empty_like(queries)
+    tilings = prefill_tilings(dim, heads // kv_heads, queries.dtype, contexts.window)
     # Hopper's copy engine (TMA) spares the threads the addresses of the unmasked tiles.
     by_tma = is_hopper() and dim in (64, 128, 256) and queries.itemsize == 2
-    tiles = TensorDescriptor.from_tensor(scratch.flatten(1), [tiling.block_n, dim]) if by_tma else None
-    _prefill_attention[heads // tiling.heads, len(contexts.tiles)](
-        queries, scratch, tiles, contexts.spans, contexts.tiles, out, scale, heads, kv_heads, dim,
-        contexts.window, contexts.page, tiling.block_m, tiling.block_n, tiling.heads,
-        num_warps=tiling.num_warps, num_stages=tiling.num_stages, maxnreg=tiling.max_registers,
-    )  # fmt: skip
+    for tiling, stop in zip(tilings, [*(each.start for each in tilings[1:]), 2**31 - 1], strict=True):
+        if tiling.start > contexts.longest:
+            break
+        tiles = TensorDescriptor.from_tensor(scratch.flatten(1), [tiling.block_n, dim]) if by_tma else None
+        _prefill_attention[heads // tiling.heads, len(contexts.tiles)](
+            queries, scratch, tiles, contexts.spans, contexts.tiles, out, scale, heads, kv_heads, dim,
+            contexts.window, contexts.page, tiling.block_m, tiling.block_n, tiling.heads, tiling.start, stop,
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages, maxnreg=tiling.max_registers,
+        )  # fmt: skip
     return out

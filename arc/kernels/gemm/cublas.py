@@ -12,6 +12,7 @@ from torch import Tensor
 from arc.kernels.dispatch import is_hopper
 from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.gemm import dense_gemm
+from arc.kernels.gemm.tiling import is_one_wave
 from arc.kernels.gemm.weight_layout import Matrix
 from arc.types.layouts import BLOCK
 
@@ -66,6 +67,8 @@ def compare(matrix: Matrix, sizes: Iterable[int], dtype: torch.dtype) -> None:
 def _could_serve(tokens: int, matrix: Matrix, dtype: torch.dtype) -> bool:
     if not matrix.input_group:
         return dtype != torch.float32
+    if is_one_wave(tokens, matrix):
+        return False
     # What `torch._scaled_mm` takes: block scales only on Hopper and from CUDA 12.9, all in rows of 16 bytes.
     cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
     aligned = tokens % 4 == 0 and matrix.rows % BLOCK == 0 and matrix.inputs % (4 * BLOCK) == 0

@@ -20,12 +20,12 @@ from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wa
 from arc.kernels.gemm.activation import swiglu
 from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
-from arc.kernels.gemm.tiling import Tiling, dense_tiling
+from arc.kernels.gemm.tiling import MULTIPROCESSORS, Tiling, dense_tiling
 from arc.kernels.gemm.weight_codes import GROUP, STRIP, is_scaled, load_group, load_rotated_group
 from arc.kernels.gemm.weight_layout import Matrix
 from arc.kernels.kv_quant.page_format import codebook
 
-PROGRAMS = 264  # two for each multiprocessor of an H100
+PROGRAMS = 2 * MULTIPROCESSORS
 BAND = tl.constexpr(2048)  # tokens that meet all the weights before the next do, so that they stay in L2
 
 

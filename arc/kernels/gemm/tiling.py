@@ -3,6 +3,7 @@
 That needs at least 64 rows in a quantised tile: with fewer, Hopper takes other instructions.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from arc.kernels.dispatch import has_large_shared_memory
 from arc.kernels.gemm.weight_layout import Matrix
 
+MULTIPROCESSORS = 132
 WIDE = 8192  # with more rows, several programs share a multiprocessor and hide each other's waits
 
 
@@ -66,13 +68,20 @@ def _fp8_inputs(tokens: int, matrix: Matrix) -> Tiling:
         return Tiling(16, 64, 4, block_k=512)
     if tokens <= 32:
         return Tiling(16, 64, 4, block_k=256)
+    if is_one_wave(tokens, matrix):
+        return Tiling(64, 64, 4, block_k=256)
     return Tiling(64, 64, 4) if tokens <= 128 else Tiling(128, 128, 4, num_warps=8)
+
+
+def is_one_wave(tokens: int, matrix: Matrix) -> bool:
+    """Whether each 64 x 64 tile has a multiprocessor to itself. cuBLAS's larger tiles leave some idle."""
+    return math.ceil(tokens / 64) * matrix.rows <= 64 * MULTIPROCESSORS
 
 
 def expert_tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
     if matrix.input_group:
         if tokens_per_expert > 12:
-            return Tiling(64, 128, 3)
+            return Tiling(64, 128, 4 if has_large_shared_memory() else 3)
         return Tiling(16, 64, 4)
     if dtype == torch.float32:
         return FLOAT32_TILING
