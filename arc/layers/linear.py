@@ -188,5 +188,7 @@ class GeluMLP(GatedMLP):
     """An MLP gated by the tanh GELU."""
 
     def forward(self, x: Tensor | Fp8Inputs) -> Tensor:
-        gate, up = self.gate_up_proj(x).chunk(2, 1)
-        return self.down_proj(gelu_gate(gate, up))
+        return self.down_proj(self.activate(*self.gate_up_proj(x).chunk(2, 1)))
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return gelu_gate(gate, up)

@@ -7,7 +7,7 @@ from arc.plugins.kernels import gelu_gate
 from arc.plugins.layers import (
     Attention,
     Batch,
-    GatedMLP,
+    GeluMLP,
     Linear,
     PleDecoder,
     Readers,
@@ -41,21 +41,20 @@ class Laurel(nn.Module):
         return Normed(self.linear_right(self.linear_left(x)), self.post_laurel_norm.weight)
 
 
-class SparseGeluMLP(GatedMLP):
+class SparseGeluMLP(GeluMLP):
     def __init__(self, hidden: int, width: int, sparsity: float) -> None:
         super().__init__(hidden, width)
         self.cutoff = NormalDist().inv_cdf(sparsity) if sparsity else None
         self.ranks = self.down_proj.ranks
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up_proj(x).chunk(2, 1)
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
         if self.cutoff is None or not self.ranks.joined:
-            return self.down_proj(gelu_gate(gate, up, self.cutoff))
+            return gelu_gate(gate, up, self.cutoff)
         wide = gate.float()  # the mean and the deviation are those of every rank's gates together
         moments = torch.stack([wide, wide.square()]).mean(2, keepdim=True)
         mean, square = all_reduce_sum(self.ranks, moments) / self.ranks.count
         excess = (wide - mean - self.cutoff * (square - mean.square()).relu().sqrt()).relu()
-        return self.down_proj(gelu_gate(excess.to(gate.dtype), up))
+        return gelu_gate(excess.to(gate.dtype), up)
 
 
 class Layer(nn.Module):

@@ -21,7 +21,7 @@ from arc.plugins import (
 )
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-ROPES = {
+ROPES: dict[str, dict[str, Any]] = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
