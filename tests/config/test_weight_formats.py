@@ -72,7 +72,7 @@ def resolved(folder, quantization):
             {"1.mlp.up_proj": "pack-quantized", "1.self_attn.o_proj": None, "lm_head": "pack-quantized"},
         ),
         (
-            compressed(FLOAT8, "naive-quantized", ["re:.*mlp"]),
+            compressed(FLOAT8, "naive-quantized", ["re:.*mlp"], sparsity_config={"format": "dense"}),
             {"1.mlp.experts.7.up_proj": "fp8-channel-w8a16", "1.self_attn.o_proj": None},
         ),
     ],
@@ -92,7 +92,7 @@ def test_each_tool_names_modules_in_its_own_way(quantization, expected):
         ("awq", "awq.*supported"),
         (CONFIGS["awq"] | {"version": "gemv"}, "version = gemv; supported: gemm"),
         (CONFIGS["awq"] | {"group_size": 16}, "group_size = 16; supported: 32, 64, 128"),
-        (CONFIGS["awq"] | {"bits": "4"}, "cannot read.*bits"),
+        (CONFIGS["awq"] | {"bits": "four"}, "cannot read.*bits"),
         (CONFIGS["fp8"] | {"weight_block_size": [32, 32]}, r"weight_block_size = \[32, 32\]"),
         (CONFIGS["fp8"] | {"moe_quant_algo": "W4A8"}, "moe_quant_algo = W4A8"),
         (CONFIGS["gptq"] | {"desc_act": True}, r"desc_act \(g_idx\) = True"),

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 import torch
@@ -106,6 +107,23 @@ def test_a_truncated_shard_is_named(tmp_path, kept):
     shard.write_bytes(shard.read_bytes()[:kept])
     with pytest.raises(ArcError, match=r"k\.safetensors is truncated"):
         fill(checkpoint, blank())
+
+
+def test_readers_together_hold_no_more_than_the_largest_tensor(tmp_path, monkeypatch):
+    monkeypatch.setattr(load.os, "cpu_count", lambda: 4)
+    checkpoint = save(tmp_path, {name: torch.ones(8 if name == "a" else 4) for name in "abcde"})
+    stored, held, peaks = read_headers(checkpoint.weight_files()), [], []
+
+    def convert(values):
+        held.append(len(values))
+        time.sleep(0.02)  # for the other threads to start, if they may
+        peaks.append(sum(held))
+        held.remove(len(values))
+        return [values]
+
+    copies = [load.Load.copy(name, torch.zeros(tensor.shape)) for name, tensor in stored.items()]
+    load.load_weights(stored, [each._replace(convert=convert) for each in copies])
+    assert len(peaks) == 5 and max(peaks) == 8
 
 
 def test_missing_files_are_named(tmp_path):

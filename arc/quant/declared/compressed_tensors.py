@@ -51,9 +51,10 @@ class Config(msgspec.Struct):
 
 def read_compressed_tensors(settings: Mapping[str, Any]) -> Declared:
     config = msgspec.convert(settings, Config)
-    for key in ("transform_config", "sparsity_config"):
-        if getattr(config, key):
-            raise Unsupported(key, "{...}", ["none"])
+    if config.transform_config:
+        raise Unsupported("transform_config", "{...}", ["none"])
+    if config.sparsity_config:  # llm-compressor used to note the share of zeros even in dense weights
+        require("sparsity_config.format", config.sparsity_config.get("format"), "dense")
     formats: dict[str, str] = {}  # by target
     notices = []
     for group in config.config_groups.values():

@@ -45,7 +45,7 @@ class GptqConfig(msgspec.Struct):
 
 
 def read_fp8(settings: Mapping[str, Any]) -> Declared:
-    config = msgspec.convert(settings, Fp8Config)
+    config = msgspec.convert(settings, Fp8Config, strict=False)
     require("fmt", config.fmt.lower(), "e4m3")
     require("weight_block_size", config.weight_block_size, [BLOCK, BLOCK], None)
     require("activation_scheme", config.activation_scheme, "dynamic", "static")
@@ -62,7 +62,7 @@ def read_fp8(settings: Mapping[str, Any]) -> Declared:
 
 
 def read_awq(settings: Mapping[str, Any]) -> Declared:
-    config = msgspec.convert(settings, AwqConfig)
+    config = msgspec.convert(settings, AwqConfig, strict=False)
     require("bits", config.bits, 4)
     require("zero_point", config.zero_point, True)
     require("version", config.version.lower(), "gemm")
@@ -70,13 +70,13 @@ def read_awq(settings: Mapping[str, Any]) -> Declared:
 
 
 def read_gptq(settings: Mapping[str, Any]) -> Declared:
-    config = msgspec.convert(settings, GptqConfig)
+    config = msgspec.convert(settings, GptqConfig, strict=False)
     usual, rules = _gptq_format(config), rules_for(config.modules_to_not_convert, None)
     for pattern, changes in config.dynamic.items():
         if pattern.startswith("-:"):
             rules.append(Rule(pattern.removeprefix("-:"), None))
         else:
-            changed = msgspec.convert({**settings, **changes}, GptqConfig)
+            changed = msgspec.convert({**settings, **changes}, GptqConfig, strict=False)
             rules.append(Rule(pattern.removeprefix("+:"), _gptq_format(changed)))
     rules += rules_for(["lm_head"] if config.lm_head else [], usual)
     if listed := [name for names in config.modules_in_block_to_quantize for name in names]:
