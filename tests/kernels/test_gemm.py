@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from arc.kernels.dispatch import is_hopper
 from arc.kernels.gemm import cublas
 from arc.kernels.gemm.activation import silu_gate
 from arc.kernels.gemm.fp8_inputs import round_inputs
@@ -10,6 +11,7 @@ from arc.kernels.gemm.linear import linear
 from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear, quant_linear
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
+from arc.kernels.gemm.segmented_linear import segmented_linear
 from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix, interleave_codes, interleave_scales
 from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
@@ -129,6 +131,15 @@ def test_a_token_has_the_same_bits_at_every_size(layout, rows, inputs, gated):
         quant_linear(x[:n], matrix, gated) if layout else linear(x[:n], matrix.weight, gated) for n in sizes
     ]
     assert [len(each) for each in results if not torch.equal(each, results[-1][: len(each)])] == []
+
+
+@pytest.mark.skipif(TARGET not in (None, "interpreter", "reference", "sm_90"), reason="only Hopper takes it")
+@pytest.mark.parametrize(("tokens", "rows", "inputs"), [(130, 144, 600), on_gpu_only(2300, 2816, 2112)])
+def test_segmented_linear(device, half, tokens, rows, inputs):
+    if not TARGET and not is_hopper():
+        pytest.skip("only Hopper takes it")
+    x, weight = (torch.randn(n, inputs, device=device).to(half) for n in (tokens, rows))
+    assert segmented_linear(x, weight, 3).shape == (tokens, rows)
 
 
 def test_a_limited_gate_and_rotated_inputs(device, half):

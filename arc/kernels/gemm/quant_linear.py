@@ -3,22 +3,29 @@
 import torch
 from torch import Tensor
 
-from arc.kernels.dispatch import kernel_for
+from arc.kernels.dispatch import is_hopper, kernel_for
 from arc.kernels.gemm import cublas
 from arc.kernels.gemm.activation import silu_gate, silu_gate_reference
 from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs, round_inputs_reference
 from arc.kernels.gemm.gemm import dense_gemm, segments_of
 from arc.kernels.gemm.linear import linear, linear_reference
+from arc.kernels.gemm.segmented_linear import segmented_linear
 from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
 from arc.types.layouts import SCALED_FIRST
 
 MAX_FUSED_TOKENS = 512  # beyond this, cuBLAS repays dequantising one matrix at a time into scratch
+MAX_FUSED_SEGMENTED_TOKENS = 1024  # and beyond this, so does `segmented_linear`
 
 
 def sums_as_plain(matrix: Matrix) -> bool:
     """Whether the fused kernel sums as cuBLAS may: on FP8 inputs, or else on the dequantised matrix."""
     return bool(matrix.layout in SCALED_FIRST or matrix.input_group) and segments_of(matrix) == 1
+
+
+def _can_widen(matrix: Matrix, dtype: torch.dtype) -> bool:
+    """Whether `segmented_linear` can take the dequantised matrix, and then gives the fused kernel's bits."""
+    return matrix.layout in SCALED_FIRST and dtype.itemsize == 2 and matrix.inputs % 8 == 0 and is_hopper()
 
 
 def quant_linear_reference(x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool = False) -> Tensor:
@@ -42,6 +49,9 @@ def quant_linear(x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool = False) -> 
     many = len(x) > MAX_FUSED_TOKENS and cublas.serves(len(x), matrix.rows, matrix.inputs, x.dtype)
     if many and sums_as_plain(matrix):
         return linear(x, dequantise(matrix, x.dtype), gated)
+    if len(x) > MAX_FUSED_SEGMENTED_TOKENS and segments_of(matrix) > 1 and _can_widen(matrix, x.dtype):
+        y = segmented_linear(x, dequantise(matrix, x.dtype), segments_of(matrix))
+        return silu_gate(y) if gated else y
     return dense_gemm(x, matrix, segments_of(matrix), gated)
 
 

@@ -53,12 +53,14 @@ def _plain(tokens: int, matrix: Matrix) -> Tiling:
 
 
 def _quantised(tokens: int, matrix: Matrix) -> Tiling:
-    if tokens > (64 if matrix.bits == 8 else 256):
+    if tokens > (64 if matrix.bits == 8 else 128):
         return Tiling(128, 128, 3, num_warps=8)
     if tokens > 64:
         return Tiling(128, 64, 3)
-    if tokens > 16:
-        return Tiling(64, 64, 3) if tokens > 32 else Tiling(32, 128, 4)
+    if tokens > 32:
+        return Tiling(64, 64, 3)
+    if tokens > 16:  # a matrix that is split by segments has only two programs for each multiprocessor
+        return Tiling(32, 128, 4, num_warps=8 if matrix.bits == 4 and matrix.rows <= 2 * WIDE else 4)
     # At 4 bits instructions are the limit, not memory, and a taller tile has fewer of them per weight.
     return Tiling(16, 128, 3, max_registers=128) if matrix.bits == 4 else Tiling(16, 64, 5)
 
