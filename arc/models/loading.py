@@ -67,7 +67,8 @@ def hold_as_stored(model: Loadable, model_id: str, stored: Stored) -> None:
     found: dict[str, tuple[QuantMethod, QuantMethod]] = {}
     for path, module in _linears(model):
         parts = [(part, part.stored_method(stored)) for part in module.projections(path, model.stored_name)]
-        found |= {part.name("weight"): (part.declared, method) for part, method in parts}
+        if module.role:  # a config's targets cover routers and the like, which the tools then leave out
+            found |= {part.name("weight"): (part.declared, method) for part, method in parts}
         _hold(path, module, parts)
     _confirm(model_id, found)
     if skipped := sum(name.endswith(CACHE_SCALES) for name in stored):

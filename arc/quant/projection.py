@@ -51,8 +51,12 @@ class Projection:
                 return method
         others = (each for each in METHODS.values() if not (each.needs_declaring or each.requantises))
         found = [each for each in (*usual, *others) if each.is_stored(stored_type)]
-        whole = sorted(filter(is_whole, found), key=lambda each: -len(self.sources(each)))
-        return (*whole, *found, METHODS[None] if self.declared.requantises else self.declared)[0]
+        if not found:
+            return METHODS[None] if self.declared.requantises else self.declared
+        # Never one that reads fewer tensors than the nearest: lost zero points do not make weights symmetric.
+        counts = {each: len(self.sources(each)) for each in found}
+        whole = [each for each in found if is_whole(each) and counts[each] >= counts[found[0]]]
+        return max(whole, key=counts.__getitem__, default=found[0])
 
     def sources(self, method: QuantMethod) -> dict[str, Source]:
         """What this rank reads of a checkpoint in that format, by tensor name."""
@@ -65,6 +69,7 @@ class Projection:
 
     def loads(self, source: QuantMethod, stored: Stored) -> list[Load]:
         """How the matrix and the bias are filled, and what else is checked, from tensors in that format."""
+        self._check_cut(source)
         loads = [self._matrix_load(source)]
         if self.bias is not None:
             row_cut = self.cut if self.cut and self.cut.axis == 0 else None
@@ -74,6 +79,15 @@ class Projection:
                 check = partial(_check_implied, name, values)
                 loads.append(Load({name: Source(tuple(values.shape), values.dtype)}, (), check))
         return loads
+
+    def _check_cut(self, source: QuantMethod) -> None:
+        """Refuses a share that ends within a group, in a format of which the config gave no warning."""
+        if self.cut and self.cut.ranks.count > 1:
+            side, grain = self._whole_sides()[self.cut.axis], source.grain[self.cut.axis]
+            if side > grain and self.cut.ranks.share(side) % grain:
+                raise ArcError(
+                    f"--tp would cut {self.name('weight')} within its {source.name} groups of {grain}"
+                )
 
     def _whole_sides(self) -> list[int]:
         sides = [self.matrix.rows, self.matrix.inputs]

@@ -285,6 +285,21 @@ def test_a_tensor_that_would_be_misread_is_named(folders, tmp_path, case, suffix
         engine_for(edited(folders(case), tmp_path, edit))
 
 
+def test_lost_zero_points_are_not_taken_for_symmetric_weights(folders, tmp_path):
+    name = "model.layers.0.mlp.down_proj.weight_zero_point"
+    with pytest.raises(ArcError, match="weight_zero_point is missing"):
+        engine_for(edited(folders("compressed-mixed"), tmp_path, lambda tensors: tensors.pop(name)))
+
+
+def test_a_share_of_a_group_is_refused_even_if_the_config_hid_the_format(tmp_path):
+    """Half of 448 rows has half as many blocks as the whole, so the tensors' shapes would not show it."""
+    source = checkpoints.write(tmp_path, "llama", intermediate_size=448)
+    config = config_for(quantise.write(source, "fp8", {"up_proj": quantise.fp8}, config={}))
+    machine = replace(resolve_machine(config.options, {}), ranks=Ranks(1, 2))
+    with pytest.raises(ArcError, match=r"would cut .*up_proj.weight within its fp8 groups of 128"):
+        load_model(resolve_model(machine, config.checkpoint))
+
+
 @pytest.mark.parametrize("method", CONFIGS)
 def test_plain_weights_under_a_quantised_config_are_refused(folders, method):
     with pytest.raises(ArcError, match=r"stored as plain floats, .* none is quantised"):
