@@ -17,6 +17,7 @@ from arc.kernels.gemm.gelu import gelu_gate
 from arc.kernels.gemm.linear import linear
 from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix
+from arc.layers.lora import LoraLayer
 from arc.quant import METHODS
 from arc.quant.method import QuantMethod
 from arc.quant.projection import Projection
@@ -41,6 +42,7 @@ class Linear(nn.Module):
         self.inputs, self.rows, self.role = inputs, sum(self.parts.values()), role
         self.context, self._dtype = current_context(), torch.get_default_dtype()
         self.pieces = nn.ModuleList()
+        self.lora: LoraLayer | None = None  # set by the loader, if any adapter changes this projection
         self._set_method(METHODS[None])  # until the loader, which knows its name, calls `set_methods`
         self.bias = nn.Parameter(torch.empty(self.rows)) if bias else None
 
@@ -76,8 +78,8 @@ class Linear(nn.Module):
 
     @property
     def input_group(self) -> int | None:
-        """`Matrix.input_group`, if it can be given rounded inputs. Pieces each round their own."""
-        return None if self.pieces else self.matrix.input_group
+        """`Matrix.input_group`, if it can be given rounded inputs. Not with pieces or adapters."""
+        return None if self.pieces or self.lora else self.matrix.input_group
 
     @property
     def holders(self) -> list["Linear"]:
@@ -89,10 +91,23 @@ class Linear(nn.Module):
         return torch.cat([dequantise(each.matrix, torch.float32) for each in self.holders])
 
     def forward(self, x: Tensor | Fp8Inputs, gated: bool = False) -> Tensor:
+        return self._project(x, self.bias, gated)
+
+    def adapt(self, x: Tensor, y: Tensor) -> Tensor:
+        """Adds the adapters to `y`, which a family's own kernel has just made from `x` and the weight."""
+        return self.lora(x, y, gated=False) if self.lora else y
+
+    def _project(self, x: Tensor | Fp8Inputs, bias: Tensor | None, gated: bool) -> Tensor:
+        if self.lora is None:
+            return self._product(x, bias, gated)
+        assert isinstance(x, Tensor), "see `input_group`"
+        return self.lora(x, self._product(x, bias, gated=False), gated)
+
+    def _product(self, x: Tensor | Fp8Inputs, bias: Tensor | None, gated: bool) -> Tensor:
         if not self.pieces:
-            return self.method.linear(x, self.matrix, self.bias, gated)
+            return self.method.linear(x, self.matrix, bias, gated)
         y = torch.cat([piece(x) for piece in self.pieces], -1)
-        y = y if self.bias is None else y + self.bias
+        y = y if bias is None else y + bias
         return silu_gate(y) if gated else y
 
     def projections(self, path: str, stored_name: Callable[[str], str]) -> Iterator[Projection]:
@@ -147,7 +162,7 @@ class RowParallelLinear(Linear):
 
     def term(self, x: Tensor | Fp8Inputs) -> Tensor:
         """This rank's term of the sum. The first rank's has the bias."""
-        return self.method.linear(x, self.matrix, None if self.ranks.index else self.bias, gated=False)
+        return self._project(x, None if self.ranks.index else self.bias, gated=False)
 
 
 @released

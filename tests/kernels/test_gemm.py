@@ -1,4 +1,4 @@
-"""Quantised linears and experts against their references, which the `device` fixture does on every call."""
+"""Quantised linears, experts and adapters. The `device` fixture compares every call with its reference."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from arc.kernels.gemm import cublas
 from arc.kernels.gemm.activation import silu_gate
 from arc.kernels.gemm.fp8_inputs import round_inputs
 from arc.kernels.gemm.linear import linear
+from arc.kernels.gemm.lora import Lora, TokenGroups, add_lora
 from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear, quant_linear
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
@@ -16,6 +17,7 @@ from arc.kernels.gemm.weight_codes import dequantise
 from arc.kernels.gemm.weight_layout import Matrix, interleave_codes, interleave_scales
 from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
 from arc.kernels.norm import add_rms_norm_fp8
+from arc.layers.lora import AdapterPool, PackedAdapter
 from arc.types.layouts import BITS, INT4_GROUPS, ROW_MAJOR
 from tests.kernels.conftest import KERNELS_RUN, TARGET, needs_fp8_arithmetic, on_gpu_only
 
@@ -233,3 +235,67 @@ def test_narrow_linear(device, half, tokens, rows, inputs):
         random_matrix(rows, inputs, None, half, device).weight,
     )
     assert narrow_linear(x, weight).shape == (tokens, rows)
+
+
+def random_lora(inputs, widths, ranks, dtype, device):
+    """Slot n + 1 has an adapter of `ranks[n]`. The second lacks the first part."""
+    adapters = {}
+    for index, rank in enumerate(ranks):
+        pairs = {
+            part: (torch.randn(rank, inputs) / inputs**0.5, torch.randn(width, rank) / rank**0.5)
+            for part, width in enumerate(widths)
+            if (index, part) != (1, 0)
+        }
+        adapters[index] = PackedAdapter.of(pairs, len(widths), dtype, pinned=False)
+    pool = AdapterPool(adapters, len(ranks), device)
+    pool.weights.fill_(torch.nan)  # what an earlier adapter left must not be read
+    for index in adapters:
+        pool.load(index + 1, index)
+    return Lora(pool.weights.flatten(), pool.table, widths, max(ranks))
+
+
+QWEN3_8B = [(4096, (4096, 1024, 1024), False), (4096, (12288, 12288), True), (12288, (4096,), False)]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "widths", "gated", "ranks", "dtype"),
+    [
+        (30, 1100, (136, 3, 40), False, (5, 16), None),
+        (260, 128, (72, 72), True, (70, 8), None),
+        on_gpu_only(40, 200, (72, 72), True, (20, 8, 1), torch.float32),
+        *(
+            on_gpu_only(tokens, *shape, ranks, None)
+            for tokens, ranks in ((1, (16,)), (32, (16,) * 8), (200, (256, 8, 64)), (8192, (16, 32, 4)))
+            for shape in QWEN3_8B
+        ),
+    ],
+)
+def test_lora(device, half, tokens, inputs, widths, gated, ranks, dtype):
+    dtype = dtype or half
+    lora = random_lora(inputs, widths, ranks, dtype, device)
+    x, y = (torch.randn(tokens, n, device=device).to(dtype) for n in (inputs, sum(widths)))
+    slots = torch.randint(len(ranks) + 1, (tokens,), device=device)
+    slots[::2] = 1  # a crowded adapter, which needs several blocks
+    plain = silu_gate.reference(y) if gated else y.clone()
+    changed = (add_lora(x, y, lora, TokenGroups.of(slots, len(ranks)), gated) - plain).abs().amax(1) > 0.2
+    assert torch.equal(changed, slots > 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(bool(TARGET), reason="only a GPU shows the order of its sums, or a race")
+@pytest.mark.parametrize("ranks", [(16,) * 8, (256, 8, 64)])
+@pytest.mark.parametrize(("inputs", "widths", "gated"), QWEN3_8B)
+def test_an_adapter_gives_a_token_the_same_bits_in_any_batch(inputs, widths, gated, ranks):
+    lora = random_lora(inputs, widths, ranks, torch.bfloat16, "cuda")
+    weight = random_matrix(sum(widths), inputs, None, torch.bfloat16, "cuda").weight
+    x = torch.randn(20000, inputs, device="cuda").bfloat16()
+    slots = torch.randint(len(ranks) + 1, (len(x),), device="cuda")
+
+    def project(tokens):
+        groups = TokenGroups.of(slots[:tokens], len(ranks))
+        return add_lora(x[:tokens], linear(x[:tokens], weight), lora, groups, gated)
+
+    whole, plain = project(len(x)), linear(x, weight, gated)
+    assert torch.equal((whole != plain).any(1), slots > 0)
+    for tokens in (1, 7, 32, 33, 256, 257, 2048):
+        assert torch.equal(project(tokens), whole[:tokens]), tokens

@@ -8,7 +8,6 @@ matrix: K is cut into segments, each is summed in order, and then so are they.
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton
@@ -20,6 +19,7 @@ from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wa
 from arc.kernels.gemm.activation import swiglu
 from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
+from arc.kernels.gemm.routes import Routes
 from arc.kernels.gemm.tiling import MULTIPROCESSORS, Tiling, dense_tiling
 from arc.kernels.gemm.weight_codes import GROUP, STRIP, is_scaled, load_group, load_rotated_group
 from arc.kernels.gemm.weight_layout import Matrix
@@ -27,16 +27,6 @@ from arc.kernels.kv_quant.page_format import codebook
 
 PROGRAMS = 2 * MULTIPROCESSORS
 BAND = tl.constexpr(2048)  # tokens that meet all the weights before the next do, so that they stay in L2
-
-
-class Routes(NamedTuple):
-    """Which of a stack of matrices each output row uses. Output row r reads input row r // fan_out."""
-
-    experts: Tensor  # per block; one past the last stands for none, and its outputs are not written
-    spans: Tensor | None  # [blocks, 2]: its range of `order`; without them, block r is output row r alone
-    order: Tensor | None
-    stacked: int  # how many matrices there are
-    fan_out: int = 1
 
 
 @triton.jit

@@ -11,8 +11,9 @@ from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_depend
 from arc.kernels.gemm.activation import silu_gate, silu_gate_reference
 from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.gelu import gelu_gate, gelu_gate_reference
-from arc.kernels.gemm.gemm import Routes, gemm
+from arc.kernels.gemm.gemm import gemm
 from arc.kernels.gemm.quant_linear import quant_linear_reference
+from arc.kernels.gemm.routes import Routes, sort_routes
 from arc.kernels.gemm.tiling import expert_tiling
 from arc.kernels.gemm.weight_layout import Matrix
 
@@ -96,36 +97,6 @@ def run_experts_reference(
     return out.to(x.dtype)
 
 
-@triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["Chosen"])
-def _sort_pairs(
-    Chosen: tl.tensor, Experts: tl.tensor, Spans: tl.tensor, Order: tl.tensor, pairs: int,
-    BLOCK_M: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Sorts the pairs by expert and cuts them into blocks, with a program per expert and one for none.
-
-    With n pairs ahead, expert e starts at block n // BLOCK_M + e. That leaves some blocks empty, and needs no
-    sum over the other experts' blocks.
-    """
-    expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    pdl_wait()
-    pdl_launch_dependents()
-    ahead = tl.zeros([BLOCK], tl.int32)
-    for start in range(0, pairs, BLOCK):
-        ahead += tl.load(Chosen + start + lane, start + lane < pairs, expert) < expert
-    first = tl.sum(ahead)
-    end = first
-    for start in range(0, pairs, BLOCK):
-        mine = tl.load(Chosen + start + lane, start + lane < pairs, -1) == expert
-        tl.store(Order + end + tl.cumsum(mine.to(tl.int32), 0) - 1, start + lane, mine)
-        end += tl.sum(mine.to(tl.int32))
-    blocks = end // BLOCK_M - first // BLOCK_M + 1
-    for start in range(0, blocks, BLOCK):
-        block, mask = first // BLOCK_M + expert + start + lane, start + lane < blocks
-        tl.store(Experts + block, expert, mask)
-        tl.store(Spans + 2 * block, first + (start + lane) * BLOCK_M, mask)
-        tl.store(Spans + 2 * block + 1, end, mask)
-
-
 @triton.jit(do_not_specialize_on_alignment=["Chosen", "Weights", "Used"])
 def _weighted_sum(
     Pairs: tl.tensor, Chosen: tl.tensor, Weights: tl.tensor, Plus: tl.tensor, Out: tl.tensor, Used: tl.tensor,
@@ -161,12 +132,7 @@ def run_experts(
     routes = Routes(chosen, None, None, experts)
     # Fewer pairs so seldom share an expert that sorting them costs more than it saves.
     if pairs > experts * ranks // 8:
-        blocks = pairs // tiling.block_m + experts + 1
-        owners, spans, order = (chosen.new_empty(n, dtype=torch.int32) for n in (blocks, 2 * blocks, pairs))
-        _sort_pairs[(experts + 1,)](
-            chosen, owners, spans, order, pairs, tiling.block_m, 1024, launch_pdl=dependent_launch()
-        )
-        routes = Routes(owners, spans, order, experts)
+        routes = sort_routes(chosen, experts, tiling.block_m)
     fused = not (gelu or gate_up.input_group)
     y = gemm(x, gate_up, tiling, fused, limit, routes._replace(fan_out=top_k))
     activations: Tensor | Fp8Inputs = y
