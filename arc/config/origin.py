@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,11 +9,10 @@ from pathlib import Path
 from arc.config.resolve import EngineConfig
 from arc.system.progress import progress_bar
 from arc.types.errors import ArcError
+from arc.weights.repository import hash_file
 from flags import CORE_FLAGS
 
 Origin = dict[str, str]  # stored in batch results, so an existing key must keep its meaning and its spelling
-
-READ_BYTES = 1 << 20
 
 
 def origin_of(config: EngineConfig) -> Origin:
@@ -23,7 +21,7 @@ def origin_of(config: EngineConfig) -> Origin:
     weights = f"dummy, made on {config.device}"
     if not options.dummy_weights:
         weights = _digest(_hashes(checkpoint.weight_files()))
-    chat_hashes = [_hash(path) for path in _chat_files(config)]
+    chat_hashes = [hash_file(path) for path in _chat_files(config)]
     inert = {*config.unused_flags, *(flag.name for flag in CORE_FLAGS)}
     flags = [
         each for each in config.flags.states if each.name not in inert and each.effective != each.default
@@ -86,21 +84,7 @@ def _digest(value: object) -> str:
 def _hashes(files: list[Path]) -> list[str]:
     hashes = []
     with progress_bar("Identifying the weights", len(files)) as advance, ThreadPoolExecutor() as pool:
-        for each in pool.map(_hash, files):
+        for each in pool.map(hash_file, files):
             hashes.append(each)
             advance(1)
     return hashes
-
-
-def _hash(path: Path) -> str:
-    """The SHA-256 of a file. The hub's cache names its large files by it, so those are not read."""
-    if (blob := path.resolve()).parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
-        return blob.name
-    digest = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            while data := file.read(READ_BYTES):
-                digest.update(data)
-    except OSError as error:
-        raise ArcError(f"cannot read {path}: {error.strerror}") from None
-    return digest.hexdigest()

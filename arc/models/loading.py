@@ -46,10 +46,10 @@ def load_checkpoint(model: Loadable, checkpoint: Checkpoint, device: str) -> Non
 
 def load_dummy(model: Loadable, seed: int, device: str) -> None:
     """Moves a model from the meta device, and fills it with random weights."""
-    for path, module in _linears(model):
+    for path, module in linears(model):
         _hold(path, module, [(part, part.declared) for part in module.projections(path, model.stored_name)])
     fill_dummy(checkpoint_tensors(model.to_empty(device=device)), seed)
-    for module in (holder for _, linear in _linears(model) for holder in linear.holders):
+    for module in (holder for _, linear in linears(model) for holder in linear.holders):
         if module.scales is not None:
             module.method.finish_dummy(module.weight, module.scales, module.inputs**-0.5)
     model.finish_dummy()
@@ -65,7 +65,7 @@ def match_formats(model: Loadable, checkpoint: Checkpoint) -> Stored:
 def hold_as_stored(model: Loadable, model_id: str, stored: Stored) -> None:
     """Gives each module the formats that its tensors show, and says where those are not the config's."""
     found: dict[str, tuple[QuantMethod, QuantMethod]] = {}
-    for path, module in _linears(model):
+    for path, module in linears(model):
         parts = [(part, part.stored_method(stored)) for part in module.projections(path, model.stored_name)]
         if module.role:  # a config's targets cover routers and the like, which the tools then leave out
             found |= {part.name("weight"): (part.declared, method) for part, method in parts}
@@ -121,11 +121,11 @@ def checkpoint_tensors(model: Loadable) -> dict[str, Tensor]:
 
 
 def projections(model: Loadable) -> Iterator[Projection]:
-    for path, module in _linears(model):
+    for path, module in linears(model):
         yield from module.projections(path, model.stored_name)
 
 
-def _linears(model: Loadable) -> list[tuple[str, Linear]]:
+def linears(model: Loadable) -> list[tuple[str, Linear]]:
     """The projections, without their pieces."""
     modules = model.named_modules()
     return [

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import structlog
 import torch
@@ -16,13 +17,14 @@ from arc.weights.shard import StoredTensor, are_identical, read_headers
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
+def usual_name(model: Loadable, name: str) -> str:
+    """The model's name for a tensor that some tool has saved under this one."""
+    return model.usual_name(_WRAPPERS.sub("", name).removeprefix("module."))
+
+
 def stored_tensors(model: Loadable, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """Reads the weights' headers, after any download. Unties the model's head if the tensors say so."""
-
-    def usual_name(name: str) -> str:
-        return model.usual_name(_WRAPPERS.sub("", name).removeprefix("module."))
-
-    stored = read_headers(checkpoint.weight_files(), usual_name)
+    stored = read_headers(checkpoint.weight_files(), partial(usual_name, model))
     for path, module in model.named_modules():
         if isinstance(module, Experts):
             _unstack_experts(stored, model, path, module)

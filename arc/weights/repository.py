@@ -1,6 +1,8 @@
 """The files under one name: a folder, or one commit on the hub."""
 
+import hashlib
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from arc.weights import hub
 
 # Few models lack these, so their absence from the cache is no sign that the model does.
 USUAL_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
+READ_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +143,20 @@ class Repository:
         if name == "chat_template.jinja":
             return "chat_template" not in self.read("tokenizer_config.json")
         return name in USUAL_FILES
+
+
+def hash_file(path: Path) -> str:
+    """The SHA-256 of a file. The hub's cache names its large files by it, so those are not read."""
+    if (blob := path.resolve()).parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while data := file.read(READ_BYTES):
+                digest.update(data)
+    except OSError as error:
+        raise ArcError(f"cannot read {path}: {error.strerror}") from None
+    return digest.hexdigest()
 
 
 def _integer(text: str) -> int | float:

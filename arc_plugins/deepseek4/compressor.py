@@ -25,7 +25,7 @@ class Compressor(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> None:
         """Writes an entry for each block that these tokens close."""
-        ring, raw = batch.ring(self.raw), fp32_linear(x, self.proj.weight)
+        ring, raw = batch.ring(self.raw), self.proj.adapt(x, fp32_linear(x, self.proj.weight))
         if len(batch.tokens.closing(self.ratio).rows):
             cos_sin = cos_sin_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
             pooled = pool(raw, ring, self.ape, x.dtype)

@@ -38,7 +38,7 @@ class Indexer(nn.Module):
         keys = batch.vectors(self.compressor.entries)
         queries = apply_rope(self.wq_b(low_rank_queries).unflatten(1, (self.heads, self.dim)), cos_sin)
         # The published scale of these weights is positive, so it cannot change the order.
-        weights = fp32_linear(x, self.weights_proj.weight)
+        weights = self.weights_proj.adapt(x, fp32_linear(x, self.weights_proj.weight))
         chosen = []
         for tile, max_entries in keys.tiles(entry_bytes=4):
             scores = weights.new_empty(tile.stop - tile.start, max_entries + 16 - max_entries % 16)

@@ -22,6 +22,19 @@ _TRANSFORMERS_NAMES = {
     r"\.attn\.norm\.": ".attn.kv_norm.",
     r"\.weight_scale_inv$": ".scale",
 }
+# Its names for the projections in memory, which are those in an adapter.
+_MODULE_NAMES = {
+    r"\.self_attn\.": ".attn.",
+    r"\.mlp\.": ".ffn.",
+    r"\.compressor\.indexer\.(?=kv_proj|gate_proj)": ".indexer.compressor.",
+    r"\.compressor\.indexer\.(scorer\.)?": ".indexer.",
+    r"\.([qo])_([ab])_proj\.": r".w\1_\2.",
+    r"\.kv_proj\.": ".wkv.",
+    r"(?<=compressor)\.gate_proj\.": ".wgate.",
+    r"(?<=shared_experts)\.gate_proj\.": ".w1.",
+    r"(?<=shared_experts)\.down_proj\.": ".w2.",
+    r"(?<=shared_experts)\.up_proj\.": ".w3.",
+}
 
 
 class Block(nn.Module):
@@ -98,7 +111,7 @@ class DeepseekV4(CausalLM):
         return _renamed(path, _NAMES)
 
     def usual_name(self, name: str) -> str:
-        return _renamed(name, _TRANSFORMERS_NAMES)
+        return _renamed(name, _TRANSFORMERS_NAMES | _MODULE_NAMES)
 
     def finish_dummy(self) -> None:
         for module in self.modules():

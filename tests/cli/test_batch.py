@@ -133,9 +133,9 @@ def test_a_resume_is_refused_if_the_answers_would_differ(job):
 def test_a_blob_of_the_hub_is_known_by_its_name(tmp_path):
     (tmp_path / "blobs").mkdir()
     (copy := tmp_path / "copy").write_text("weights")
-    (blob := tmp_path / "blobs" / origin._hash(copy)).write_text("never read")
+    (blob := tmp_path / "blobs" / origin.hash_file(copy)).write_text("never read")
     (link := tmp_path / "model.safetensors").symlink_to(blob)
-    assert origin._hash(link) == origin._hash(copy)
+    assert origin.hash_file(link) == origin.hash_file(copy)
 
 
 def test_the_releases_results_resume_under_any_spelling_of_their_model(job):
