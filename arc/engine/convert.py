@@ -13,6 +13,7 @@ from arc.config.resolve import EngineConfig
 from arc.engine.build import build_model
 from arc.models.causal_lm import CausalLM
 from arc.models.loading import match_formats, on_meta_device, plan_loads, projections
+from arc.models.stored import stored_tensors
 from arc.quant import rotated
 from arc.system.progress import progress_bar
 from arc.system.textfile import replacing
@@ -24,7 +25,8 @@ from arc.weights.shard import StoredTensor
 def convert(config: EngineConfig, folder: Path) -> None:
     """Writes `folder`, which appears only once it is whole."""
     checkpoint, model = config.checkpoint, build_model(config)
-    if config.whole.mtp:
+    # transformers saves a model without its MTP block, and leaves the block in config.json.
+    if config.whole.mtp and any(name.startswith("mtp.") for name in stored_tensors(model, checkpoint)):
         with on_meta_device(config.dtype), target_context(config, config.checkpoint).active():
             model.attach_mtp()
     stored = match_formats(model, checkpoint)

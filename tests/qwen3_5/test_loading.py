@@ -11,7 +11,7 @@ from arc.testing.harness import config_for, engine_for, held_bytes, prompts_of, 
 from arc.types.errors import ArcError
 from tests.config.support import arc
 from tests.families import quantise
-from tests.qwen3_5.support import DENSE, as_published, write
+from tests.qwen3_5.support import DENSE, MIXTURE, as_published, write
 
 WIDE = {"linear_key_head_dim": 128, "linear_value_head_dim": 64, "linear_num_value_heads": 4, "head_dim": 128}
 SIZES_27B = {
@@ -43,6 +43,14 @@ def test_a_quantised_mixture_matches_its_twin_and_takes_what_its_config_promises
     with closing(engine_for(as_published(packed, tmp_path), tp=tp, draft="mtp", mtp_depth=1)) as engine:
         assert worst_error(twin, REQUESTS, engine.generate(REQUESTS)) < SAME
     assert held_bytes(engine.model) == pytest.approx(engine.config.budget.weight_bytes, rel=0.04)
+
+
+def test_a_save_that_has_lost_its_mtp_block_converts_but_does_not_draft(tmp_path):
+    saved = checkpoints.write(tmp_path / "saved", "qwen3_5_moe_text", **MIXTURE)
+    assert arc("convert", "-m", saved, "--expert-bits", 3, tmp_path / "converted").exit_code == 0
+    assert engine_for(tmp_path / "converted").generate(requests_for([[3, 4]], 2))[0].tokens
+    with pytest.raises(ArcError, match=r"mtp\..* is missing"):
+        engine_for(saved, draft="mtp")
 
 
 @pytest.mark.parametrize(

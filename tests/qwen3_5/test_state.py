@@ -112,6 +112,14 @@ def test_the_least_recently_used_snapshot_goes(dense):
     assert engine.status().cache.snapshots == 2
 
 
+def test_a_request_whose_logits_are_not_finite_leaves_no_snapshot(dense):
+    engine = engine_for(dense)
+    engine.model.embed_tokens.weight[2] = float("nan")
+    [output] = engine.generate(requests_for([[*TEXT[:44], 2]], 2))
+    assert output.error and engine.status().counters.saved_snapshots
+    assert not engine.scheduler.snapshots.pool.index
+
+
 @pytest.mark.parametrize("option", ["max_step_tokens", "max_mixed_tokens"])
 def test_steps_that_cannot_hold_a_block_are_refused(dense, option):
     with pytest.raises(UsageError, match="blocks of 32"):

@@ -112,11 +112,7 @@ class RecurrentStore(Store):
 
     def plan(self, tokens: Tokens) -> RecurrentPlan:
         """Plans a pass, and moves `folded` to where it will leave each row."""
-        decodes, prefills, width = (
-            tokens.decodes,
-            tokens.prefills,
-            self.shape.value_channels,
-        )
+        decodes, prefills, width = tokens.decodes, tokens.prefills, self.shape.value_channels
         return RecurrentPlan(
             self._plan_runs(decodes, beside_chunks=prefills is not None) if decodes else None,
             self._plan_blocks(prefills) if prefills else None,
