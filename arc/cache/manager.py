@@ -53,6 +53,15 @@ class Cache:
             if stream.drafter == drafter:
                 store.commit(rows, before, after)
 
+    def views(self) -> list[list[Tensor]]:
+        """The stores' memory, for each kind of `Copy`."""
+        views: list[list[Tensor]] = [[] for _ in range(len(self.windows) + 2)]
+        for stream, store in self.stores.items():
+            views[self.group_of(stream)] += store.page_views()
+            views[-2] += store.snapshot_views()
+            views[-1] += store.row_views()
+        return views
+
     @property
     def bytes(self) -> int:
         return sum(store.bytes for store in self.stores.values())

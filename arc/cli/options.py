@@ -122,6 +122,11 @@ ENGINE_OPTIONS = (
         "Size the cache so that this share of the GPU's memory is in use. On a GPU the default is 0.9.",
         "SHARE",
     ),
+    _option(
+        "pa_host_memory_mb",
+        "Give the prefix cache a second tier in host memory, shared out among the ranks. Default: none.",
+        "MB",
+    ),
     _option("pa_block_size", "Tokens in a page. Default 64; TurboQuant takes 32 or 64.", "TOKENS"),
     _option(
         "max_seqs",

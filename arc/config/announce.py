@@ -115,6 +115,7 @@ def settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         ("paged_attn", show(config.paged), ""),
         ("pa_block_size", config.page_size, config.page_size_reason),
         cache_size,
+        ("pa_host_memory_mb", options.pa_host_memory_mb or "none", ""),
         ("prefix_cache_n", show(config.prefix_cache), prefix_reason),
         ("max_seqs", config.max_seqs, seqs_reason if lowered else ""),
         ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else "the model's own limit"),

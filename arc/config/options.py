@@ -37,6 +37,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     pa_context_len: int | None = None
     pa_memory_mb: int | None = None
     pa_memory_fraction: float | None = None
+    pa_host_memory_mb: int | None = None
     pa_block_size: int | None = None
     max_seqs: int | None = None
     max_seq_len: int | None = None
@@ -95,6 +96,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             )
         if self.paged_attn == "off" and self.prefix_cache_n:
             raise UsageError("--prefix-cache-n needs the paged cache; with --paged-attn off it can only be 0")
+        if self.paged_attn == "off" and self.pa_host_memory_mb:
+            raise UsageError("--pa-host-memory-mb needs the paged cache, which --paged-attn off turns off")
 
 
 CHOICES: dict[str, tuple[str | int, ...]] = {
@@ -111,6 +114,7 @@ MINIMUMS = {
     "tp": 1,
     "pa_context_len": 1,
     "pa_memory_mb": 1,
+    "pa_host_memory_mb": 0,
     "max_seqs": 1,
     "max_seq_len": 2,
     "max_step_tokens": 1,

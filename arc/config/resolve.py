@@ -20,6 +20,7 @@ from arc.config.describe import (
     target_context,
 )
 from arc.config.drafting import Drafting, choose_drafting, with_drafter
+from arc.config.host_tier import host_tier_obstacle
 from arc.config.machine import MachineConfig, resolve_machine
 from arc.config.options import DTYPE_BYTES, EngineOptions
 from arc.models.spec import ModelSpec
@@ -102,7 +103,7 @@ class EngineConfig(MachineConfig):
 
     def obstacle(self) -> str | None:
         """Why the model is certain not to fit, in memory or on the disk that it would be downloaded to."""
-        return self.memory_obstacle() or self.download_obstacle()
+        return self.memory_obstacle() or host_tier_obstacle(self.budget) or self.download_obstacle()
 
     def memory_obstacle(self) -> str | None:
         if obstacle := self.budget.obstacle():
@@ -178,6 +179,8 @@ def resolve_model(machine: MachineConfig, checkpoint: Checkpoint) -> EngineConfi
     step_tokens = budget.max_step_tokens
     if flags[CUDA_GRAPHS] and any(store.needs_length_bounds for store in budget.stores):
         raise UsageError(f"this model's cache is resized between steps, which needs {CUDA_GRAPHS.name}=0")
+    if options.pa_host_memory_mb and any(store.needs_length_bounds for store in budget.stores):
+        raise UsageError("this model's cache is resized between steps, which rules out --pa-host-memory-mb")
     if drafting and step_tokens <= drafting.depth:
         raise UsageError(f"--max-step-tokens must be above {drafting.depth}, to hold a token and its drafts")
     for option, tokens in (

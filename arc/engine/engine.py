@@ -62,7 +62,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self.scheduler.sequences and self._in_flight is None
+        return self.scheduler.idle and self._in_flight is None
 
     def submit(self, request: Request) -> None:
         if request.sampling.seed is None:
@@ -87,6 +87,8 @@ class Engine:
 
     def _step(self) -> list[Output]:
         failures = self._collect_masks()
+        if self.scheduler.host and self.runner.host:
+            self.scheduler.host.finish(self.runner.host.poll())
         step = self.scheduler.schedule()
         launched = (step, self._launch(step)) if step else None
         if self._overlap:
@@ -110,6 +112,7 @@ class Engine:
 
     def status(self) -> Status:
         config, groups = self.config, self.scheduler.groups
+        host = self.scheduler.host
         used = sum(group.pool.total - len(group.pool.free) for group in groups)
         return Status(
             revision=revision(),
@@ -127,7 +130,9 @@ class Engine:
             weight_bytes_per_step=config.spec.weight_bytes_per_step(config.budget.settings.itemsize),
             flags=list(config.flags.states),
             unused_flags=config.unused_flags,
-            cache=replace(self._cache_status, pages_used=used),
+            cache=replace(
+                self._cache_status, pages_used=used, host_pages_used=host.slots_used if host else 0
+            ),
             counters=Counters(self._counts),
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
@@ -142,6 +147,8 @@ class Engine:
             return
         if self._in_flight:
             self._in_flight[1].wait()
+        if self.runner.host:
+            self.runner.host.close()
         self.runner.passes.graphs = None  # a traceback may still hold the runner
         del self.runner
         if self.config.gpu:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from arc.config.resolve import EngineConfig
 from arc.types.request import Request
-from arc.types.step import Admission, PageWrite, Segment, Snapshot, Step
+from arc.types.step import Admission, PageWrite, Segment, Snapshot, Step, Transfer
 
 
 class Brief(Struct, frozen=True):
@@ -34,6 +34,8 @@ class Order(Struct, array_like=True):
     length_bounds: list[tuple[int, int]]
     restores: list[Snapshot]
     saves: list[Snapshot]
+    transfer: Transfer | None
+    transfers_done: int
 
     @classmethod
     def of(cls, step: Step) -> "Order":
@@ -43,13 +45,22 @@ class Order(Struct, array_like=True):
             for s in step.segments
         ]
         return cls(
-            admissions, step.page_writes, segments, step.drafts, step.length_bounds, step.restores, step.saves
+            admissions,
+            step.page_writes,
+            segments,
+            step.drafts,
+            step.length_bounds,
+            step.restores,
+            step.saves,
+            step.transfer,
+            step.transfers_done,
         )
 
     def step(self, requests: dict[int, Request]) -> Step:
         """Rebuilds the step. `requests` stand in for each row's own, and are kept from order to order."""
         step = Step(page_writes=self.page_writes, drafts=self.drafts, length_bounds=self.length_bounds)
         step.restores, step.saves = self.restores, self.saves
+        step.transfer, step.transfers_done = self.transfer, self.transfers_done
         for row, tokens, cached, prefill_end in self.admissions:
             requests[row] = Request(id=str(row), prompt=tokens, max_tokens=1)
             step.admissions.append(Admission(requests[row], row, tokens, cached, prefill_end))

@@ -11,8 +11,10 @@ import structlog
 import torch
 from msgspec.structs import replace
 
+from arc.cache.host import HostMemory
 from arc.cache.manager import Cache
 from arc.config.budget import page_bytes
+from arc.config.host_tier import HostSizes, size_host_tier
 from arc.config.resolve import EngineConfig
 from arc.distributed.world import World
 from arc.engine.build import load_model
@@ -27,6 +29,7 @@ from arc.runner.runner import Runner
 from arc.runner.warmup import compare_with_cublas, time_steps, warm_up
 from arc.scheduler.depth import Depth
 from arc.scheduler.group import CacheGroup
+from arc.scheduler.host_tier import HostTier
 from arc.scheduler.pages import ContiguousPool, PagePool
 from arc.scheduler.policy import Policy
 from arc.scheduler.scheduler import Scheduler
@@ -63,12 +66,19 @@ def start(
         if world:
             room = world.all_reduce_min(room)  # one set of block tables serves all the ranks
         pages, max_seq_len = budget.size_cache(room, depth.overshoot)
-        pool = PagePool if config.paged else ContiguousPool
-        groups = [
-            CacheGroup(pool(budget.group_pages(pages, window)), config.page_size, window, budget.head_pages)
-            for window in runner.cache.windows
-        ]
-        runner.cache.allocate([group.pool.total for group in groups], budget.snapshots(pages))
+        totals = [budget.group_pages(pages, window) for window in runner.cache.windows]
+        runner.cache.allocate(totals, snapshots := budget.snapshots(pages))
+    host = None
+    if host_sizes := size_host_tier(budget, pages):
+        with _phase("host tier"):
+            runner.host = _host_memory(runner, host_sizes, depth.most)
+            host = HostTier([*totals, snapshots, config.max_seqs], host_sizes.slots)
+    pool = PagePool if config.paged else ContiguousPool
+    pools = host.pools if host else [*map(pool, totals), PagePool(snapshots)]
+    groups = [
+        CacheGroup(pools[number], config.page_size, window, budget.head_pages)
+        for number, window in enumerate(runner.cache.windows)
+    ]
     if config.flags[CUDA_GRAPHS]:
         with _phase("graphs"):
             runner.passes.capture(depths, shapes)
@@ -82,9 +92,12 @@ def start(
         gc.freeze()  # a full collection over torch's own objects would stall many steps
     if max_seq_len < config.max_seq_len:
         log.warning("the context limit is lowered to what the cache holds", max_seq_len=max_seq_len)
-    limits, snapshots = replace(runner.limits, max_seq_len=max_seq_len), budget.snapshots(pages)
-    scheduler = Scheduler(policy, limits, groups, depth, Snapshots(snapshots) if snapshots else None)
-    return runner, scheduler, _capacity(config, runner.cache, groups, snapshots)
+    limits = replace(runner.limits, max_seq_len=max_seq_len)
+    saved = Snapshots(pools[len(groups)]) if snapshots else None
+    status = _capacity(config, runner.cache, groups, snapshots)
+    if host_sizes and runner.host:
+        status = _with_host_tier(status, host_sizes, runner.host)
+    return runner, Scheduler(policy, limits, groups, depth, saved, host), status
 
 
 @contextmanager
@@ -123,6 +136,17 @@ def _runner(config: EngineConfig, model: CausalLM, drafter: Drafter | None, over
         eos_token_ids=config.checkpoint.eos_token_ids,
     )
     return Runner(Passes(model, cache, rows, verifier), limits)
+
+
+def _host_memory(runner: Runner, sizes: HostSizes, depth: int) -> HostMemory:
+    if not sizes.tokens:
+        raise ArcError("--pa-host-memory-mb is too small to hold a page of this model's cache")
+    views = runner.cache.views()
+    if runner.verifier:
+        # A drafter may size what it keeps by its first pass.
+        runner.passes.decode(torch.full((1,), runner.rows.padding, device=runner.device), depth)
+        views[-1] += runner.verifier.drafter.row_views()
+    return HostMemory(views, sizes.slots, runner.device)
 
 
 def _policy(config: EngineConfig) -> Policy:
@@ -214,3 +238,12 @@ def _capacity(config: EngineConfig, cache: Cache, groups: list[CacheGroup], snap
         **{"snapshots": snapshots} if status.state_bytes else {},
     )
     return status
+
+
+def _with_host_tier(status: CacheStatus, sizes: HostSizes, memory: HostMemory) -> CacheStatus:
+    """Logs and adds what the host tier holds."""
+    size = memory.memory.nbytes
+    log.info("host tier", tokens=sizes.tokens, megabytes=round(size / 2**20), swapped_rows=sizes.slots[-1])
+    if sizes.tokens <= status.tokens:
+        log.warning("the host tier keeps copies of the cache's pages, so one that is no larger adds few hits")
+    return replace(status, host_tokens=sizes.tokens, host_bytes=size, host_pages_total=sum(sizes.slots[:-2]))

@@ -23,9 +23,12 @@ class Counters(dict[str, int]):
     prefill_tokens: int  # computed rather than found in the prefix cache, recomputation included
     partial_chunks: int  # prefill chunks that stopped short of their prompt's end
     prefix_query_tokens: int
-    prefix_hit_tokens: int
+    prefix_hit_tokens: int  # from either tier
+    host_hit_tokens: int  # those of them that only the host tier could give
+    host_stored_tokens: int  # copied to the host tier, in whole pages
     saved_snapshots: int  # of recurrent state, for prefix hits
     preemptions: int
+    swaps: int  # those of them that kept their work in the host tier
     cancellations: int
     nonfinite_logits: int  # requests that failed for them
 
@@ -80,6 +83,10 @@ class CacheStatus(Struct, frozen=True, kw_only=True):
     rings: Literal["PINNED", "RESIZING"] | None = None  # None if no stream of the model is a ring
     state_bytes: int = 0  # one sequence's recurrent state, which each step reads and writes
     snapshots: int = 0  # how many copies of it the prefix cache can keep
+    host_tokens: int = 0  # how many the host tier holds
+    host_bytes: int = 0
+    host_pages_total: int = 0
+    host_pages_used: int = 0  # by indexed pages, and by swapped-out sequences
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -104,4 +111,4 @@ class Status(Struct, frozen=True, kw_only=True):
     counters: Counters
     running: int
     waiting: int
-    idle: bool  # no request is known and no step is in flight
+    idle: bool  # no request is known, and no step or copy is in flight

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from arc.cache.host import HostMemory
 from arc.cache.transfer import upload
 from arc.layers.experts import track_use
 from arc.runner.inputs import Inputs
@@ -31,10 +32,19 @@ class Runner:
         self.device = self.rows.device
         self._experts_used = track_use(self.model)
         self.observer: Observer | None = None
+        self.host: HostMemory | None = None
 
     @torch.inference_mode()
     def launch(self, step: Step, masks: Mapping[str, TokenMask]) -> Readback:
         """Queues a step's work on the device, and returns the means to read its results."""
+        if self.host:
+            self.host.order_after(step.transfers_done)
+        readback = self._compute(step, masks)
+        if self.host and step.transfer:
+            self.host.launch(step.transfer)
+        return readback
+
+    def _compute(self, step: Step, masks: Mapping[str, TokenMask]) -> Readback:
         for store in self.cache.stores.values():
             store.begin_step(step, self.rows.lengths)
         self.rows.apply(step, self.cache)

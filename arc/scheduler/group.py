@@ -1,6 +1,6 @@
 """A cache group: the streams that live equally long, and so share their block tables."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from arc.scheduler.pages import PagePool
@@ -40,24 +40,32 @@ class CacheGroup:
         most = self.columns(self.window + chunk) + 1 if self.window else self.columns(tokens)
         return min(self.columns(tokens), most)
 
-    def resumable(self, keys: Sequence[bytes]) -> set[int]:
+    def keys_by_column(self, keys: Sequence[bytes], first: int, head: bool) -> dict[int, bytes]:
+        """The keys of the tokens' pages from `first` on, after those of the head pages if they are wanted."""
+        heads = {column: keys[0] + bytes([column]) for column in range(self.head_pages) if head and keys}
+        return heads | dict(enumerate(keys[first:], self.head_pages + first))
+
+    def needed(self, keys: Sequence[bytes]) -> dict[int, bytes]:
+        """The keys, by column, of all that a query reads after these pages."""
+        return self.keys_by_column(keys, self.first_visible(len(keys) * self.page_size), head=True)
+
+    def resumable(self, keys: Sequence[bytes], index: Container[bytes]) -> set[int]:
         """Each number of leading pages after which all that the next query reads is in the index."""
         counts, run = {0}, 0
-        if keys and all(self._key(keys, column) in self.pool.index for column in range(self.head_pages)):
+        if all(key in index for key in self.keys_by_column(keys, len(keys), head=True).values()):
             for count, key in enumerate(keys, 1):
-                run = run + 1 if key in self.pool.index else 0
+                run = run + 1 if key in index else 0
                 if run >= count - self.first_visible(count * self.page_size):
                     counts.add(count)
         return counts
 
-    def cached(self, keys: Sequence[bytes]) -> BlockTable:
-        """What a sequence that resumes after these pages would share."""
+    def resume(self, keys: Sequence[bytes]) -> BlockTable:
+        """Shares what a sequence needs to go on after these pages."""
         if not keys:
             return BlockTable()
-        kept, end = self.first_visible(len(keys) * self.page_size), self.head_pages + len(keys)
-        columns = [*range(self.head_pages), *range(self.head_pages + kept, end)]
-        pages = {column: self.pool.index[self._key(keys, column)] for column in columns}
-        return BlockTable(pages, end, kept, published=len(keys))
+        needed, kept = self.needed(keys), self.first_visible(len(keys) * self.page_size)
+        pages = dict(zip(needed, self.pool.use(list(needed.values())), strict=True))
+        return BlockTable(pages, self.head_pages + len(keys), kept, published=len(keys))
 
     def grow(self, block_table: BlockTable, tokens: int) -> dict[int, int]:
         columns = range(block_table.end, self.columns(tokens))
@@ -71,19 +79,14 @@ class CacheGroup:
             self.pool.release(block_table.pages.pop(self.head_pages + block_table.kept))
             block_table.kept += 1
 
-    def publish(self, block_table: BlockTable, keys: Sequence[bytes], full: int) -> None:
-        """Indexes the sequence's first `full` pages."""
-        # The head pages go with the first of the tokens' pages.
-        start = self.head_pages + block_table.published if block_table.published else 0
-        for column in range(start, self.head_pages + full):
+    def publish(self, block_table: BlockTable, keys: Sequence[bytes]) -> None:
+        """Indexes the sequence's pages that have these keys. The head pages go with the first."""
+        first, block_table.published = block_table.published, len(keys)
+        for column, key in self.keys_by_column(keys, first, head=not first).items():
             if column in block_table.pages:
-                self.pool.publish(block_table.pages[column], self._key(keys, column))
-        block_table.published = full
+                self.pool.publish(block_table.pages[column], key)
 
     def release(self, block_table: BlockTable) -> None:
         # Last page first, so that a prefix is evicted from its end and what remains can still be hit.
         for page in reversed(block_table.pages.values()):
             self.pool.release(page)
-
-    def _key(self, keys: Sequence[bytes], column: int) -> bytes:
-        return keys[column - self.head_pages] if column >= self.head_pages else keys[0] + bytes([column])

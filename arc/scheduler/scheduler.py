@@ -1,21 +1,20 @@
 """Decides how many tokens each request gets in the next step, and owns the pages and rows."""
 
-import math
 import time
 
 from arc.scheduler.cohorts import Cohorts
 from arc.scheduler.depth import Depth
-from arc.scheduler.group import CacheGroup
+from arc.scheduler.group import BlockTable, CacheGroup
+from arc.scheduler.host_tier import HostTier
+from arc.scheduler.pages import PagePool
 from arc.scheduler.policy import Policy
+from arc.scheduler.prefix_cache import PrefixCache
 from arc.scheduler.queue import WaitingQueue
 from arc.scheduler.sequence import Sequence
 from arc.scheduler.snapshots import Snapshots
 from arc.types.errors import RequestError
 from arc.types.request import Limits, Output, Request
-from arc.types.step import Admission, PageWrite, Segment, Snapshot, Step, StepResult
-
-# A chat template may write the last few tokens of a prompt otherwise once the turn is history.
-TEMPLATE_TAIL = 8
+from arc.types.step import Admission, PageWrite, Segment, Snapshot, Step, StepResult, Transfer
 
 
 class Scheduler:
@@ -32,20 +31,26 @@ class Scheduler:
         groups: list[CacheGroup],
         depth: Depth | None = None,
         snapshots: Snapshots | None = None,
+        host: HostTier | None = None,
     ) -> None:
-        """With `snapshots`, a prefix hit ends only where one was taken."""
+        """With a `host` tier, the groups and the snapshots must have its pools."""
         self.policy, self.limits, self.groups, self.snapshots = policy, limits, groups, snapshots
-        self.depth = depth or Depth()
+        self.depth, self.host = depth or Depth(), host
         self.page_size = groups[0].page_size
-        self._grid = math.lcm(policy.resume_multiple, self.page_size)  # the positions where a hit can end
+        self._prefixes = PrefixCache(policy, groups, snapshots)
         self.sequences: dict[str, Sequence] = {}
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []
         self.paused: set[str] = set()  # requests that get no tokens for now, such as for want of a mask
-        self._free_rows = list(reversed(range(policy.max_seqs)))
+        self._rows = host.rows if host else PagePool(policy.max_seqs)
         self._cohorts = Cohorts()
         self._planned = 0
         self._step, self._tokens_left, self._prefill_left, self._scratch_left = Step(), 0, 0, 0
+        self._short_of_pages = False  # in the step being planned
+
+    @property
+    def idle(self) -> bool:
+        return not self.sequences and not (self.host and self.host.busy)
 
     def add(self, request: Request) -> None:
         self.limits.check(request)
@@ -62,6 +67,7 @@ class Scheduler:
             self._evict(sequence)
         else:
             self.waiting.remove(sequence)
+        self._drop_swap(sequence)
         self._cohorts.leave(sequence.request)
         self.paused.discard(request_id)
         return True
@@ -70,7 +76,10 @@ class Scheduler:
         """Plans the next step; None if nothing can run."""
         step = self._step = Step()
         self._tokens_left, self._scratch_left = self.policy.step_tokens, self.policy.scratch_tokens
-        self._planned += 1
+        self._planned, self._short_of_pages = self._planned + 1, False
+        for sequence in self.running:
+            if sequence.awaited and self.host and sequence.awaited <= self.host.done:
+                self._arrive(sequence)
         ready = [sequence for sequence in self.running if self._is_ready(sequence)]
         offered = [sequence for sequence in ready if sequence.decoding]
         # Not only those that are ready: one under a grammar sits out every other step, and waits for it too.
@@ -95,15 +104,19 @@ class Scheduler:
         # Only now: a page that this step writes cannot be read by another row of the same step.
         for segment in step.segments:
             if segment.kind == "prefill":
-                self._publish(self.sequences[segment.request.id])
+                self._prefixes.publish(self.sequences[segment.request.id])
         if self.snapshots:
             self.snapshots.publish()
+        if self.host:
+            self.host.attach(step)
+        if step.transfer:
+            step.counts["host_stored_tokens"] += self._stored_tokens(step.transfer)
 
         if decoded := step.counts["decoded_sequences"]:
             step.counts.update(decode_steps=1, offered_sequences=len(offered), length_buckets=buckets)
             step.counts.update(ragged_steps=int(self.policy.ragged), draft_tokens=decoded * step.drafts)
             step.counts.update(mixed_steps=int(decoded < len(step.segments)))
-        if step.segments or step.admissions or step.counts:
+        if step.segments or step.admissions or step.transfer or step.counts:
             if self.policy.length_bounds:
                 step.length_bounds = [sequence.length_bounds for sequence in self.running]
                 step.length_bounds += [(segment.start, segment.start) for segment in step.segments]
@@ -126,7 +139,7 @@ class Scheduler:
                 self._count_drafts(sequence, step, len(tokens) - 1)
             outputs.append(output := sequence.accept(tokens, result.logprobs.get(segment.request.id, [])))
             if output.error:
-                self._distrust(sequence)
+                self._prefixes.distrust(sequence)
                 step.counts["nonfinite_logits"] += 1
             if output.finish_reason:
                 self.remove(output.id)
@@ -134,24 +147,25 @@ class Scheduler:
 
     def _release_stuck_cohorts(self) -> None:
         """Lets a cohort decode after a step in which no prompt advances, lest it hold its rows idle."""
-        if self._step.counts["prefill_tokens"] or self._step.admissions:
+        if (
+            self._step.counts["prefill_tokens"]
+            or self._step.admissions
+            or any(s.awaited for s in self.running)
+        ):
             return
         for cohort, members in list(self._cohorts.unprefilled.items()):
             held = any(each.request.cohort == cohort and each.decoding for each in self.running)
             if held and not members <= self.paused:
                 self._cohorts.release(cohort)
 
-    def _distrust(self, sequence: Sequence) -> None:
-        """Takes its pages out of the prefix index: a NaN also spoils the positions just before it."""
-        for group, block_table in zip(self.groups, sequence.block_tables, strict=False):
-            for page in block_table.pages.values():
-                group.pool.unpublish(page)
-        if self.snapshots:
-            self.snapshots.discard(self._keys(sequence, 0))
+    def _stored_tokens(self, transfer: Transfer) -> int:
+        """The tokens that it takes to host memory, by the pages of the largest group."""
+        largest = max(range(len(self.groups)), key=lambda number: self.groups[number].pool.total)
+        return self.page_size * sum(copy.kind == largest for copy in transfer.stores)
 
     def _count_drafts(self, sequence: Sequence, step: Step, accepted: int) -> None:
         sequence.inflight_drafts -= step.drafts
-        if sequence.row >= 0:
+        if sequence.row >= 0 or sequence.swap:
             sequence.scheduled += accepted
         if sequence.can_draft:
             self.depth.observe(step.drafts, accepted)
@@ -159,15 +173,12 @@ class Scheduler:
 
     def _has_room(self) -> bool:
         tokens = min(self._tokens_left, self._prefill_left, self._scratch_left)
-        return (
-            tokens >= self.policy.chunk_multiple
-            and bool(self._free_rows)
-            and not self._step.counts["preemptions"]
-        )
+        return tokens >= self.policy.chunk_multiple and self._rows.can_take(1) and not self._short_of_pages
 
     def _is_ready(self, sequence: Sequence) -> bool:
         held = self._cohorts.holds(sequence.request) and sequence.decoding
-        return sequence.length < sequence.limit and not held and sequence.request.id not in self.paused
+        aside = sequence.awaited or sequence.request.id in self.paused
+        return sequence.length < sequence.limit and not held and not aside
 
     def _advance(self, sequence: Sequence) -> None:
         if sequence.decoding:
@@ -205,7 +216,9 @@ class Scheduler:
             end -= end % self.policy.chunk_multiple
         if end <= start or not self._find_pages(sequence, end):
             return
-        self._save_snapshots(sequence, start, end)
+        if saves := self._prefixes.save_snapshots(sequence, start, end):
+            self._step.saves += saves
+            self._step.counts["saved_snapshots"] += len(saves)
         samples, scored = end == sequence.length, unscored[: max(0, end - unscored.start)]
         self._scratch_left -= end
         self._tokens_left -= end - start
@@ -219,127 +232,137 @@ class Scheduler:
         segment = Segment(sequence.request, sequence.row, start, end - start, samples, scored)
         self._step.segments.append(segment._replace(kind="replay") if replays else segment)
 
-    def _save_snapshots(self, sequence: Sequence, start: int, end: int) -> None:
-        """Has a chunk save its state wherever a later prompt is likely to resume.
-
-        That is where this one parted from an earlier one, and where a repeat of it or its next turn would.
-        """
-        if not self.snapshots:
-            return
-        repeated = sequence.prefill_end - 1 - self.policy.lookback
-        continued = min(repeated, sequence.prefill_end - TEMPLATE_TAIL)
-        for position in sorted(
-            {each - each % self._grid for each in (sequence.junction, continued, repeated)}
-        ):
-            if start < position <= end:
-                pages = position // self.page_size
-                if (slot := self.snapshots.take(self._keys(sequence, pages)[pages - 1])) is not None:
-                    self._step.saves.append(Snapshot(sequence.row, position, slot))
-                    self._step.counts["saved_snapshots"] += 1
-
     def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
-        """Preempts the newest until the pages are there. False if that was this sequence."""
+        """Preempts the newest until there are pages. False if that was this one, or they are not free yet."""
         for number, (group, block_table) in enumerate(zip(self.groups, sequence.block_tables, strict=True)):
             if group.window and not self.policy.eager:
                 group.slide(block_table, sequence.scheduled - self.policy.lookback)
             if (missing := group.columns(tokens) - block_table.end) <= 0:
                 continue
             while not group.pool.can_take(missing):
-                self.waiting.preempted.appendleft(self.running[-1])
-                self._evict(self.running[-1])
-                self._step.counts["preemptions"] += 1
+                self._short_of_pages = True
+                if (leaving := group.pool.leaving()) and group.pool.can_take(missing - leaving):
+                    return False
+                self._preempt(self.running[-1])
                 if sequence.row < 0:
                     return False
             self._map(number, sequence, group.grow(block_table, tokens))
         return True
 
+    def _preempt(self, sequence: Sequence) -> None:
+        """Sends it back to the queue: swapped out whole if the host tier has room, or else to start anew."""
+        if self.host and sequence.scheduled and not sequence.awaited:
+            sequence.swap = self.host.swap_out(sequence.row, sequence.block_tables)
+            self._step.counts["swaps"] += sequence.swap is not None
+        self._evict(sequence)
+        self.waiting.preempted.appendleft(sequence)
+        self._step.counts["preemptions"] += 1
+
     def _admit(self, sequence: Sequence) -> bool:
         # A preempted sequence may still have a token in flight, without which it cannot be resumed.
-        if sequence.inflight_tokens:
+        if sequence.inflight_tokens or not (self._swap_in if sequence.swap else self._resume)(sequence):
             return False
-        if (keys := self._cached_prefix(sequence)) is None:
-            return False
-        block_tables = [group.cached(keys) for group in self.groups]
-        reserved = sequence.limit + self.depth.overshoot
-        for group, block_table in zip(self.groups, block_tables, strict=True):
-            if self.policy.eager:
-                wanted = group.columns(reserved)
-            else:
-                # A spare page for each running sequence keeps this one from being preempted at once.
-                shared = sum(group.pool.references[page] > 0 for page in block_table.pages.values())
-                wanted = group.peak(sequence.length, self.policy.step_tokens) - shared + len(self.running)
-            if not group.pool.can_take(wanted):
-                return False
-
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        sequence.row, sequence.block_tables = self._free_rows.pop(), block_tables
-        sequence.skipped_drafter = False
-        sequence.scheduled = cached = len(keys) * self.page_size
-        for number, (group, block_table) in enumerate(zip(self.groups, block_tables, strict=True)):
-            for page in block_table.pages.values():
-                group.pool.share(page)
+        for number, block_table in enumerate(sequence.block_tables):
             self._map(number, sequence, block_table.pages)
         if self.policy.eager:
-            self._find_pages(sequence, reserved)
-        admission = Admission(
-            sequence.request, sequence.row, list(sequence.tokens), cached, sequence.prefill_end
-        )
-        self._step.admissions.append(admission)
-        if self.snapshots and keys:
-            self._step.restores.append(Snapshot(sequence.row, cached, self.snapshots.use(keys[-1])))
-        if self.policy.prefix_cache:
-            self._step.counts.update(prefix_query_tokens=sequence.length, prefix_hit_tokens=cached)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens, sequence.queued_seconds = cached, time.monotonic() - sequence.arrived
-            self._step.counts["prompt_tokens"] += sequence.length
+            self._find_pages(sequence, sequence.limit + self.depth.overshoot)
+        sequence.awaited = self._arrival(sequence)
+        # Entering resets the row from its pages: so a hit enters after its copies, and a swap before them.
+        if sequence.swap or not sequence.awaited:
+            self._enter(sequence)
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[bytes] | None:
-        """The keys of the pages to share; None if the next step will offer more, as it does to a fork."""
-        if not self.policy.prefix_cache:
-            return []
-        first_logits = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        first_fed = min(first_logits, sequence.prefill_end - 1) - self.policy.lookback
-        stride = self._grid // self.page_size
-        most = max(0, first_fed // self.page_size) // stride * stride
-        keys = self._keys(sequence, most)[:most]
-        resumable = set.intersection(*(group.resumable(keys) for group in self.groups))
-        hits = [pages for pages in resumable if pages % stride == 0]
-        hit = max(hits)
-        if hit < most and self._is_being_written(keys, hit + stride - 1):
-            return None
-        sequence.junction = hit * self.page_size
-        if snapshots := self.snapshots:
-            hit = max(pages for pages in hits if not pages or keys[pages - 1] in snapshots)
-            if not snapshots.pending.keys().isdisjoint(keys[hit:]):
-                return None
-        return keys[:hit]
+    def _resume(self, sequence: Sequence) -> bool:
+        """Gives it a row, and what the prefix cache has of its prompt. False if it must wait."""
+        writers = (self.sequences[segment.request.id] for segment in self._step.segments)
+        if (keys := self._prefixes.find(sequence, writers)) is None:
+            return False
+        if self.policy.eager:
+            wanted = [group.columns(sequence.limit + self.depth.overshoot) for group in self.groups]
+            fits = all(group.pool.can_take(count) for group, count in zip(self.groups, wanted, strict=True))
+        else:
+            shared = [group.pool.in_use(group.needed(keys).values()) for group in self.groups]
+            fits = self._fit([self._peak(g, sequence) - n for g, n in zip(self.groups, shared, strict=True)])
+        if not fits or (self.snapshots and keys and not self.snapshots.can_use(keys[-1])):
+            return False
 
-    def _is_being_written(self, keys: list[bytes], page: int) -> bool:
-        """Whether the step being planned completes this one of the pages with these keys."""
-        for segment in self._step.segments:
-            writer = self.sequences[segment.request.id]
-            writing = writer.block_tables[0].published <= page < self._final_pages(writer)
-            if writing and self._keys(writer, page + 1)[page] == keys[page]:
-                return True
-        return False
+        counts, cached = self._step.counts, len(keys) * self.page_size
+        if self.host:
+            counts["host_hit_tokens"] += cached - self._prefixes.on_device(keys)
+        if self.policy.prefix_cache:
+            counts.update(prefix_query_tokens=sequence.length, prefix_hit_tokens=cached)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens, sequence.queued_seconds = cached, time.monotonic() - sequence.arrived
+            counts["prompt_tokens"] += sequence.length
+        [sequence.row] = self._rows.take(1)
+        sequence.block_tables = [group.resume(keys) for group in self.groups]
+        sequence.scheduled, sequence.skipped_drafter = cached, False
+        if self.snapshots and keys:
+            [sequence.snapshot] = self.snapshots.pool.use(keys[-1:])
+        return True
 
-    def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
-        return sequence.page_keys(count, self.page_size, self.policy.lookahead)
+    def _swap_in(self, sequence: Sequence) -> bool:
+        """Gives it a row and pages for all that it had. False if it must wait."""
+        assert self.host and sequence.swap
+        wanted = zip(self.groups, self.host.wanted(sequence.swap), sequence.swap.block_tables, strict=True)
+        if not self._fit([count + self._growth(group, sequence, table) for group, count, table in wanted]):
+            return False
+        sequence.row, sequence.block_tables = self.host.swap_in(sequence.swap)
+        return True
 
-    def _final_pages(self, sequence: Sequence) -> int:
-        """How many of its pages hold only prefilled tokens, whose entries no later step changes."""
-        return min(sequence.scheduled, max(0, sequence.prefill_end - self.policy.lookahead)) // self.page_size
+    def _fit(self, wanted: list[int]) -> bool:
+        """Whether each group has so many pages, beyond those that the running sequences are about to take."""
+        arriving = [sequence for sequence in self.running if sequence.awaited]
+        for number, (group, count) in enumerate(zip(self.groups, wanted, strict=True)):
+            owed = sum(self._growth(group, each, each.block_tables[number]) for each in arriving)
+            # A spare page for each running sequence keeps the new one from being preempted at once.
+            if not group.pool.can_take(count + owed + len(self.running)):
+                return False
+        return True
 
-    def _publish(self, sequence: Sequence) -> None:
-        """Offers the sequence's final pages to the prefix index."""
-        if not self.policy.prefix_cache:
-            return
-        if (full := self._final_pages(sequence)) > sequence.block_tables[0].published:
-            keys = self._keys(sequence, full)
-            for group, block_table in zip(self.groups, sequence.block_tables, strict=True):
-                group.publish(block_table, keys, full)
+    def _peak(self, group: CacheGroup, sequence: Sequence) -> int:
+        return group.peak(sequence.length, self.policy.step_tokens)
+
+    def _growth(self, group: CacheGroup, sequence: Sequence, block_table: BlockTable) -> int:
+        """The most pages that it adds to these before its next token."""
+        return max(0, self._peak(group, sequence) - len(block_table.pages))
+
+    def _arrival(self, sequence: Sequence) -> int:
+        """The number of the last transfer that brings it anything; 0 if all is here."""
+        tables = zip(self.groups, sequence.block_tables, strict=True)
+        arrivals = [group.pool.arrival(block_table.pages.values()) for group, block_table in tables]
+        if self.snapshots and sequence.snapshot is not None:
+            arrivals.append(self.snapshots.pool.arrival([sequence.snapshot]))
+        return max(*arrivals, self._rows.arrival([sequence.row]))
+
+    def _arrive(self, sequence: Sequence) -> None:
+        sequence.awaited = 0
+        if sequence.swap:
+            self._drop_swap(sequence)
+        else:
+            self._enter(sequence)
+
+    def _enter(self, sequence: Sequence) -> None:
+        """Has the step hand the sequence to its row on the device."""
+        row, cached = sequence.row, sequence.scheduled
+        self._step.admissions.append(
+            Admission(sequence.request, row, list(sequence.tokens), cached, sequence.prefill_end)
+        )
+        if sequence.snapshot is not None:
+            self._step.restores.append(Snapshot(row, cached, sequence.snapshot))
+        self._drop_snapshot(sequence)
+
+    def _drop_snapshot(self, sequence: Sequence) -> None:
+        if self.snapshots and sequence.snapshot is not None:
+            self.snapshots.pool.release(sequence.snapshot)
+        sequence.snapshot = None
+
+    def _drop_swap(self, sequence: Sequence) -> None:
+        if self.host and sequence.swap:
+            self.host.drop(sequence.swap)
+        sequence.swap = None
 
     def _map(self, group: int, sequence: Sequence, pages: dict[int, int]) -> None:
         self._step.page_writes += [
@@ -347,11 +370,16 @@ class Scheduler:
         ]
 
     def _evict(self, sequence: Sequence) -> None:
+        if self.host:
+            self._prefixes.back_up(sequence)  # again, since the host may have evicted them while it ran
         for group, block_table in zip(self.groups, sequence.block_tables, strict=True):
             group.release(block_table)
+        self._drop_snapshot(sequence)
         self.running.remove(sequence)
-        self._free_rows.append(sequence.row)
-        sequence.row, sequence.block_tables, sequence.scheduled = -1, [], 0
+        self._rows.release(sequence.row)
+        sequence.row, sequence.block_tables, sequence.awaited = -1, [], 0
+        if not sequence.swap:
+            sequence.scheduled = 0
 
 
 def _next_multiple(position: int, size: int) -> int:

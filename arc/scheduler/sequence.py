@@ -5,6 +5,7 @@ import time
 from array import array
 
 from arc.scheduler.group import BlockTable
+from arc.scheduler.host_tier import Swap
 from arc.types.request import Limits, Logprob, Output, Request
 from arc.types.step import NOT_FINITE
 
@@ -25,6 +26,9 @@ class Sequence:
         self.row = -1  # while waiting
         self.block_tables: list[BlockTable] = []
         self.scheduled = 0  # positions whose keys and values the launched steps leave in the cache
+        self.awaited = 0  # the number of the transfer that brings its pages, while it stands aside for them
+        self.snapshot: int | None = None  # the slot that it will resume from, which it holds until then
+        self.swap: Swap | None = None  # from its preemption until it is back on the device
         self.inflight_tokens = 0  # tokens that those steps draw
         self.inflight_drafts = 0  # their drafts, each of which may add one to both
         self.skipped_drafter = False  # it decoded without the drafter, whose cache now has a gap

@@ -110,6 +110,13 @@ class Metrics(Collector):
         yield counter(
             "arc:nonfinite_logits", "Sequences ended by NaN or infinity.", counters.nonfinite_logits
         )
+        yield counter("arc:host_hit_tokens", "Tokens that only the host tier had.", counters.host_hit_tokens)
+        yield counter(
+            "arc:host_stored_tokens", "Tokens copied to the host tier.", counters.host_stored_tokens
+        )
+        yield counter("arc:swaps", "Preempted sequences that the host tier kept.", counters.swaps)
+        host_usage = cache.host_pages_used / max(1, cache.host_pages_total)
+        yield gauge("arc:host_cache_usage_perc", "Share of the host tier that holds pages.", host_usage)
         yield counter("arc:log_lines_dropped", "Lines that stderr did not take.", logs.output.dropped_lines)
         yield gauge("arc:request_memory_bytes", "Claimed from --request-memory-mb.", self._memory.used)
 

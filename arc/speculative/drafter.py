@@ -70,6 +70,10 @@ class Drafter(ABC):
         """Its modules, whose projections start-up prepares as it does the target's."""
         return []
 
+    def row_views(self) -> list[Tensor]:
+        """What it keeps of each row outside the cache, as tensors [rows, n, ...], for a swap to copy."""
+        return []
+
     def attach(self, rows: Rows, cache: Cache) -> None:
         self.rows, self.cache = rows, cache
 

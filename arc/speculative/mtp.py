@@ -50,6 +50,10 @@ class MtpDrafter(AutoregressiveDrafter):
     def key_balance(self, layer: int, first: int) -> Tensor:
         return self.target.key_balance(layer)
 
+    def row_views(self) -> list[Tensor]:
+        assert self.states is not None
+        return [self.states]
+
     def observe(self, batch: Batch, hidden: Tensor, chunks: Prefills | None) -> None:
         if self.states is None:
             self.states = hidden.new_zeros(len(self.rows.lengths), self.ring_slots, hidden.shape[1])

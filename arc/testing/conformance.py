@@ -27,6 +27,7 @@ from arc.testing.harness import (
     requests_for,
     worst_error,
 )
+from arc.testing.host_tier import assert_host_tier_changes_nothing
 from arc.types.errors import ArcError
 from arc.types.request import Sampling
 
@@ -127,6 +128,12 @@ class Conformance(Parity):
         with nullcontext() if self.can_draft else pytest.raises(ArcError, match="draft model"):
             counters = run(draft=str(checkpoint), mtp_depth=3)
             assert counters.accepted_tokens > 0.5 * counters.draft_tokens > 0
+
+    def test_host_tier(self, checkpoint: Path, device: str) -> None:
+        """Hits in host memory, and swapped-out answers, are as on an engine with room for all."""
+        cache_type = "turboquant" if "turboquant" in self.cache_types else "auto"
+        dtype = "bfloat16" if device == "cuda" else "float32"
+        assert_host_tier_changes_nothing(checkpoint, device=device, dtype=dtype, pa_cache_type=cache_type)
 
     def test_two_ranks(self, checkpoint: Path, twin: Path) -> None:
         """On the CPU: a ragged batch in small chunks, with drafts, and then again from the prefix cache."""

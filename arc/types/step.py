@@ -34,6 +34,26 @@ class Snapshot(NamedTuple):
     slot: int
 
 
+class Copy(NamedTuple):
+    """A page on the device, and its slot in host memory."""
+
+    kind: int  # a cache group; after the last come the snapshots, and then the rows
+    page: int
+    slot: int
+
+
+@dataclass
+class Transfer:
+    """The copies that follow one step: first to host memory, then from it."""
+
+    number: int
+    stores: list[Copy] = field(default_factory=list)
+    loads: list[Copy] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.stores or self.loads)
+
+
 class Segment(NamedTuple):
     """A row's share of a step."""
 
@@ -59,6 +79,8 @@ class Step:
     segments: list[Segment] = field(default_factory=list)
     restores: list[Snapshot] = field(default_factory=list)  # for admitted rows, before anything is saved
     saves: list[Snapshot] = field(default_factory=list)  # taken as the step's chunks pass their positions
+    transfer: Transfer | None = None
+    transfers_done: int = 0  # the step may use the pages of the transfers up to this number
     drafts: int = 0  # for each segment that decodes
     # If a store needs them: the least and the most that each row's length may be before and after the step.
     length_bounds: list[tuple[int, int]] = field(default_factory=list)

@@ -167,15 +167,16 @@ def test_a_stores_views_are_all_of_a_sequence(tiny_qwen3, tmp_path, family, cach
         engine.submit(*requests_for(prompts_of([270]), 3))
         engine.step()
         cache, [sequence] = engine.runner.cache, engine.scheduler.running
-        for stream, store in cache.stores.items():
-            views = store.views(sequence.row, [*sequence.block_tables[cache.group_of(stream)].pages.values()])
-            saved = [view.clone() for view in views]
+        owned = [[*table.pages.values()] for table in sequence.block_tables] + [[], [sequence.row]]
+        views = [(view, own) for kind, own in zip(cache.views(), owned, strict=True) for view in kind]
+        saved = [view[own] for view, own in views]
+        for store in cache.stores.values():
             for tensor in (store.pages, store.row_state):
                 if wipe and tensor is not None:
                     tensor.zero_()
-            for view, copy in zip(views, saved, strict=True):
-                if restore:
-                    view.copy_(copy)
+        for (view, own), copy in zip(views, saved, strict=True):
+            if restore:
+                view[own] = copy
         return [output.logprobs for _ in range(2) for output in engine.step()]
 
     assert logprobs(False, False) == logprobs(True, True) != logprobs(True, False)

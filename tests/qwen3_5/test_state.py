@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from arc.testing import checkpoints, harness
@@ -114,7 +115,8 @@ def test_the_least_recently_used_snapshot_goes(dense):
 
 def test_a_request_whose_logits_are_not_finite_leaves_no_snapshot(dense):
     engine = engine_for(dense)
-    engine.model.embed_tokens.weight[2] = float("nan")
+    with torch.inference_mode():
+        engine.model.embed_tokens.weight[2] = float("nan")
     [output] = engine.generate(requests_for([[*TEXT[:44], 2]], 2))
     assert output.error and engine.status().counters.saved_snapshots
     assert not engine.scheduler.snapshots.pool.index

@@ -2,11 +2,13 @@
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 
 from arc.scheduler.depth import Depth
 from arc.scheduler.group import CacheGroup
+from arc.scheduler.host_tier import HostTier, TieredPool
 from arc.scheduler.pages import ContiguousPool, PagePool
 from arc.scheduler.policy import Policy
 from arc.scheduler.queue import WaitingQueue
@@ -40,6 +42,7 @@ class Device:
         self.lookback, self.lookahead = (policy.lookback, policy.lookahead) if policy else (0, 0)
         self.tables, self.slots, self.tokens, self.lengths, self.drafted = {}, {}, {}, {}, {}
         self.snapshots = {}  # by slot: the fingerprint of the tokens in it
+        self.states = {}  # by row: the fingerprint of the tokens that it was fed
 
     def cells(self, row, positions, number):
         """The (group, page, offset) of each position; the first token also lives in the head page."""
@@ -51,6 +54,7 @@ class Device:
         for _, row, tokens, cached, prefill_end in step.admissions:
             self.prefill_ends[row] = prefill_end
             self.tokens[row], self.lengths[row], self.drafted[row] = list(tokens), cached, True
+            self.states[row] = None  # a hit's comes from its pages, and a swap's from the host
         requests = {each.row: each.request for each in (*step.admissions, *step.segments)}
         for row, position, slot in step.restores:
             expected = fingerprint(requests[row], self.tokens[row][:position])
@@ -62,6 +66,7 @@ class Device:
             self.snapshots[slot] = fingerprint(requests[row], self.tokens[row][:position])
         for group, row, column, page in step.page_writes:
             self.tables[group, row, column] = page
+        self.stored_next = Counter(copy[:2] for copy in step.transfer.stores) if step.transfer else Counter()
         result, self.writers, self.readers = StepResult({}, {}, {}), {}, []
         for request, row, least, size, samples, scored, kind in step.segments:
             decodes = kind == "decode"
@@ -73,6 +78,10 @@ class Device:
             start, tokens, drafts = self.lengths[row], self.tokens[row], step.drafts * decodes
             assert start == least or (decodes and start > least)
             assert samples == (start + size - drafts == len(tokens))
+            if self.states[row] is None:
+                assert kind == "prefill" or start in (0, self.prefill_ends[row]), "a row lost its state"
+            else:
+                assert self.states[row] == fingerprint(request, tokens[:start]), "a row has another's state"
             self.drafted[row] &= bool(drafts or not decodes)
             if (
                 self.lookback and self.drafted[row]
@@ -85,6 +94,7 @@ class Device:
             fed = tokens[: start + size - drafts + accepted] + [-1] * (drafts - accepted)
             self.touch("model", request, row, fed, range(start, start + size), 0)
             self.lengths[row] = start + size - drafts + accepted
+            self.states[row] = fingerprint(request, tokens[: self.lengths[row]])
             result.prompt_logprobs[request.id] = [Logprob(tokens[p + 1], p + 1, []) for p in scored]
             result.tokens[request.id] = tokens[self.lengths[row] - accepted :]
         for cell, row, expected in self.readers:
@@ -105,11 +115,81 @@ class Device:
                 entry = self.entry(request, row, [*tokens, -2], position, lead)
                 if not (again and self.slots.get((stream, *cell)) == entry):
                     assert self.writers.setdefault(cell[:2], row) == row, "a page has two writers"
-                    assert group.pool.references[cell[1]] == 1, "a shared or free page is written"
+                    holders = group.pool.references[cell[1]] - self.stored_next[cell[:2]]
+                    assert holders == 1, "a shared or free page is written"
                 self.slots[(stream, *cell)] = entry
             oldest = max(0, positions.start - group.window + 1) if group.window else 0
             for cell, position in self.cells(row, range(oldest, positions.start), number).items():
                 self.readers.append(((stream, *cell), row, self.entry(request, row, tokens, position, lead)))
+
+
+class Bus:
+    """Runs transfers in order, each some time after its step. A page holds nothing until it has arrived."""
+
+    def __init__(self, device, host, rng):
+        self.device, self.host, self.rng = device, host, rng
+        self.queue, self.memory = deque(), {}
+
+    def launch(self, transfer):
+        self.queue.append(transfer)
+        for kind, page, _ in transfer.loads:
+            self.write(kind, page, None)
+
+    def advance(self):
+        while self.queue and self.rng.random() < 0.4:
+            transfer = self.queue.popleft()
+            for kind, page, slot in transfer.stores:
+                self.memory[kind, slot] = self.read(kind, page)
+            for kind, page, slot in transfer.loads:
+                self.write(kind, page, self.memory[kind, slot])
+            self.host.finish(transfer.number)
+
+    def cells(self, kind, page):
+        return [(stream, kind, page, offset) for stream in ("model", "drafter") for offset in range(PAGE)]
+
+    def read(self, kind, page):
+        device, groups = self.device, len(self.device.groups)
+        if kind < groups:
+            return [device.slots.get(cell) for cell in self.cells(kind, page)]
+        return device.snapshots[page] if kind == groups else (device.states[page], device.drafted[page])
+
+    def write(self, kind, page, content):
+        device, groups = self.device, len(self.device.groups)
+        if kind < groups:
+            device.slots.update(zip(self.cells(kind, page), content or [None] * 2 * PAGE, strict=True))
+        elif kind == groups:
+            device.snapshots[page] = content
+        else:
+            device.states[page], device.drafted[page] = content or ("not here", False)
+
+    def held(self, kind, end):
+        """The references that transfers hold: to pages if `end` is 1, and to slots if it is 2."""
+        transfers = [*self.queue, self.host.planned]
+        return Counter(
+            copy[end] for each in transfers for copy in each.stores + each.loads if copy.kind == kind
+        )
+
+
+def check_references(scheduler, bus):
+    """Every page, snapshot, row and slot is held by exactly those that should hold it."""
+    running, swaps = scheduler.running, [s.swap for s in scheduler.sequences.values() if s.swap]
+    pools = [group.pool for group in scheduler.groups]
+    holders = [
+        [page for s in running for page in s.block_tables[n].pages.values()] for n in range(len(pools))
+    ]
+    swapped = [[slot for s in swaps for slot in s.block_tables[n].pages.values()] for n in range(len(pools))]
+    pools += [scheduler.snapshots.pool if scheduler.snapshots else PagePool(0), scheduler._rows]
+    holders += [[s.snapshot for s in running if s.snapshot is not None], [s.row for s in running]]
+    swapped += [[], [s.row for s in swaps]]
+    for kind, pool in enumerate(pools):
+        accounts = [(pool, Counter(holders[kind]))]
+        if isinstance(pool, TieredPool):
+            accounts[0][1].update(bus.held(kind, 1))
+            accounts.append((pool.slots, Counter(swapped[kind]) + bus.held(kind, 2)))
+        for each, held in accounts:
+            assert each.references == [held[page] for page in range(each.total)], "a page leaked"
+            assert set(each.free) == set(range(each.total)) - set(held)
+            assert each.blank == len(set(each.free) - set(each.keys))
 
 
 class Waits:
@@ -122,7 +202,7 @@ class Waits:
         scheduler = self.scheduler
         sequences = list(scheduler.sequences.values())
         rows = Counter(sequence.parent for sequence in scheduler.running)
-        admitted = {admission.request.id for admission in step.admissions} if step else set()
+        admitted = {sequence.request.id for sequence in scheduler.running}
         for sequence in (s for s in sequences if s.request.id in admitted and not self.held[s, "admitted"]):
             self.held[sequence, "admitted"] = 1
             for other in (s for s in sequences if s.cached_tokens is None and not rows[s.parent]):
@@ -131,15 +211,16 @@ class Waits:
                 self.overtaken[other] += first.arrived > other.arrived
                 assert self.overtaken[other] <= 8, "later requests keep going first"
         prefilling = step and (step.counts["prefill_tokens"] or step.admissions)
+        prefilling = prefilling or any(sequence.awaited for sequence in scheduler.running)
         for sequence in scheduler.running:
             if sequence.decoding and scheduler._cohorts.holds(sequence.request) and not prefilling:
                 self.held[sequence] += 1
                 assert self.held[sequence] <= 1, "a cohort holds a row idle"
 
 
-def simulate(seed, scheduler_type=Scheduler):
+def simulate(seed, scheduler_type=Scheduler, tiered=False):
     rng = random.Random(seed)
-    eager, head = rng.random() < 0.15, rng.randint(0, 1)
+    eager, head = rng.random() < 0.15 and not tiered, rng.randint(0, 1)
     pool = ContiguousPool if eager else PagePool
     windows = rng.choice([[None], [None], [None, 6], [9]])
     drafts, lookahead = rng.choice([0, 0, 3]), rng.randint(0, 1)
@@ -162,8 +243,17 @@ def simulate(seed, scheduler_type=Scheduler):
     depth = Depth(drafts)
     if drafts and rng.random() < 0.5:
         depth.choose = lambda *_: rng.choice([0, *[1, 2, 3] * 5])
-    snapshots = Snapshots(1 + seed % 5) if recurrent and policy.prefix_cache else None
-    scheduler, device = scheduler_type(policy, LIMITS, groups, depth, snapshots), Device(groups, policy, rng)
+    saved = PagePool((1 + seed % 5) * (recurrent and policy.prefix_cache))
+    host = None
+    if tiered:
+        totals = [*(group.pool.total for group in groups), saved.total, policy.max_seqs]
+        host = HostTier(totals, [round(total * rng.choice([0.6, 3, 3])) for total in totals])
+        groups = [replace(group, pool=pool) for group, pool in zip(groups, host.groups, strict=True)]
+        saved = host.pools[-2]
+    snapshots = Snapshots(saved) if saved.total else None
+    scheduler = scheduler_type(policy, LIMITS, groups, depth, snapshots, host)
+    device = Device(groups, policy, rng)
+    bus = Bus(device, host, rng)
     stems = [[rng.randint(1, 19) for _ in range(47)] for _ in range(3)]
     arrivals = deque(
         Request(
@@ -181,22 +271,32 @@ def simulate(seed, scheduler_type=Scheduler):
     requests, received, finished, cancelled = {}, {}, set(), set()
     in_flight, overlap, counts, quiet = deque(), rng.randint(0, 1), Counter(), 0
     waits = Waits(scheduler)
-    while arrivals or scheduler.sequences or in_flight:
+    while arrivals or not scheduler.idle or in_flight:
+        bus.advance()
         while arrivals and rng.random() < 0.4:
             request = arrivals.popleft()
             requests[request.id] = request
             scheduler.add(request)
-        if scheduler.sequences and rng.random() < 0.02:
-            cancelled.add(victim := rng.choice(list(scheduler.sequences)))
+        arriving = [sequence.request.id for sequence in scheduler.running if sequence.awaited]
+        if scheduler.sequences and rng.random() < (0.1 if arriving else 0.02):
+            cancelled.add(victim := rng.choice(arriving or list(scheduler.sequences)))
+            counts["cancelled_in_a_copy"] += bool(arriving)
             assert scheduler.remove(victim)
         if step := scheduler.schedule():
             assert sum(segment.size for segment in step.segments) <= policy.step_tokens
             assert sum(s.start + s.size for s in step.segments if s.kind != "decode") <= policy.scratch_tokens
             assert not any(s.start % policy.chunk_multiple for s in step.segments if s.kind == "prefill")
             hits = [each.row for each in step.admissions if each.cached and snapshots]
-            assert hits == [each.row for each in step.restores]
+            swapped = (
+                {copy.page for copy in step.transfer.loads if copy.kind > len(groups)}
+                if step.transfer
+                else ()
+            )
+            assert [row for row in hits if row not in swapped] == [each.row for each in step.restores]
             step.counts["restores"] += len(hits)
             in_flight.append((step, device.run(step)))
+            if step.transfer:
+                bus.launch(step.transfer)
         waits.check(step)
         quiet = quiet + 1 if scheduler.sequences else 0
         while len(in_flight) > (overlap if step else 0):
@@ -211,11 +311,8 @@ def simulate(seed, scheduler_type=Scheduler):
                     assert output.prompt_logprobs == [Logprob(request.prompt[p], p, []) for p in scored]
                 received.setdefault(output.id, []).extend(output.tokens)
                 finished |= {output.id} if output.finish_reason else set()
-        assert quiet < 2 * LIMITS.max_seq_len, "every request starves"
-        for number, group in enumerate(groups):
-            held = Counter(page for s in scheduler.running for page in s.block_tables[number].pages.values())
-            assert group.pool.references == [held[page] for page in range(group.pool.total)], "a page leaked"
-            assert set(group.pool.free) == set(range(group.pool.total)) - set(held)
+        assert quiet < (6 if tiered else 2) * LIMITS.max_seq_len, "every request starves"
+        check_references(scheduler, bus)
         for sequence in scheduler.running if eager else ():
             pages = list(sequence.block_tables[0].pages.values())
             assert pages == list(
@@ -242,6 +339,26 @@ def test_no_page_or_token_is_lost_and_every_request_ends():
         "restores",
     ):
         assert counts[mechanism] > 100
+
+
+def test_with_a_host_tier_no_page_is_lost_or_leaked_or_read_before_it_has_arrived():
+    counts = sum((simulate(seed, tiered=True) for seed in range(120)), Counter())
+    for mechanism in ("host_hit_tokens", "host_stored_tokens", "swaps", "cancelled_in_a_copy", "restores"):
+        assert counts[mechanism] > 50, mechanism
+    assert counts["preemptions"] > counts["swaps"]  # some found no room
+
+
+@pytest.mark.parametrize("fault", ["reads at once", "frees at once"])
+def test_the_simulation_notices_a_copy_that_is_not_waited_for(monkeypatch, fault):
+    if fault == "reads at once":
+        monkeypatch.setattr(TieredPool, "arrival", PagePool.arrival)
+    else:
+        attach = HostTier.attach
+        monkeypatch.setattr(HostTier, "attach", lambda self, step: (attach(self, step), self.finish(10**9)))
+        monkeypatch.setattr(f"{__name__}.check_references", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"another|snapshot|free page"):
+        for seed in range(100):
+            simulate(seed, tiered=True)
 
 
 def test_the_simulation_notices_an_unfair_queue_and_an_idle_cohort(monkeypatch):
@@ -280,7 +397,7 @@ def test_the_simulation_notices_a_page_that_is_indexed_too_soon():
         def _advance(self, sequence):
             super()._advance(sequence)
             if sequence.row >= 0:
-                self._publish(sequence)
+                self._prefixes.publish(sequence)
 
     with pytest.raises(AssertionError, match=r"page"):
         for seed in range(100):

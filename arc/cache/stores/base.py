@@ -109,10 +109,22 @@ class Store(ABC):
     def commit(self, rows: Tensor, before: Tensor, after: Tensor) -> None:  # noqa: B027
         """Learns that decoding has verified the rows' positions from `before` to `after`, a page at most."""
 
-    def views(self, row: int, pages: list[int]) -> list[Tensor]:
-        """A sequence's memory: its pages, and its row's state. Copy from these to save it, and to them to
-        restore it."""
-        views = [self.pages.narrow(1, page * self.page_slots, self.page_slots) for page in pages]
-        if self.row_state is not None:
-            views.append(self.row_state.narrow(1, row * self.ring_slots, self.ring_slots))
-        return views
+    def page_views(self) -> list[Tensor]:
+        """Its pages' memory, as tensors [pages, layers, ...]. The host tier copies from and to these."""
+        return _by_owner(self.pages, self.page_slots)
+
+    def row_views(self) -> list[Tensor]:
+        """All else that it keeps of a sequence, as tensors [rows, layers, ...]."""
+        return [] if self.row_state is None else _by_owner(self.row_state, self.ring_slots)
+
+    def snapshot_views(self) -> list[Tensor]:
+        """Its snapshots, as tensors [snapshots, layers, ...]."""
+        return []
+
+
+def _by_owner(memory: Tensor, slots: int) -> list[Tensor]:
+    """Cuts memory [layers, slots, ...] into runs of so many slots. Spare slots at its end are left out."""
+    if not slots:
+        return []
+    count = memory.shape[1] // slots
+    return [memory[:, : count * slots].unflatten(1, (count, slots)).transpose(0, 1)]

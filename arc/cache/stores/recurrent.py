@@ -89,8 +89,14 @@ class RecurrentStore(Store):
             torch.zeros(*leading, self.ring_slots, shape.entry_width, dtype=self.dtype, device=self.device),
         )
 
-    def views(self, row: int, pages: list[int]) -> list[Tensor]:
-        return [*(tensor[:, row] for tensor in self.memory), self.folded[row]]
+    def page_views(self) -> list[Tensor]:
+        return []
+
+    def row_views(self) -> list[Tensor]:
+        return [*(tensor.transpose(0, 1) for tensor in self.memory), self.folded[:, None]]
+
+    def snapshot_views(self) -> list[Tensor]:
+        return [tensor.transpose(0, 1) for tensor in self.snapshots]
 
     def begin_step(self, step: Step, lengths: Tensor) -> None:
         """Starts each admitted row from its snapshot or from nothing, and notes the snapshots to take."""

@@ -14,6 +14,7 @@ from arc.cli.output import print_json, print_table
 from arc.config.budget import Budget, gigabytes
 from arc.config.cache import cache_obstacle
 from arc.config.describe import open_checkpoint
+from arc.config.host_tier import size_host_tier
 from arc.config.machine import resolve_machine
 from arc.config.options import EngineOptions
 from arc.config.resolve import EngineConfig, resolve_model
@@ -128,6 +129,7 @@ def _model(config: EngineConfig, problems: list[str], is_here: bool) -> dict[str
     for cache_type in CACHE_TYPES.values():
         budget = Budget(config, config.spec, replace(config.budget.settings, cache_type=cache_type))
         obstacle = cache_obstacle(cache_type, config.spec.streams, config.page_size) or budget.obstacle()
+        host = None if obstacle else size_host_tier(budget, budget.pages)
         caches.append(
             {
                 "type": cache_type.name,
@@ -135,6 +137,7 @@ def _model(config: EngineConfig, problems: list[str], is_here: bool) -> dict[str
                 "page_bytes_per_token": None if obstacle else budget.page_bytes / config.page_size,
                 "max_seqs": budget.max_seqs,
                 "snapshots": None if obstacle else budget.snapshots(budget.pages),
+                "host_tokens": host.tokens if host else None,
                 "obstacle": obstacle,
             }
         )
@@ -208,6 +211,8 @@ def _show(report: dict[str, Any]) -> None:
 
 def _cache_row(cache: dict[str, Any], model: dict[str, Any]) -> tuple[object, ...]:
     note = cache["obstacle"] or ("in use" if cache["type"] == model["cache_type"] else "")
+    if cache["host_tokens"] is not None:
+        note = "; ".join(filter(None, [f"{cache['host_tokens']:,} in host memory", note]))
     if cache["snapshots"]:
         note = "; ".join(filter(None, [f"{cache['snapshots']} snapshots", note]))
     return cache["type"], "-" if cache["tokens"] is None else f"{cache['tokens']:,}", cache["max_seqs"], note
