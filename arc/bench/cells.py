@@ -12,9 +12,10 @@ from arc.engine.status import CacheStatus
 from arc.types.errors import UsageError
 from arc.types.request import Request, Sampling
 
-Mode = Literal["decode", "closed", "job", "trace"]
+Mode = Literal["decode", "closed", "job", "agent", "trace"]
 
 MODES = ("decode", "closed", "job")
+AGENT = {"turns": 5, "added_tokens": 512}  # the defaults of the cell that has these fields
 REGIMES = ("uniform", "spread")
 DEFAULT_PROMPT_TOKENS = 144
 SPREAD = (144, 24, 320, 64, 260, 40, 200, 96)  # scaled by prompt_tokens / DEFAULT_PROMPT_TOKENS
@@ -33,12 +34,18 @@ class Cell(Struct, frozen=True, kw_only=True):
     prompt_tokens: int
     max_tokens: int
     speed: float | None = None  # of a trace's replay
+    turns: int | None = None  # of each of an agent cell's `batch` conversations
+    added_tokens: int | None = None  # that each later turn adds to its history
 
     @property
     def label(self) -> str:
         """The cell's name in tables. For all but traces, it is also how `--cell` spells it."""
         if self.mode == "trace":
             return f"trace of {self.batch} at {self.speed:g}x"
+        if self.mode == "agent":
+            regime = "" if self.regime == "uniform" else f"{self.regime} "
+            turns = f"turns={self.turns} add={self.added_tokens}"
+            return f"agent {regime}B={self.batch} prompt={self.prompt_tokens} {turns} new={self.max_tokens}"
         mode = "" if self.mode == "decode" else f"{self.mode} "
         prompt = "fill" if self.prompt_tokens == FILL else self.prompt_tokens
         return f"{mode}{self.regime} B={self.batch} prompt={prompt} new={self.max_tokens}"
@@ -63,18 +70,23 @@ class Grid(Struct, frozen=True, kw_only=True):
     max_tokens: tuple[int, ...]
     regime: tuple[str, ...]
     batch: tuple[int, ...]
+    turns: tuple[int | None, ...] = (None,)
+    added_tokens: tuple[int | None, ...] = (None,)
 
     def cells(self) -> list[Cell]:
-        if min(self.max_tokens) < MIN_DECODE_TOKENS and set(self.mode) != {"job"}:
+        if min(self.max_tokens) < MIN_DECODE_TOKENS and not set(self.mode) <= {"job", "agent"}:
             raise UsageError(f"a cell needs at least {MIN_DECODE_TOKENS} new tokens, to have a step to time")
         if FILL in self.prompt_tokens and set(self.regime) != {"uniform"}:
             raise UsageError("prompt=fill needs the uniform regime")
+        if FILL in self.prompt_tokens and "agent" in self.mode:
+            raise UsageError("prompt=fill leaves no room for an agent's later turns")
         axes = structs.asdict(self)
         return [Cell(**dict(zip(axes, point, strict=True))) for point in itertools.product(*axes.values())]
 
     def parse(self, text: str) -> list[Cell]:
         """The cells of a `--cell` value. Its mode and lengths default to this grid's."""
         counts = {"b": "batch", "prompt": "prompt_tokens", "new": "max_tokens"}
+        counts |= {"turns": "turns", "add": "added_tokens"}
         given: dict[str, tuple[str | int, ...]] = {}
         for word in text.lower().split():
             key, _, value = word.partition("=")
@@ -85,16 +97,23 @@ class Grid(Struct, frozen=True, kw_only=True):
                 field, values = counts[key], parse_counts(value, f"{key}=")
             elif set(values) <= set(REGIMES):
                 field = "regime"
-            elif set(values) <= set(MODES):
+            elif set(values) <= {*MODES, "agent"}:
                 field = "mode"
             else:
                 raise UsageError(
                     f"the cell {text!r} has {word!r}; a cell is spelled like "
-                    f"'spread B=32 prompt=8192 new=64', and may name a mode ({', '.join(MODES)})"
+                    f"'spread B=32 prompt=8192 new=64', and may name a mode ({', '.join(MODES)}, agent)"
                 )
             given[field] = given.get(field, ()) + values
         if "batch" not in given:
             raise UsageError(f"the cell {text!r} names no batch size, such as B=32")
+        modes = set(given.get("mode", ()))
+        if modes == {"agent"}:
+            given = {field: (value,) for field, value in AGENT.items()} | given
+        elif "agent" in modes or given.keys() & AGENT.keys():
+            raise UsageError(
+                f"in the cell {text!r}, agent must be the only mode: turns= and add= are its own"
+            )
         return structs.replace(self, **{"regime": ("uniform",), **given}).cells()
 
 
@@ -126,14 +145,19 @@ def trace_cells(trace: list[Arrival], speeds: str) -> list[Cell]:
 
 
 def arrivals(cell: Cell, trace: list[Arrival]) -> list[Arrival]:
-    """Every request of a cell. A closed loop sends the later ones as the earlier ones finish."""
+    """Every request of a cell. A closed loop or an agent sends later ones as earlier ones finish."""
     if cell.speed is not None:
         return [structs.replace(row, seconds=row.seconds / cell.speed) for row in trace]
     # A closed loop keeps spares, to hold its load up while the last timed replacements start.
     count = cell.batch * (CLOSED_LOOP_ROUNDS + 2 if cell.mode == "closed" else 1)
     shape = SPREAD if cell.regime == "spread" else (DEFAULT_PROMPT_TOKENS,)
     lengths = [max(1, round(length * cell.prompt_tokens / DEFAULT_PROMPT_TOKENS)) for length in shape]
-    return [Arrival(0.0, lengths[i % cell.batch % len(lengths)], cell.max_tokens) for i in range(count)]
+    growth = cell.max_tokens + (cell.added_tokens or 0)
+    return [
+        Arrival(0.0, lengths[i % cell.batch % len(lengths)] + turn * growth, cell.max_tokens)
+        for turn in range(cell.turns or 1)
+        for i in range(count)
+    ]
 
 
 class Measurement(Struct, frozen=True, kw_only=True):

@@ -34,6 +34,16 @@ def test_a_batch_that_the_cache_cannot_hold_is_void(bench):
     assert (run.cells[1].passed, run.cells[1].peak_pages, run.cells[1].peak_tokens) == (True, 6, 2 * 151)
 
 
+def test_an_agent_sends_its_history_again_and_must_read_from_a_host_tier(bench):
+    arms = ["--arm", "off:", "--arm", "on: --pa-host-memory-mb 16"]
+    run = bench(*arms, "--cell", "agent B=4,1 prompt=256 turns=3 add=60 new=4", "--pa-context-len", 700)
+    off, _, on, alone = run.cells
+    assert on.label == "agent B=4 prompt=256 turns=3 add=60 new=4" and on.tokens_digest == off.tokens_digest
+    assert on.counters["prompt_tokens"] == off.counters["prompt_tokens"] == 4 * (256 + 320 + 384)
+    assert on.counters["prefill_tokens"] == 4 * 384 < off.counters["prefill_tokens"]
+    assert run.status == 3 and alone.reason.startswith("engagement: there is a host tier")
+
+
 def test_a_fill_cell_holds_nearly_all_of_the_cache(bench):
     arms = ["--arm", "auto:", "--arm", "packed: --pa-cache-type turboquant"]
     run = bench(

@@ -54,7 +54,7 @@ class Void(Exception):
         return Result(**kept, verdict=self.verdict, reason=self.reason)
 
 
-def check_accounts(whole: Counters, prompt_tokens_sent: int, tokens_received: int) -> None:
+def check_accounts(cell: Cell, whole: Counters, prompt_tokens_sent: int, tokens_received: int) -> None:
     """Checks the engine's counts against the client's. `whole` spans the cell, from idle to idle."""
     if whole.generated_tokens < tokens_received or not whole.steps:
         raise Void(
@@ -68,7 +68,7 @@ def check_accounts(whole: Counters, prompt_tokens_sent: int, tokens_received: in
             f"the engine took in {whole.prompt_tokens} prompt tokens; this cell sent {prompt_tokens_sent}",
         )
     # A preempted request finds its own pages again, which is the engine's business.
-    if whole.prefix_hit_tokens and not whole.preemptions:
+    if whole.prefix_hit_tokens and not whole.preemptions and cell.mode != "agent":
         raise Void("shared-prefix", f"{whole.prefix_hit_tokens} prompt tokens came from the prefix cache")
 
 
@@ -128,6 +128,11 @@ def check_engagement(status: Status, window: Counters) -> None:
                 f"{name} is {show(expected)}, but {counter} moved by {window[counter]} "
                 f"in {window.decode_steps} decode steps",
             )
+
+
+def check_host_tier(cell: Cell, status: Status, window: Counters) -> None:
+    if cell.mode == "agent" and status.cache.host_tokens and not window.host_hit_tokens:
+        raise Void("engagement", "there is a host tier, but no prompt token came from it")
 
 
 def check_against_control(arm: ArmRecord, result: Result, control: ArmRecord, base: Result | None) -> None:

@@ -5,6 +5,8 @@ import uuid
 from bisect import bisect_right
 from collections.abc import Callable
 
+from msgspec import structs
+
 from arc.bench.cells import CLOSED_LOOP_ROUNDS, Measurement, arrivals
 from arc.bench.driver.guards import Void
 from arc.bench.driver.target import FIRST_DECODED, Flight, Target, clock
@@ -52,6 +54,8 @@ class LoadGenerator:
             self._decode()
         elif self.task.cell.mode == "closed":
             self._closed_loop()
+        elif self.task.cell.mode == "agent":
+            self._converse()
         else:
             self._replay()
         self.client_cpu_share = (time.process_time() - cpu_began) / (clock() - began)
@@ -110,6 +114,24 @@ class LoadGenerator:
         if self.end <= self.start:
             raise Void("offered-load", "one of the first requests waited while all the others were served")
 
+    def _converse(self) -> None:
+        """Sends each conversation's next turn as its last one ends: the history, the answer, and more."""
+        batch = self.task.cell.batch
+        next_turns = {
+            id(flight): later for flight, later in zip(self.flights, self.flights[batch:], strict=False)
+        }
+        self.start = clock()
+        self._send(batch)
+        while self.finished < len(self.flights):
+            for flight in self._poll():
+                if later := next_turns.get(id(flight)):
+                    history = flight.request.prompt + flight.tokens
+                    prompt = history + later.request.prompt[len(history) :]
+                    later.request = structs.replace(later.request, prompt=prompt)
+                    self._submit([later])
+        self.end_counters = self._counters()
+        self.end = max(flight.times[-1] for flight in self.flights)
+
     def _replay(self) -> None:
         """Sends a trace, or a job, which is a trace whose requests all arrive at once."""
         due = [arrival.seconds for arrival in arrivals(self.task.cell, self.task.trace)]
@@ -137,13 +159,16 @@ class LoadGenerator:
 
     def _send(self, up_to: int) -> None:
         if flights := self.flights[self.sent : up_to]:
-            now = clock()
-            for flight in flights:
-                flight.sent = now
-            self.sent = up_to
-            self.target.submit(flights)
+            self._submit(flights)
 
-    def _poll(self) -> None:
+    def _submit(self, flights: list[Flight]) -> None:
+        now = clock()
+        for flight in flights:
+            flight.sent = now
+        self.sent += len(flights)
+        self.target.submit(flights)
+
+    def _poll(self) -> list[Flight]:
         busy = self.finished < self.sent
         finished = self.target.poll()
         now = clock()
@@ -163,6 +188,7 @@ class LoadGenerator:
             elif now - self._last_progress > self.task.patience:
                 raise Void("stall", f"requests are open, and no step has run for {self.task.patience:g} s")
         self._send_heartbeat()
+        return finished
 
     def _counters(self) -> Counters:
         status = self.target.status()
@@ -174,7 +200,7 @@ class LoadGenerator:
 
     def _progress(self) -> int:
         """A number that grows while the engine works: its steps, or else the tokens that have come."""
-        return self._counters().steps or sum(len(flight.tokens) for flight in self.flights[: self.sent])
+        return self._counters().steps or sum(len(flight.tokens) for flight in self.flights)
 
     def _send_heartbeat(self) -> None:
         if clock() - self._last_heartbeat > HEARTBEAT_SECONDS:

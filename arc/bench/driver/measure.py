@@ -38,12 +38,14 @@ def measure(target: Target, task: Measurement, heartbeat: Callable[[], None] = l
             return structs.replace(_with_figures(result, load), unchecked=UNCHECKED, tokens_digest=None)
         window = load.end_counters.since(load.start_counters)
         guards.check_accounts(
+            task.cell,
             after.counters.since(before.counters),
             prompt_tokens_sent=sum(len(flight.request.prompt) for flight in load.flights[: load.sent]),
             tokens_received=sum(len(flight.tokens) for flight in load.flights),
         )
         guards.check_load(task.cell, window)
         guards.check_engagement(after, window)
+        guards.check_host_tier(task.cell, after, window)
     except guards.Void as void:
         return void.applied_to(result)
     return _with_traffic(_with_figures(result, load), after, window)

@@ -242,6 +242,7 @@ def _settings(arm: Arm, status: Status, config: EngineConfig | None) -> dict[str
         "prefix_cache_n": config.prefix_cache if config else None,
         "paged_attn": status.cache.paged,
         "pa_block_size": status.cache.page_size,
+        "pa_host_memory_mb": arm.options.pa_host_memory_mb or None,
         "transport": arm.transport,
         "url": arm.client.url,
     }
