@@ -1,8 +1,9 @@
-"""Where a decode step's time goes on a GPU, and how long the host takes to plan, launch and read one.
+"""Where a step's time goes on a GPU, and how long the host takes to plan, launch and read a decode step.
 
-python scripts/profile_step.py -m MODEL --dummy-weights --cell 1 144 --cell 32 8192
+python scripts/profile_step.py -m MODEL --dummy-weights --cell 1 144 --cell 32 8192 --prefill 8 2048
 """
 
+import math
 import statistics
 import time
 from collections import Counter
@@ -24,6 +25,7 @@ from arc.system.logs import configure_logging
 from arc.testing.harness import prompts_of, requests_for
 
 STEPS = 20
+Cells = tuple[tuple[int, int], ...]
 
 
 def host_seconds(engine: Engine) -> float:
@@ -34,10 +36,10 @@ def host_seconds(engine: Engine) -> float:
     return time.perf_counter() - began
 
 
-def kernel_rows(engine: Engine) -> list[tuple[object, ...]]:
+def print_kernels(engine: Engine, steps: int = STEPS) -> None:
     """Kernels overlap while they wait for each other, so each is charged from the end of the one before."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        for _ in range(STEPS):
+        for _ in range(steps):
             engine.step()
         torch.cuda.synchronize()
     kernels = sorted(
@@ -46,10 +48,19 @@ def kernel_rows(engine: Engine) -> list[tuple[object, ...]]:
     times, calls = Counter[str](), Counter(name for _, name in kernels)
     for (before, _), (end, name) in pairwise(kernels):
         times[name] += end - before
-    return [
-        (name, f"{calls[name] / STEPS:.0f}", f"{spent / STEPS:.1f}", f"{spent / times.total():.1%}")
+    rows = [
+        (name, f"{calls[name] / steps:.0f}", f"{spent / steps:.1f}", f"{spent / times.total():.1%}")
         for name, spent in times.most_common()
     ]
+    print_table([("KERNEL", "CALLS", "US A STEP", "SHARE"), *rows])
+
+
+def print_prefill(engine: Engine, batch: int, length: int) -> None:
+    prompts = prompts_of([length] * batch, batch + length + 1, engine.limits.vocab_size)
+    for request in requests_for(prompts, 1, logprobs=None):
+        engine.submit(request)
+    print_kernels(engine, math.ceil(batch * length / engine.config.max_step_tokens))
+    engine.generate([])
 
 
 @contextmanager
@@ -78,8 +89,9 @@ def decoding(engine: Engine, batch: int, length: int) -> Iterator[None]:
     default=[(1, 144)],
     help="Sequences, and tokens in each.",
 )
+@click.option("--prefill", "prefills", type=(int, int), multiple=True, help="Prompts, and tokens in each.")
 @engine_options
-def main(options: EngineOptions, cells: tuple[tuple[int, int], ...]) -> None:
+def main(options: EngineOptions, cells: Cells, prefills: Cells) -> None:
     configure_logging()
     engine = Engine(resolve(options))
     if not engine.config.gpu:
@@ -91,7 +103,10 @@ def main(options: EngineOptions, cells: tuple[tuple[int, int], ...]) -> None:
     for batch, length in cells:
         with decoding(engine, batch, length):
             click.echo(f"\nB={batch} prompt={length}")
-            print_table([("KERNEL", "CALLS", "US A STEP", "SHARE"), *kernel_rows(engine)])
+            print_kernels(engine)
+    for batch, length in prefills:
+        click.echo(f"\nprefill of {batch} x {length}")
+        print_prefill(engine, batch, length)
 
 
 if __name__ == "__main__":
