@@ -23,13 +23,28 @@ class Decodes(NamedTuple):
     rows: Tensor
     positions: Tensor  # [sequences, queries], consecutive; a negative one is padding, and writes nowhere
     last_prompt: Tensor  # [sequences]: the last position that was prefilled
+    block_ends: Tensor | None = None  # [sequences]: for a stream that is not causal, where its block ends
+
+    @property
+    def newest_seen(self) -> Tensor:
+        """The last position that each query reads."""
+        if self.block_ends is None:
+            return self.positions
+        return (self.block_ends[:, None] - 1).expand_as(self.positions).contiguous()
+
+    def part(self, sequences: slice) -> "Decodes":
+        block_ends = None if self.block_ends is None else self.block_ends[sequences]
+        return Decodes(
+            self.rows[sequences], self.positions[sequences], self.last_prompt[sequences], block_ends
+        )
 
     def regroup(self, queries: int) -> "Decodes":
         """The same tokens as more sequences, each of so many queries."""
         if (parts := self.positions.shape[1] // queries) == 1:
             return self
         rows, last_prompt = (x.repeat_interleave(parts) for x in (self.rows, self.last_prompt))
-        return Decodes(rows, self.positions.reshape(-1, queries), last_prompt)
+        block_ends = None if self.block_ends is None else self.block_ends.repeat_interleave(parts)
+        return Decodes(rows, self.positions.reshape(-1, queries), last_prompt, block_ends)
 
 
 class Chunk(NamedTuple):

@@ -150,14 +150,14 @@ ENGINE_OPTIONS = (
     ),
     _option(
         "draft",
-        "Speculate, with drafts from a smaller model, from prompt lookup, or from the model's own "
-        "MTP block. Default: no speculation, or mtp if --mtp-depth is given.",
+        "Speculate, with drafts from a block drafter (DFlash, DSpark), a smaller model, prompt lookup, "
+        "or the model's own MTP block. Default: no speculation, or mtp if --mtp-depth is given.",
         "MODEL|ngram|mtp",
     ),
     _option(
         "mtp_depth",
-        "Drafts per step; 0 turns speculation off. Default: from 0 to 3, whichever is fastest for "
-        "the batch and the acceptance seen.",
+        "Drafts per step; 0 turns speculation off. Default: from 0 to 3, or to a block drafter's size, "
+        "whichever is fastest for the batch and the acceptance seen.",
         "N",
     ),
     _option("seed", "The seed of requests that bring none, and of dummy weights.", "N"),

@@ -13,7 +13,7 @@ from arc.speculative.drafter import DraftPlan, DraftRequest
 from arc.types.errors import UsageError
 from arc.weights.checkpoint import Checkpoint
 
-ADAPTIVE_DEPTH = 3
+ADAPTIVE_DEPTH = 3  # for a drafter that makes a pass for each draft
 MAX_DEPTH = 16  # well within the smallest packed page, of which a step can fill only one
 
 
@@ -33,7 +33,7 @@ def choose_drafting(machine: MachineConfig, checkpoint: Checkpoint, spec: ModelS
     options = machine.options
     if not options.speculates:
         return None
-    depth = options.mtp_depth or ADAPTIVE_DEPTH
+    depth, adaptive = options.mtp_depth or ADAPTIVE_DEPTH, options.mtp_depth is None
     if spec.max_rollback is not None and depth > spec.max_rollback:
         raise UsageError(
             f"--mtp-depth is {depth}, but this model can roll back at most {spec.max_rollback} tokens"
@@ -45,7 +45,11 @@ def choose_drafting(machine: MachineConfig, checkpoint: Checkpoint, spec: ModelS
     request = DraftRequest(name, depth, checkpoint, spec, options.dummy_weights, describe_model)
     for drafter in all_drafters().values():
         if plan := drafter.plan(request):
-            return Drafting(drafter=drafter.name, plan=plan, depth=depth, adaptive=options.mtp_depth is None)
+            if plan.block and adaptive:
+                depth = min(plan.block, MAX_DEPTH, spec.max_rollback or MAX_DEPTH)
+            elif plan.block and depth > plan.block:
+                raise UsageError(f"--mtp-depth is {depth}, but a block of {name} has {plan.block} drafts")
+            return Drafting(drafter=drafter.name, plan=plan, depth=depth, adaptive=adaptive)
     raise UsageError(f"no drafter serves --draft {name}")
 
 

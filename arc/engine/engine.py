@@ -2,7 +2,7 @@
 
 import gc
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from arc.config.resolve import EngineConfig
 from arc.distributed.world import World
+from arc.engine.constraints import Constraints
 from arc.engine.grammar import Grammars
 from arc.engine.orders import Brief, Order
 from arc.engine.startup import start
@@ -48,8 +49,9 @@ class Engine:
             raise
         self.model, self.limits = self.runner.model, self.scheduler.limits
         self._grammars = Grammars(config.checkpoint, self.limits)
+        self._constraints = Constraints(self._grammars, self.scheduler)
         self._overlap = config.flags[OVERLAP]
-        self._in_flight: tuple[Step, Readback] | None = None
+        self._in_flight: deque[tuple[Step, Readback]] = deque()  # oldest first
         self._launching = False  # stays set if a launch is interrupted
         self._counts = Counter({flag.counter: 0 for flag in all_flags()})
         self._seeds = random.Random(config.options.seed)
@@ -62,19 +64,17 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and self._in_flight is None
+        return self.scheduler.idle and not self._in_flight
 
     def submit(self, request: Request) -> None:
         if request.sampling.seed is None:
             request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
         self.scheduler.add(request)
-        if request.grammar is not None:
-            self.scheduler.paused.add(request.id)
-            self._grammars.start(request.id, request.grammar)
+        self._constraints.start(request)
 
     def cancel(self, request_id: str) -> None:
         self._counts["cancellations"] += self.scheduler.remove(request_id)
-        self._grammars.forget(request_id)
+        self._constraints.forget(request_id)
 
     def step(self) -> list[Output]:
         """Launches the next step, then reads the one before it, so the device never waits for the host."""
@@ -86,14 +86,15 @@ class Engine:
             return self._step()
 
     def _step(self) -> list[Output]:
-        failures = self._collect_masks()
+        only_paused = not self._in_flight and len(self.scheduler.paused) == len(self.scheduler.sequences)
+        outputs = self._constraints.collect(only_paused)
+        if late := self._constraints.draw_late(self.limits):
+            self._in_flight.append(late)
         if self.scheduler.host and self.runner.host:
             self.scheduler.host.finish(self.runner.host.poll())
-        step = self.scheduler.schedule()
-        launched = (step, self._launch(step)) if step else None
-        if self._overlap:
-            launched, self._in_flight = self._in_flight, launched
-        return failures + (self._record(*launched) if launched else [])
+        if step := self.scheduler.schedule():
+            outputs += self._launch(step)
+        return outputs + self._record(leave=1 if step and self._overlap else 0)
 
     def generate(
         self, requests: Iterable[Request], on_output: Callable[[Output], None] | None = None
@@ -145,8 +146,8 @@ class Engine:
         if self._world and self._launching:  # the ranks are out of step, and any wait might never end
             self._world.abandon()
             return
-        if self._in_flight:
-            self._in_flight[1].wait()
+        for _, readback in self._in_flight:
+            readback.wait()
         if self.runner.host:
             self.runner.host.close()
         self.runner.passes.graphs = None  # a traceback may still hold the runner
@@ -160,43 +161,40 @@ class Engine:
                 self._world.broadcast(None, Order)
             self._world.disband()
 
-    def _launch(self, step: Step) -> Readback:
-        masks = self._grammars.masks
+    def _launch(self, step: Step) -> list[Output]:
+        """Puts a step in flight. If it needs masks, it reads the earlier steps midway, for their outputs."""
+        outputs, overlaps = [], self._overlap and bool(self._in_flight)
+        step.token_writes = self._constraints.take_writes()
         self._launching = True
         with self._explaining_loss():
             if self._world:
                 self._world.broadcast(Order.of(step), Order)
-            readback = self.runner.launch(step, masks)
+            if any(segment.needs_mask for segment in step.segments):
+                fed = self.runner.feed(step)
+                outputs = self._record(leave=0)
+                masks, failures = self._constraints.masks(fed, self.runner.passes)
+                readback = self.runner.draw(fed, masks)
+                outputs += failures
+            else:
+                readback = self.runner.launch(step, {})
         self._launching = False
+        self._in_flight.append((step, readback))
         if step.segments:
-            step.counts.update(self._every_step, overlapped_steps=int(self._in_flight is not None))
+            step.counts.update(self._every_step, overlapped_steps=int(overlaps))
             step.counts.update(self.model.counts(step))
         if step.counts["draft_tokens"] and self.config.flags[PER_SEQ_ADVANCE]:
             step.counts["per_seq_steps"] += 1
-        for segment in step.segments:
-            if masks and segment.samples and masks.pop(segment.request.id, None) is not None:
-                self.scheduler.paused.add(segment.request.id)
-        return readback
-
-    def _record(self, step: Step, readback: Readback) -> list[Output]:
-        result = readback.wait()
-        outputs = self.scheduler.record(step, result)
-        step.counts["expert_reads"] += result.expert_reads
-        self._counts.update(step.counts, generated_tokens=sum(len(output.tokens) for output in outputs))
-        for output in outputs:
-            if output.finish_reason:
-                self._grammars.forget(output.id)
-            elif output.id in self.scheduler.paused:
-                self._grammars.advance(output.id, output.tokens[0])
         return outputs
 
-    def _collect_masks(self) -> list[Output]:
-        failures = []
-        only_paused = self._in_flight is None and len(self.scheduler.paused) == len(self.scheduler.sequences)
-        for request_id, error in self._grammars.finished(only_paused):
-            self.scheduler.paused.discard(request_id)
-            if error is not None:
-                self.scheduler.remove(request_id)
-                self._grammars.forget(request_id)
-                failures.append(Output(id=request_id, finish_reason="error", error=error))
-        return failures
+    def _record(self, leave: int) -> list[Output]:
+        """Reads the steps in flight, but for the newest `leave`."""
+        outputs = []
+        while len(self._in_flight) > leave:
+            step, readback = self._in_flight.popleft()
+            result = readback.wait()
+            gained = self.scheduler.record(step, result)
+            step.counts["expert_reads"] += result.expert_reads
+            self._counts.update(step.counts, generated_tokens=sum(len(output.tokens) for output in gained))
+            self._constraints.record(gained)
+            outputs += gained
+        return outputs

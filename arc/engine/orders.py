@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from arc.config.resolve import EngineConfig
 from arc.types.request import Request
-from arc.types.step import Admission, PageWrite, Segment, Snapshot, Step, Transfer
+from arc.types.step import Admission, PageWrite, Segment, Snapshot, Step, TokenWrite, Transfer
 
 
 class Brief(Struct, frozen=True):
@@ -36,6 +36,7 @@ class Order(Struct, array_like=True):
     saves: list[Snapshot]
     transfer: Transfer | None
     transfers_done: int
+    token_writes: list[TokenWrite]
 
     @classmethod
     def of(cls, step: Step) -> "Order":
@@ -54,12 +55,13 @@ class Order(Struct, array_like=True):
             step.saves,
             step.transfer,
             step.transfers_done,
+            step.token_writes,
         )
 
     def step(self, requests: dict[int, Request]) -> Step:
         """Rebuilds the step. `requests` stand in for each row's own, and are kept from order to order."""
         step = Step(page_writes=self.page_writes, drafts=self.drafts, length_bounds=self.length_bounds)
-        step.restores, step.saves = self.restores, self.saves
+        step.restores, step.saves, step.token_writes = self.restores, self.saves, self.token_writes
         step.transfer, step.transfers_done = self.transfer, self.transfers_done
         for row, tokens, cached, prefill_end in self.admissions:
             requests[row] = Request(id=str(row), prompt=tokens, max_tokens=1)

@@ -18,15 +18,16 @@ from arc.config.host_tier import HostSizes, size_host_tier
 from arc.config.resolve import EngineConfig
 from arc.distributed.world import World
 from arc.engine.build import load_model
+from arc.engine.drafter_weights import load_drafter
 from arc.engine.status import CacheStatus
 from arc.models.causal_lm import CausalLM
 from arc.plugins.discovery import all_drafters
 from arc.runner.graphs import buckets, mixed_shapes
 from arc.runner.inputs import Shape, padded_sizes
-from arc.runner.passes import Passes
+from arc.runner.passes import Depths, Passes
 from arc.runner.rows import Rows
 from arc.runner.runner import Runner
-from arc.runner.warmup import compare_with_cublas, time_steps, warm_up
+from arc.runner.warmup import compare_with_cublas, heaviest, time_steps, warm_up
 from arc.scheduler.depth import Depth
 from arc.scheduler.group import CacheGroup
 from arc.scheduler.host_tier import HostTier
@@ -49,14 +50,14 @@ def start(
 ) -> tuple[Runner, Scheduler, CacheStatus]:
     """Loads, warms up, sizes the cache and captures graphs. Every rank does, so their collectives match."""
     drafting, budget, policy = config.drafting, config.budget, _policy(config)
-    depth = Depth(drafting.depth if drafting else 0)
-    depths = list(range(depth.most + 1)) if drafting and drafting.adaptive else sorted({0, depth.most})
-    shapes = _graph_shapes(config, policy, depth.most)
+    depth = Depth(drafting.depth, one_pass=bool(drafting.plan.block)) if drafting else Depth()
+    depths = _depths(config, depth)
+    shapes = _graph_shapes(config, policy, depths)
     graph_tokens = shapes[-1].bounds.tokens if shapes else 0
     with _phase("weights"):
         model, drafter = model or load_model(config), None
         if drafting:
-            drafter = all_drafters()[drafting.drafter](drafting.plan, model, partial(load_model, config))
+            drafter = all_drafters()[drafting.drafter](drafting.plan, model, partial(load_drafter, config))
         if world:
             world.all_reduce_min()
     with _phase("warm-up"):
@@ -169,20 +170,29 @@ def _policy(config: EngineConfig) -> Policy:
     )
 
 
-def _graph_shapes(config: EngineConfig, policy: Policy, depth: int) -> list[Shape]:
+def _depths(config: EngineConfig, depth: Depth) -> Depths:
+    """The numbers of drafts that steps of each size may have."""
+    sizes = buckets(config.max_seqs)
+    if config.drafting and config.drafting.adaptive:
+        return {size: depth.choices(size) for size in sizes}
+    return dict.fromkeys(sizes, sorted({0, depth.most}))
+
+
+def _graph_shapes(config: EngineConfig, policy: Policy, depths: Depths) -> list[Shape]:
     """The shapes of steps with chunks to capture as CUDA graphs."""
     if not config.flags[CUDA_GRAPHS]:
         return []
     weight_bytes = config.spec.weight_bytes_per_step(config.budget.settings.itemsize)
-    generated = config.max_seqs * (1 + depth) + config.page_size  # and one row's replay
+    rows, drafts = heaviest(depths)
+    generated = rows * (1 + drafts) + config.page_size  # and one row's replay
     return mixed_shapes(
         weight_bytes, policy.step_tokens, generated, policy.scratch_tokens, config.spec.shares_streams
     )
 
 
-def _measure_room(config: EngineConfig, runner: Runner, depths: list[int], graph_tokens: int) -> int:
+def _measure_room(config: EngineConfig, runner: Runner, depths: Depths, graph_tokens: int) -> int:
     """The bytes that the cache may take, if the GPU is to stay within its share during the heaviest step."""
-    decoding = [size * (1 + drafts) for size in buckets(config.max_seqs) for drafts in depths]
+    decoding = [size * (1 + drafts) for size, choices in depths.items() for drafts in choices]
     sizes = sorted({*decoding, *padded_sizes(config.max_step_tokens + max(decoding))})
     drafter_networks = runner.verifier.drafter.networks() if runner.verifier else []
     for network in (runner.model, *drafter_networks):

@@ -44,6 +44,8 @@ class Counters(dict[str, int]):
     draft_tokens: int
     accepted_tokens: int
     per_seq_steps: int
+    forced_tokens: int  # the only ones that a grammar allowed, and so added without a draw
+    late_masks: int  # draws that were put off, since their grammar's mask had not come
 
     # Each shows that a mechanism ran.
     ragged_steps: int  # decode steps that were planned without regard to lengths

@@ -9,7 +9,7 @@ import msgspec
 from arc.compat import released, released_context
 from arc.models.rope import overruled_settings, read_rope
 from arc.models.shapes import Shape, can_cut, mlp_shapes, one_expert, shape_notices, weights_of
-from arc.models.spec import ModelSpec, Routing, Weights
+from arc.models.spec import ModelSpec, Residual, Routing, Weights
 from arc.types.context import BuildContext
 from arc.types.errors import ArcError
 from arc.types.ranks import Cut, Ranks, rank_counts
@@ -170,6 +170,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             streams=streams,
             weights=(Weights(None, table, tied_head), *weights_of(context, shapes)),
             routing=routing,
+            residual=Residual(hidden, self.num_hidden_layers, self.num_hidden_layers),
             activations=4 * hidden + 3 * max(mlp.active * mlp.width for mlp in self.mlps) // count,
             # A long step expands the quantised gate and up matrices to 16 bits; its graph has a copy too.
             working_bytes=8 * hidden * dense if context.dense_format else 0,

@@ -1,6 +1,7 @@
 """The pre-norm decoder that many families share, under transformers' tensor names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -81,7 +82,35 @@ class Decoder(CausalLM):
             x, residual = layer(x, residual, cos_sin[rotary], batch)
         return self.norm(x, residual)[0]
 
+    def residual_stream(self, output: Any) -> Tensor:
+        """The residual stream after a layer, from what the layer returns."""
+        x, residual = output
+        return x + residual
+
+    @property
+    def can_be_tapped(self) -> bool:
+        """A family with a `forward` of its own must say what its layers return, in `residual_stream`."""
+        own = type(self)
+        return own.forward is Decoder.forward or own.residual_stream is not Decoder.residual_stream
+
+    def forward_tapped(self, tokens: Tensor, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """As `forward`. Also returns the residual stream after each of the layers `taps`, side by side."""
+        streams: dict[nn.Module, Tensor] = {}
+
+        def keep(layer: nn.Module, inputs: Any, output: Any) -> None:
+            streams[layer] = self.residual_stream(output)
+
+        with ExitStack() as hooks:
+            for tap in set(taps):
+                hooks.enter_context(self.layers[tap].register_forward_hook(keep))
+            hidden = self(tokens, batch)
+        return hidden, torch.cat([streams[self.layers[tap]] for tap in taps], 1)
+
     def logits(self, hidden: Tensor) -> Tensor:
+        return self.raw_logits(hidden)
+
+    def raw_logits(self, hidden: Tensor) -> Tensor:
+        """The product with the head, before any scale or cap of the family's."""
         if self.lm_head:
             return self.lm_head(hidden)
         return tied_logits(hidden, self.embed_tokens.weight, self.config.ranks)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from arc.models.config import Count, DecoderConfig, Size
-from arc.models.spec import ModelSpec, Weights
+from arc.models.spec import ModelSpec, Residual, Weights
 
 
 class PleConfig(DecoderConfig, frozen=True, kw_only=True):
@@ -67,6 +67,8 @@ class PleConfig(DecoderConfig, frozen=True, kw_only=True):
             spec,
             vocab_size=self.text_vocab_size,
             streams=spec.streams[: self.owners],
+            # The layers that only read streams skip most of a prompt's tokens.
+            residual=Residual(self.hidden_size, self.num_hidden_layers, self.owners),
             shares_streams=self.num_kv_shared_layers > 0,
             weights=(*spec.weights, Weights(None, read + self.vocab_size_per_layer_input * all_layers, read)),
             notices=(*spec.notices, notice) if self.multimodal else spec.notices,

@@ -37,13 +37,14 @@ class PleDecoder(Decoder):
         return (total * 0.5**0.5).unflatten(1, (-1, width))
 
     def logits(self, hidden: Tensor) -> Tensor:
+        logits, cap = self.raw_logits(hidden), self.config.final_logit_softcapping
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def raw_logits(self, hidden: Tensor) -> Tensor:
         served = self.config.text_vocab_size
         if self.lm_head:
-            logits = self.lm_head(hidden)[:, :served].contiguous()
-        else:
-            logits = tied_logits(hidden, self.embed_tokens.weight[:served], self.config.ranks)
-        cap = self.config.final_logit_softcapping
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+            return self.lm_head(hidden)[:, :served].contiguous()
+        return tied_logits(hidden, self.embed_tokens.weight[:served], self.config.ranks)
 
     def stored_name(self, path: str) -> str:
         nested = self.config.multimodal and not path.startswith("lm_head")

@@ -39,6 +39,14 @@ class Routing(Struct, frozen=True):
         return self.held * (1 - (1 - self.active / self.experts) ** tokens)
 
 
+class Residual(Struct, frozen=True):
+    """A decoder's residual stream, which a drafter may tap after any of the first `tappable` layers."""
+
+    width: int
+    layers: int
+    tappable: int
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     """What the engine plans with. Under `--tp` the streams and weights are those of one rank."""
 
@@ -47,6 +55,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     streams: tuple[Stream, ...]  # in the order of the layers that own them
     weights: tuple[Weights, ...]
     routing: Routing | None = None
+    residual: Residual | None = None  # only a `Decoder` has one
     # For the estimate of a step's working memory: the values that a token has alive at once, in the widest
     # layer (by default as in an 8B model), and the bytes that such a layer needs for any number of tokens.
     activations: int = 50_000

@@ -49,16 +49,18 @@ class Shape(NamedTuple):
 class Inputs:
     """The flat list of a step's segments, which are in order: those that decode, then the chunks."""
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    def __init__(self, segments: Sequence[Segment], drafter_prefills: bool = False) -> None:
         self.segments, self.tokens, self.generated = segments, 0, 0
         self.chunks: list[Chunk] = []
-        self.replays: list[Chunk] = []  # a drafter takes these as chunks: its bits decide no answer
+        self.replays: list[
+            Chunk
+        ] = []  # a drafter that prefills takes these as chunks: its bits decide no answer
         for segment in segments:
             logits_from = segment.scored.start if segment.scored else segment.end - segment.samples
             chunk = Chunk(segment.row, segment.start, segment.end, self.tokens, logits_from)
             if segment.kind == "prefill":
                 self.chunks.append(chunk)
-            elif segment.kind == "replay":
+            elif segment.kind == "replay" and drafter_prefills:
                 self.replays.append(chunk)
             self.tokens += segment.size
             if segment.kind != "prefill":
@@ -66,6 +68,8 @@ class Inputs:
 
     def shape(self, tokens: int) -> Shape:
         """The least that holds these inputs, padded to so many tokens."""
+        if not (self.replays or self.chunks):  # a chunk of padding, so that no plan is empty
+            return Shape(self.generated, Bounds(tokens, 1, context=tokens, longest=tokens, logits=0))
         bounds = Bounds.of(self.replays + self.chunks, tokens)
         return Shape(self.generated, bounds._replace(logits=Bounds.of(self.chunks, tokens).logits))
 

@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from arc.cache.transfer import upload
+from arc.kernels.sampling.masks import apply_masks
 from arc.runner.thinking import close_thoughts, may_close
 from arc.types.request import Limits, Request
 from arc.types.step import Segment
 
-# Bit t % 32 of word t // 32 allows token t.
-TokenMask = NDArray[np.int32]
+# A request's masks [draws, words], for its next token and then for the token after each draft. Bit t % 32 of
+# word t // 32 allows token t. A draft is kept only if a mask follows it.
+TokenMasks = NDArray[np.int32]
+NO_MASKS = np.empty((0, 0), np.int32)  # for a draw that will be thrown away
 
 
 class Draws(NamedTuple):
@@ -27,12 +30,12 @@ class Draws(NamedTuple):
 
 
 def adjust(
-    logits: Tensor, draws: Draws, tokens: Tensor, limits: Limits, masks: Mapping[str, TokenMask]
+    logits: Tensor, draws: Draws, tokens: Tensor, limits: Limits, masks: Mapping[str, TokenMasks]
 ) -> Tensor:
     """Applies biases, penalties, masks and thinking budgets to a copy. `tokens` is the rows' table."""
     biases: list[tuple[int, int, int]] = []  # (draw, token, the position from which it no longer applies)
     values: list[float] = []
-    segments, penalised, masked = draws.segments, [], []
+    segments, penalised, masked, words = draws.segments, [], [], []
     for i, segment in enumerate(segments):
         request, sampling = segment.request, segment.request.sampling
         if sampling.logit_bias:
@@ -44,8 +47,9 @@ def adjust(
             values += [-np.inf] * len(stops)
         if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
             penalised.append(i)
-        if request.id in masks:
-            masked.append(i)
+        if len(masks.get(request.id, NO_MASKS)) and (i == 0 or segments[i - 1] is not segment):
+            words.append(masks[request.id])
+            masked += range(i, i + len(words[-1]))
     lag = draws.longest - max(segment.end for segment in segments)
     closing = [i for i, segment in enumerate(segments) if may_close(segment, lag)]
     if not (biases or penalised or masked or closing):
@@ -62,10 +66,7 @@ def adjust(
         requests = [segments[i].request for i in penalised]
         logits[index] = _penalise(logits[index], requests, history, draws.positions[index])
     if masked:
-        rows = upload(masked, device)
-        words = upload([masks[segments[i].request.id] for i in masked], device, np.int32)
-        allowed = (words[..., None] >> torch.arange(32, device=device, dtype=torch.int32) & 1).flatten(1)
-        logits[rows] = logits[rows].masked_fill_(allowed[:, : logits.shape[1]] == 0, -torch.inf)
+        apply_masks(logits, upload(masked, device), upload(np.concatenate(words), device, np.int32))
     if closing:
         index = upload(closing, device)
         history, requests = tokens[draws.rows[index], : draws.longest], [segments[i].request for i in closing]

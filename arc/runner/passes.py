@@ -1,9 +1,9 @@
 """A step's one pass through the model, replayed from a graph if one holds it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -13,14 +13,17 @@ from arc.cache.inputs import Chunk, Decodes, Prefills
 from arc.cache.manager import Cache
 from arc.cache.transfer import upload
 from arc.models.causal_lm import CausalLM
+from arc.models.decoder import Decoder
 from arc.runner.graphs import Graphs, buckets
 from arc.runner.inputs import DRAFT, GENERATED, Inputs, Shape, padded_size
 from arc.runner.rows import Rows
+from arc.types.step import Segment
 
 if TYPE_CHECKING:
     from arc.speculative.verifier import Verifier
 
 RowPass = Callable[[Tensor, int], Tensor]  # takes the decoding rows, and their number of drafts
+Depths = Mapping[int, Sequence[int]]  # for each of the `buckets`, the numbers of drafts that it may have
 
 
 class Passes:
@@ -34,18 +37,21 @@ class Passes:
         self._loaded: list[int] = []
         self._buffers: dict[Shape, Tensor] = {}  # the inputs of the graphs with chunks, smallest first
 
-    def capture(self, depths: Iterable[int], shapes: Sequence[Shape]) -> None:
+    def capture(self, depths: Depths, shapes: Sequence[Shape]) -> None:
         graphs = Graphs()
         self._buffers = {shape: self._upload(Inputs([]), shape) for shape in shapes}
         for shape, buffer in reversed(self._buffers.items()):
             graphs.capture("mixed", shape.bounds.tokens, partial(self._mixed, buffer, shape))
-        for drafts in sorted(depths, reverse=True):
+        for drafts in sorted(set().union(*depths.values()), reverse=True):
             runs: list[RowPass] = [self.decode]
+            if self.verifier and (drafts or self.verifier.drafter.lookback):
+                runs.append(self.verifier.propose)
             if self.verifier and drafts:
-                runs += [self.verifier.propose, self.verifier.accept]
+                runs.append(self.verifier.accept)
             for run in runs:
                 for size in reversed(self._buckets):
-                    graphs.capture((run, drafts), size, partial(run, self._decoding[:size], drafts))
+                    if drafts in depths[size]:
+                        graphs.capture((run, drafts), size, partial(run, self._decoding[:size], drafts))
         self.graphs = graphs
 
     def load(self, rows: list[int]) -> Tensor:
@@ -67,24 +73,31 @@ class Passes:
     def decode(self, rows: Tensor, drafts: int) -> Tensor:
         """Feeds the next token and the drafts of each row, and returns their hidden states."""
         decodes = self.rows.decodes(rows, 0, 1 + drafts)
-        batch = Batch(self.cache, decodes, None)
-        hidden = self.model(self.rows.tokens[batch.rows, batch.positions], batch)
-        if self.verifier and drafts:
-            self.verifier.drafter.observe(batch, hidden, None)
+        hidden = self._forward(Batch(self.cache, decodes, None), None)
         before = decodes.positions[:, 0]
-        self.cache.commit(rows, before, before + 1)
+        self._commit(rows, before, before + 1)
         self.rows.lengths.index_add_(0, rows, (before >= 0).long())
         return hidden
 
-    def mixed(self, inputs: Inputs) -> tuple[Tensor, bool]:
+    def mixed(self, segments: Sequence[Segment]) -> tuple[Tensor, bool]:
         """Feeds any segments together. Returns their hidden states, and whether a graph served."""
-        on_gpu = self.rows.device.type == "cuda"
-        needed = inputs.shape(padded_size(inputs.tokens) if on_gpu else inputs.tokens)
-        shape = next((shape for shape in self._buffers if shape.bounds.tokens >= needed.bounds.tokens), None)
-        if self.graphs and shape and shape.holds(needed):
+        inputs, needed, shape = self._plan(segments)
+        if self.graphs and shape:
             self._buffers[shape].copy_(self._upload(inputs, shape))
             return self.graphs.replay("mixed", shape.bounds.tokens)[: inputs.tokens], True
         return self._mixed(self._upload(inputs, needed), needed, inputs.chunks)[: inputs.tokens], False
+
+    def leaves_graphs(self, segments: Sequence[Segment]) -> bool:
+        """Whether steps are replayed, but `mixed` would have to launch this one from Python."""
+        return self.graphs is not None and self._plan(segments)[2] is None
+
+    def _plan(self, segments: Sequence[Segment]) -> tuple[Inputs, Shape, Shape | None]:
+        """The segments' inputs, the least shape that holds them, and that of a graph that does."""
+        inputs = Inputs(segments, drafter_prefills=bool(self.verifier and self.verifier.drafter.lookback))
+        on_gpu = self.rows.device.type == "cuda"
+        needed = inputs.shape(padded_size(inputs.tokens) if on_gpu else inputs.tokens)
+        shape = next((shape for shape in self._buffers if shape.bounds.tokens >= needed.bounds.tokens), None)
+        return inputs, needed, shape if shape and shape.holds(needed) else None
 
     def _mixed(self, buffer: Tensor, shape: Shape, chunks: Sequence[Chunk] = ()) -> Tensor:
         """Here each generated token attends as a sequence of its own, which gives the same bits."""
@@ -95,13 +108,29 @@ class Passes:
             positions = (lengths[rows[:count]] + offsets[:count]).masked_fill_(absent, -1)
             decodes = Decodes(rows[:count], positions[:, None], self.rows.last_prompt[rows[:count]])
         batch = Batch(self.cache, decodes, Prefills(model_chunks, rows, shape.bounds, chunks))
-        hidden = self.model(self.rows.tokens[batch.rows, batch.positions], batch)
-        if self.verifier:
-            self.verifier.drafter.observe(batch, hidden, Prefills(drafter_chunks, rows, shape.bounds))
+        hidden = self._forward(batch, partial(Prefills, drafter_chunks, rows, shape.bounds))
         if decodes:
-            self.cache.commit(decodes.rows, positions, positions + (kinds[:count] == GENERATED))
+            self._commit(decodes.rows, positions, positions + (kinds[:count] == GENERATED))
         lengths.index_add_(0, rows, (kinds >= GENERATED).long())
         return hidden
+
+    def _forward(self, batch: Batch, drafter_chunks: Callable[[], Prefills] | None) -> Tensor:
+        """Runs the model, and shows the drafter its states."""
+        tokens = self.rows.tokens[batch.rows, batch.positions]
+        if self.verifier is None:
+            return self.model(tokens, batch)
+        drafter = self.verifier.drafter
+        if drafter.taps:
+            hidden, states = cast(Decoder, self.model).forward_tapped(tokens, batch, drafter.taps)
+        else:
+            hidden = states = self.model(tokens, batch)
+        drafter.observe(batch, states, drafter_chunks() if drafter_chunks else None)
+        return hidden
+
+    def _commit(self, rows: Tensor, before: Tensor, after: Tensor) -> None:
+        self.cache.commit(rows, before, after)
+        if self.verifier:
+            self.verifier.drafter.commit(rows, before, after)
 
     def _bucket(self, rows: int) -> int:
         return self._buckets[bisect_left(self._buckets, rows)]

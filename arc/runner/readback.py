@@ -26,6 +26,7 @@ class Readback:
         self._tokens: Tensor | None = None
         self._scores: list[_Scores] = []
         self._experts_used: Tensor | None = None
+        self._confidence: Tensor | None = None
         self._done: torch.cuda.Event | None = None
 
     def add_draws(self, requests: list[Request], tokens: Tensor, logits: Tensor) -> None:
@@ -50,6 +51,10 @@ class Readback:
     def add_experts(self, used: Tensor) -> None:
         self._experts_used = used.to("cpu", non_blocking=True, copy=True)
 
+    def add_confidence(self, confidence: Tensor) -> None:
+        """Takes each decoding row's chance to keep each draft, if it keeps those before."""
+        self._confidence = confidence.to("cpu", non_blocking=True, copy=True)
+
     def seal(self, device: torch.device) -> "Readback":
         if device.type == "cuda":
             self._done = torch.cuda.current_stream().record_event()
@@ -61,6 +66,9 @@ class Readback:
         tokens = [] if self._tokens is None else self._tokens.tolist()
         used = self._experts_used
         result = StepResult({}, {}, {}, 0 if used is None else int(np.count_nonzero(used.numpy())))
+        if self._confidence is not None:
+            chances = np.nan_to_num(self._confidence.numpy())
+            result = result._replace(survivors=(len(chances), *chances.cumprod(1).sum(0).tolist()))
         for request_id, token in zip(self._ids, tokens, strict=True):
             if token >= 0:
                 result.tokens.setdefault(request_id, []).append(token)
@@ -72,6 +80,20 @@ class Readback:
                 scores = result.prompt_logprobs if of_prompt else result.logprobs
                 scores.setdefault(request.id, []).append(logprob)
         return result
+
+
+class Drafts:
+    """A step's drafts on their way to the host, which has them long before the model has verified them."""
+
+    def __init__(self, rows: list[int], drafts: Tensor) -> None:
+        self._rows, self._drafts = rows, drafts.to("cpu", non_blocking=True)
+        self._done = torch.cuda.current_stream().record_event() if drafts.is_cuda else None
+
+    def wait(self) -> dict[int, list[int]]:
+        """By row."""
+        if self._done is not None:
+            self._done.synchronize()
+        return dict(zip(self._rows, self._drafts.tolist(), strict=True))
 
 
 def _finite(logprobs: Tensor) -> Tensor:

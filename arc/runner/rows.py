@@ -10,7 +10,7 @@ from arc.cache.transfer import upload
 from arc.distributed.collectives import broadcast_from_rank0
 from arc.kernels.sampling.sample import sample
 from arc.types.ranks import ALONE, Ranks
-from arc.types.step import NOT_FINITE, Step
+from arc.types.step import NOT_FINITE, Admission, Step
 
 
 class Rows:
@@ -24,7 +24,7 @@ class Rows:
         self.last_prompt = torch.zeros_like(self.lengths)  # the last position that is prefilled
         self.seeds = torch.zeros_like(self.lengths)
         self.settings = torch.zeros(count + 1, 4, device=device)  # as `sample` reads them
-        self.accepts_drafts = torch.zeros_like(self.lengths, dtype=torch.bool)
+        self.draft_limits = torch.zeros_like(self.lengths)  # the most that a row may keep in a step
 
     def span(self, rows: Tensor, first: int, count: int) -> Tensor:
         """`count` positions of each row, from its length plus `first`. A padding row's are -1."""
@@ -47,26 +47,37 @@ class Rows:
         self.tokens[rows, positions] = drawn % NOT_FINITE
 
     def apply(self, step: Step, cache: Cache) -> None:
-        """Copies to the device what the step changes: new requests and new pages."""
+        """Copies to the device what the step changes: new pages, tokens that the host chose, new requests."""
         if step.page_writes:
             groups, rows, columns, pages = upload(np.transpose(step.page_writes), self.device)
             cache.tables[groups, rows, columns] = pages.int()
-        if not step.admissions:
-            return
+        for row, position, tokens in step.token_writes:
+            self.tokens[row, position : position + len(tokens)] = upload(tokens, self.device, np.int32)
+        if step.admissions:
+            rows, lengths = self.admit(step.admissions)
+            for store in cache.stores.values():
+                store.resume(rows, lengths)
+
+    def admit(self, admissions: list[Admission]) -> tuple[Tensor, Tensor]:
+        """Fills the rows of these requests. Returns the rows, and their lengths."""
         numbers, settings = [], []
-        for request, row, tokens, cached, prefill_end in step.admissions:
+        for request, row, tokens, cached, prefill_end in admissions:
             sampling = request.sampling
             self.tokens[row, : len(tokens)] = upload(tokens, self.device, np.int32)
             seed = ((sampling.seed or 0) + 2**63) % 2**64 - 2**63
-            numbers.append((row, cached, max(0, prefill_end - 1), seed, request.grammar is None))
+            numbers.append((row, cached, max(0, prefill_end - 1), seed))
             # Below this, dividing by the temperature would overflow, and the draw is greedy anyway.
             temperature = sampling.temperature if sampling.temperature > 1e-6 else 0
             settings.append(
                 (temperature, min(sampling.top_k, 2**30), max(sampling.top_p, 1e-30), sampling.min_p)
             )
-        rows, lengths, last_prompt, seeds, unconstrained = upload(np.transpose(numbers), self.device)
+        rows, lengths, last_prompt, seeds = upload(np.transpose(numbers), self.device)
         self.lengths[rows], self.last_prompt[rows], self.seeds[rows] = lengths, last_prompt, seeds
-        self.accepts_drafts[rows] = unconstrained.bool()
-        for store in cache.stores.values():
-            store.resume(rows, lengths)
+        self.draft_limits.index_fill_(0, rows, self.tokens.shape[1])
         self.settings[rows] = upload(settings, self.device, np.float32)
+        return rows, lengths
+
+    def limit_drafts(self, limits: dict[int, int]) -> None:
+        """Sets the most drafts that each of these rows may keep, from now on."""
+        rows, counts = upload([list(limits), list(limits.values())], self.device)
+        self.draft_limits[rows] = counts

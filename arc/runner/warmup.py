@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from arc.kernels.gemm import cublas
 from arc.layers.linear import Linear
-from arc.runner.graphs import buckets
-from arc.runner.logits import TokenMask
+from arc.runner.logits import TokenMasks
+from arc.runner.passes import Depths
 from arc.runner.runner import Runner
 from arc.runner.scoring import SCORE_BLOCK
 from arc.types.request import MAX_TOP_LOGPROBS, Request, Sampling
@@ -23,9 +23,10 @@ CHUNK_SIZES = (32, 64, 128, 256, 384, 512, 1024, 2048)
 
 
 @torch.inference_mode()
-def warm_up(runner: Runner, step_tokens: int, depths: list[int], graph_tokens: int) -> int:
+def warm_up(runner: Runner, step_tokens: int, depths: Depths, graph_tokens: int) -> int:
     """Returns the GPU bytes that steps need beyond the weights and the cache."""
-    max_seqs, longest, deepest = runner.rows.padding, runner.limits.max_seq_len - 1, max(depths)
+    max_seqs, longest = runner.rows.padding, runner.limits.max_seq_len - 1
+    rows, deepest = heaviest(depths)
 
     def launch(tokens: int, decodes: int, drafts: int = 0, costly: bool = False) -> None:
         """Runs prompts of so many tokens in all, beside as many decoding rows as there is room for."""
@@ -35,18 +36,24 @@ def warm_up(runner: Runner, step_tokens: int, depths: list[int], graph_tokens: i
     launch(2, 1, costly=True)
     resident = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    runner.passes.decode(torch.full((max_seqs,), runner.rows.padding, device=runner.device), deepest)
-    launch(max(1, graph_tokens - max_seqs * (1 + deepest)), max_seqs, deepest)
+    runner.passes.decode(torch.full((rows,), runner.rows.padding, device=runner.device), deepest)
+    launch(max(1, graph_tokens - rows * (1 + deepest)), rows, deepest)
     graphs = torch.cuda.max_memory_allocated() - resident  # they keep a pool of their own
-    for drafts in depths:
-        for size in buckets(max_seqs):
+    for size, choices in depths.items():
+        for drafts in choices:
             launch(0, size, drafts)
     for size in CHUNK_SIZES:
         if size <= step_tokens:
             launch(size, 0, costly=True)
-    launch(step_tokens, max_seqs, deepest, costly=True)
+    launch(step_tokens, rows, deepest, costly=True)
     # The allocator cannot always reuse a freed block for a tensor of another size.
     return int(1.25 * (torch.cuda.max_memory_allocated() - resident + graphs))
+
+
+def heaviest(depths: Depths) -> tuple[int, int]:
+    """The rows and the drafts of the decode step with the most tokens."""
+    steps = ((size, max(choices)) for size, choices in depths.items())
+    return max(steps, key=lambda step: (step[0] * (1 + step[1]), step[0]))
 
 
 def compare_with_cublas(model: torch.nn.Module, sizes: list[int], dtype: torch.dtype) -> None:
@@ -58,7 +65,7 @@ def compare_with_cublas(model: torch.nn.Module, sizes: list[int], dtype: torch.d
             cublas.compare(module.matrix, sizes, dtype)
 
 
-def time_steps(runner: Runner, depths: list[int]) -> dict[int, list[float]]:
+def time_steps(runner: Runner, depths: Depths) -> dict[int, dict[int, float]]:
     """By batch size, the seconds that a decode step takes at each depth. It must run before any request."""
 
     def seconds(size: int, drafts: int) -> float:
@@ -71,22 +78,25 @@ def time_steps(runner: Runner, depths: list[int]) -> dict[int, list[float]]:
 
     max_seqs = runner.rows.padding
     runner.launch(*_step(runner, [1], 0, 0)).wait()  # a drafter may size itself by its first pass
-    sizes = buckets(max_seqs) if runner.passes.graphs else {1, min(4, max_seqs), max_seqs}
-    return {size: [min(seconds(size, drafts) for _ in range(2)) for drafts in depths] for size in sizes}
+    sizes = depths if runner.passes.graphs else {1, min(4, max_seqs), max_seqs}
+    return {
+        size: {drafts: min(seconds(size, drafts) for _ in range(2)) for drafts in depths[size]}
+        for size in sizes
+    }
 
 
 def _step(
     runner: Runner, chunks: list[int], decodes: int, drafts: int, costly: bool = False
-) -> tuple[Step, dict[str, TokenMask]]:
+) -> tuple[Step, dict[str, TokenMasks]]:
     """A step of chunks of these sizes and decoding rows. `costly` asks for all that takes memory."""
-    step, masks = Step(drafts=drafts), {}
+    step, masks, words = Step(drafts=drafts), {}, -(-runner.limits.vocab_size // 32)
     for row, size in enumerate(chunks + [1 + drafts] * decodes):
         prefills = row < len(chunks)
         request = Request(id=str(row), prompt=[0] * size, max_tokens=1)
         if costly:
             sampling = Sampling(temperature=1, repetition_penalty=2, logit_bias={0: 1})
             request = replace(request, sampling=sampling, logprobs=MAX_TOP_LOGPROBS)
-            masks[request.id] = np.full(-(-runner.limits.vocab_size // 32), -1, np.int32)
+            masks[request.id] = np.full((1 if prefills else size, words), -1, np.int32)
         step.admissions.append(Admission(request, row, request.prompt, 0, size))
         scored = range(size - 1)[: 2 * SCORE_BLOCK if costly and prefills else 0]
         step.segments.append(

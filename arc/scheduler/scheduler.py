@@ -82,7 +82,7 @@ class Scheduler:
                 self._arrive(sequence)
         ready = [sequence for sequence in self.running if self._is_ready(sequence)]
         offered = [sequence for sequence in ready if sequence.decoding]
-        # Not only those that are ready: one under a grammar sits out every other step, and waits for it too.
+        # Not only those that are ready: one that is paused for a mask waits for this step too.
         mixed = any(s.decoding and not self._cohorts.holds(s.request) for s in self.running)
         self._prefill_left = (self.policy.mixed_tokens if mixed else None) or self.policy.step_tokens
         buckets = 1
@@ -91,8 +91,7 @@ class Scheduler:
             buckets = len({sequence.scheduled for sequence in offered})
             ready = [sequence for sequence in ready if not sequence.decoding or sequence.scheduled == turn]
         if self.depth.most and (decoding := [sequence for sequence in ready if sequence.decoding]):
-            able, context = sum(s.can_draft for s in decoding), sum(s.scheduled for s in decoding)
-            step.drafts = self.depth.choose(len(decoding), able, context)
+            step.drafts = self.depth.choose(len(decoding), sum(each.scheduled for each in decoding))
         for sequence in ready:
             if sequence.row >= 0:  # an older one may have just taken its pages
                 self._advance(sequence)
@@ -123,9 +122,26 @@ class Scheduler:
             return step
         return None
 
+    def force(self, step: Step, request_id: str, tokens: list[int]) -> None:
+        """Adds tokens after the draw of a launched step, which must keep none of the row's drafts."""
+        step.forced[request_id] = tokens
+        step.counts["forced_tokens"] += len(tokens)
+        self.sequences[request_id].inflight_tokens += len(tokens)
+
+    def defer(self, step: Step, segment: Segment) -> Segment:
+        """Takes a draw out of a launched step, and pauses its request. Returns the draw's segment."""
+        step.segments[step.segments.index(segment)] = segment._replace(samples=False)
+        step.counts["late_masks"] += 1
+        if segment.kind == "decode":
+            self.sequences[segment.request.id].inflight_drafts -= step.drafts
+        self.paused.add(segment.request.id)
+        return segment._replace(scored=range(0))
+
     def record(self, step: Step, result: StepResult) -> list[Output]:
         """Takes a step's result, and returns what each request gained."""
         outputs = []
+        if result.survivors:
+            self.depth.foresee(result.survivors)
         for segment in step.segments:
             sequence = self.sequences.get(segment.request.id)
             if sequence is None or sequence.request is not segment.request:
@@ -137,6 +153,9 @@ class Scheduler:
             tokens = result.tokens[segment.request.id]
             if segment.kind == "decode" and step.drafts:
                 self._count_drafts(sequence, step, len(tokens) - 1)
+            if forced := step.forced.get(segment.request.id):
+                tokens = tokens + forced
+                sequence.inflight_tokens -= len(forced)
             outputs.append(output := sequence.accept(tokens, result.logprobs.get(segment.request.id, [])))
             if output.error:
                 self._prefixes.distrust(sequence)
@@ -167,8 +186,7 @@ class Scheduler:
         sequence.inflight_drafts -= step.drafts
         if sequence.row >= 0 or sequence.swap:
             sequence.scheduled += accepted
-        if sequence.can_draft:
-            self.depth.observe(step.drafts, accepted)
+        self.depth.observe(step.drafts, accepted)
         step.counts["accepted_tokens"] += accepted
 
     def _has_room(self) -> bool:
@@ -197,14 +215,12 @@ class Scheduler:
         sequence.inflight_tokens += 1
         sequence.inflight_drafts += step.drafts
         sequence.last_decoded = self._planned
-        if self.policy.lookback and not step.drafts:
-            sequence.skipped_drafter = True
         step.counts["decoded_sequences"] += 1
         step.counts["context_tokens"] += start + 1
         step.segments.append(Segment(sequence.request, sequence.row, start, size, True, kind="decode"))
 
     def _prefill(self, sequence: Sequence) -> None:
-        """Plans a chunk of the prompt, or else of the generated tokens that a preemption lost."""
+        """Plans a chunk of the prompt, or else of generated tokens: lost by a preemption, or forced."""
         start, unscored, span = sequence.scheduled, sequence.unscored, self.policy.score_span
         replays = start >= sequence.prefill_end
         end = min(sequence.length, start + min(self._tokens_left, self._prefill_left), self._scratch_left)
@@ -298,7 +314,7 @@ class Scheduler:
             counts["prompt_tokens"] += sequence.length
         [sequence.row] = self._rows.take(1)
         sequence.block_tables = [group.resume(keys) for group in self.groups]
-        sequence.scheduled, sequence.skipped_drafter = cached, False
+        sequence.scheduled = cached
         if self.snapshots and keys:
             [sequence.snapshot] = self.snapshots.pool.use(keys[-1:])
         return True

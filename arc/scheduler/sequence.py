@@ -29,9 +29,8 @@ class Sequence:
         self.awaited = 0  # the number of the transfer that brings its pages, while it stands aside for them
         self.snapshot: int | None = None  # the slot that it will resume from, which it holds until then
         self.swap: Swap | None = None  # from its preemption until it is back on the device
-        self.inflight_tokens = 0  # tokens that those steps draw
+        self.inflight_tokens = 0  # tokens that those steps draw, and any that are forced after them
         self.inflight_drafts = 0  # their drafts, each of which may add one to both
-        self.skipped_drafter = False  # it decoded without the drafter, whose cache now has a gap
         self.junction = 0  # where its tokens part from those in the cache's pages, as of its admission
         self.last_decoded = 0  # the number of the step
         # The positions whose logits are still wanted for prompt logprobs.
@@ -58,11 +57,6 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return len(self.request.prompt) <= self.scheduled == self.length - 1
-
-    @property
-    def can_draft(self) -> bool:
-        """Whether its drafts can be accepted. A grammar's mask is known for the next token only."""
-        return not self.skipped_drafter and self.request.grammar is None
 
     def page_keys(self, count: int, page_size: int, lookahead: int) -> list[bytes]:
         """At least `count` pages' hashes, each of the salt and every token to `lookahead` past its page."""

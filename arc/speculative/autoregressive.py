@@ -33,20 +33,22 @@ class AutoregressiveDrafter(Drafter):
         """Makes one pass. `hidden` is its output for the position before, if it has just drafted from it."""
 
     def propose(self, rows: Tensor, depth: int) -> None:
-        lengths = self.rows.lengths[rows]
-        first, count, hidden = -self.lookback, self.lookback + 1 - self.lookahead, None
+        lengths, count = self.rows.lengths[rows], self.lookback + 1 - self.lookahead
+        hidden = self._feed(rows, -self.lookback, count, None)
+        # The positions that it lacked may have filled a page.
+        generated = self.rows.last_prompt[rows] + 1 - self.lookback
+        self.cache.commit(rows, generated.maximum(lengths - self.cache.rollback), lengths, drafter=True)
         for draft in range(1, depth + 1):
-            batch = Batch(self.cache, self.rows.decodes(rows, first, count), None, drafter=True)
-            hidden = self.run(batch, hidden)[count - 1 :: count].contiguous()
-            if draft == 1:
-                # The drafts that the last step accepted may have filled a page, too.
-                generated = self.rows.last_prompt[rows] + 1 - self.lookback
-                before = generated.maximum(lengths - self.cache.rollback)
-                self.cache.commit(rows, before, lengths, drafter=True)
             positions = lengths + draft
             # The draw uses the noise that the model's will, so similar distributions give the same token.
             self.rows.write(rows, positions, self.rows.draw(self.network.logits(hidden), rows, positions))
-            first, count = draft - self.lookahead, 1
+            if draft < depth:
+                hidden = self._feed(rows, draft - self.lookahead, 1, hidden)
+
+    def _feed(self, rows: Tensor, first: int, count: int, hidden: Tensor | None) -> Tensor:
+        """Runs `count` positions of each row, from its length plus `first`. Returns the last one's output."""
+        batch = Batch(self.cache, self.rows.decodes(rows, first, count), None, drafter=True)
+        return self.run(batch, hidden)[count - 1 :: count].contiguous()
 
     def tokens(self, batch: Batch) -> Tensor:
         """The token ids that a pass feeds."""

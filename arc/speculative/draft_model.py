@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from arc.speculative.autoregressive import AutoregressiveDrafter
-from arc.speculative.drafter import DraftPlan, DraftRequest
+from arc.speculative.drafter import DraftPlan, DraftRequest, Loader
 from arc.system.lazy import import_on_use
 from arc.types.errors import UsageError
 from arc.weights.checkpoint import Checkpoint
@@ -41,7 +40,7 @@ class DraftModel(AutoregressiveDrafter):
             )
         return DraftPlan(spec=spec, checkpoint=checkpoint, lookback=1)
 
-    def __init__(self, plan: DraftPlan, target: CausalLM, load: Callable[[Checkpoint], CausalLM]) -> None:
+    def __init__(self, plan: DraftPlan, target: CausalLM, load: Loader) -> None:
         super().__init__(plan, target, load)
         assert plan.checkpoint
         self.network = load(plan.checkpoint)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from arc.models.spec import ModelSpec
 from arc.weights.checkpoint import Checkpoint
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from arc.cache.batch import Batch
     from arc.cache.inputs import Prefills
     from arc.cache.manager import Cache
-    from arc.models.causal_lm import CausalLM
+    from arc.models.causal_lm import CausalLM, Loadable
     from arc.runner.rows import Rows
 
 
@@ -44,6 +44,18 @@ class DraftPlan:
     checkpoint: Checkpoint | None = None  # its own, if it has one; every rank holds it whole
     lookback: int = 0  # how many of a row's newest positions its cache may lack, and it feeds again
     lookahead: int = 0  # its entry for position p is computed from the token at p + lookahead
+    taps: tuple[int, ...] = ()  # the target's layers after which it reads the residual stream
+    block: int | None = None  # the most drafts, if one pass makes them all
+
+
+class Loader(Protocol):
+    def __call__(
+        self, checkpoint: Checkpoint, build: Callable[[Checkpoint | None], Loadable] = ..., /
+    ) -> Any:
+        """Loads a checkpoint of any family; or, with `build`, into the network that this returns.
+
+        That is called on the meta device, with the checkpoint, or with None if the weights are to be random.
+        """
 
 
 class Drafter(ABC):
@@ -58,9 +70,9 @@ class Drafter(ABC):
     def extend_target(model: CausalLM) -> None:
         """Adds modules to the target before it is loaded, so that its checkpoint fills them too."""
 
-    def __init__(self, plan: DraftPlan, target: CausalLM, load: Callable[[Checkpoint], CausalLM]) -> None:
-        """Takes its weights. `load` serves a checkpoint of any family."""
-        self.lookback, self.lookahead = plan.lookback, plan.lookahead
+    def __init__(self, plan: DraftPlan, target: CausalLM, load: Loader) -> None:
+        """Takes its weights."""
+        self.lookback, self.lookahead, self.taps = plan.lookback, plan.lookahead, plan.taps
 
     def key_balance(self, layer: int, first: int) -> Tensor:
         """`Attention.key_balance` of one of its streams of heads, which the spec numbers from `first`."""
@@ -78,8 +90,18 @@ class Drafter(ABC):
         self.rows, self.cache = rows, cache
 
     @abstractmethod
-    def propose(self, rows: Tensor, depth: int) -> None:
-        """Writes `depth` drafts for each of these rows. Any valid ids will do: bad ones only cost time."""
+    def propose(self, rows: Tensor, depth: int) -> Tensor | None:
+        """Writes `depth` drafts for each of these rows. Any valid ids will do: bad ones only cost time.
+
+        It may return its confidence [rows, depth]: each draft's chance to be kept, if those before it are.
+        With a `lookback` it is also called at depth 0, whenever its cache would otherwise lack more.
+        """
 
     def observe(self, batch: Batch, hidden: Tensor, chunks: Prefills | None) -> None:  # noqa: B027
-        """Sees the target's pass and its final hidden states. `chunks` are the tokens for it to prefill."""
+        """Sees each of the target's passes, with its final hidden states, or else its `taps` side by side.
+
+        `chunks` are the tokens for it to prefill: with a `lookback`, those that are replayed too.
+        """
+
+    def commit(self, rows: Tensor, before: Tensor, after: Tensor) -> None:  # noqa: B027
+        """Learns that the rows' positions from `before` to `after` are verified."""

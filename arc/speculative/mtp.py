@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from arc.speculative.autoregressive import AutoregressiveDrafter
-from arc.speculative.drafter import DraftPlan, DraftRequest
+from arc.speculative.drafter import DraftPlan, DraftRequest, Loader
 from arc.system.lazy import import_on_use
 from arc.types.errors import UsageError
-from arc.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,7 +39,7 @@ class MtpDrafter(AutoregressiveDrafter):
     def extend_target(model: CausalLM) -> None:
         model.attach_mtp()
 
-    def __init__(self, plan: DraftPlan, target: CausalLM, load: Callable[[Checkpoint], CausalLM]) -> None:
+    def __init__(self, plan: DraftPlan, target: CausalLM, load: Loader) -> None:
         super().__init__(plan, target, load)
         self.target, self.network = target, target.get_submodule("mtp")
         self.ring_slots = 2 * self.lookback  # the positions that are fed again, and the rejected ones after
@@ -53,6 +51,10 @@ class MtpDrafter(AutoregressiveDrafter):
     def row_views(self) -> list[Tensor]:
         assert self.states is not None
         return [self.states]
+
+    def propose(self, rows: Tensor, depth: int) -> None:
+        if self.states is not None:  # before the model's first pass there is nothing to catch up with
+            super().propose(rows, depth)
 
     def observe(self, batch: Batch, hidden: Tensor, chunks: Prefills | None) -> None:
         if self.states is None:

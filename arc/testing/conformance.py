@@ -15,6 +15,8 @@ from arc.cache.stores import CACHE_TYPES
 from arc.engine.engine import Engine
 from arc.engine.status import Counters
 from arc.eval.repeatability import RepeatabilityTask
+from arc.testing import block_drafter
+from arc.testing.block_drafts import draft_errors, record_drafts
 from arc.testing.harness import (
     LENGTHS,
     config_for,
@@ -128,6 +130,29 @@ class Conformance(Parity):
         with nullcontext() if self.can_draft else pytest.raises(ArcError, match="draft model"):
             counters = run(draft=str(checkpoint), mtp_depth=3)
             assert counters.accepted_tokens > 0.5 * counters.draft_tokens > 0
+
+    def test_speculation_by_a_block_drafter(self, checkpoint: Path, twin: Path, tmp_path: Path) -> None:
+        """Through prefix hits and preemption, the drafter is given the states of transformers' layers."""
+        size, plain = self.page_size, engine_for(checkpoint)
+        residual = plain.config.spec.residual
+        taps = {"target_layer_ids": [0, residual.tappable - 1]} if residual else {}
+        drafter = block_drafter.write(
+            tmp_path / "drafter", checkpoint, vocab_size=plain.limits.vocab_size, **taps
+        )
+        options: dict[str, Any] = {"draft": str(drafter), "mtp_depth": 4, "pa_block_size": size}
+        if not (residual and getattr(plain.model, "can_be_tapped", False)):
+            with pytest.raises(ArcError, match="no single residual stream"):
+                engine_for(checkpoint, **options)
+            pytest.skip("block drafters are refused")
+        engine = engine_for(checkpoint, pa_context_len=2 * max(size, 64) + 2 * size, **options)
+        blocks, [shared] = record_drafts(engine), prompts_of([max(size, 64) + 9])
+        # So hot that a random drafter, which draws with the same noise, is often right.
+        requests = requests_for([shared] * 2, max(size, 64) - 12, sampling=Sampling(temperature=15))
+        assert worst_error(twin, requests, engine.generate(requests)) < SAME
+        counters = engine.status().counters
+        assert counters.prefix_hit_tokens and counters.preemptions, counters
+        assert 0 < counters.accepted_tokens < counters.draft_tokens
+        assert max(draft_errors(twin, drafter, blocks[:2] + blocks[-2:])) < 10 * SAME
 
     def test_host_tier(self, checkpoint: Path, device: str) -> None:
         """Hits in host memory, and swapped-out answers, are as on an engine with room for all."""

@@ -85,6 +85,7 @@ class Stream(Struct, frozen=True, kw_only=True):
     ring: Ring | None = None
     kv_ranks: Ranks = ALONE  # which of the model's KV heads these are; `share` sets it
     recurrence: Recurrence | None = None
+    causal: bool = True  # if not, the tokens that a row decodes in one pass all see each other
 
     def share(self, ranks: Ranks) -> "Stream":
         """What one rank holds of heads, or of a state. With fewer KV heads than ranks, several hold each."""

@@ -3,7 +3,18 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from arc.plugins import ArcError, BuildContext, LayerCount, Mlp, PleConfig, Rope, Rotary, Size, read_rope
+from arc.plugins import (
+    ArcError,
+    BuildContext,
+    LayerCount,
+    Mlp,
+    ModelSpec,
+    PleConfig,
+    Rope,
+    Rotary,
+    Size,
+    read_rope,
+)
 
 STREAMS = 4  # AltUp's parallel residual streams; the layers work on the first
 
@@ -37,6 +48,9 @@ class Gemma3nConfig(PleConfig, frozen=True, kw_only=True):
     def other_weights(self) -> int:
         laurel, altup = self.num_hidden_layers * self.laurel_rank, (STREAMS - 1) * self.hidden_size
         return 2 * self.hidden_size * (laurel + altup)
+
+    def spec(self) -> ModelSpec:
+        return msgspec.structs.replace(super().spec(), residual=None)  # it has four such streams
 
 
 def read_config(raw: Mapping[str, Any], context: BuildContext) -> Gemma3nConfig:

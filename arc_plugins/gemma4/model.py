@@ -105,6 +105,9 @@ class Gemma4(PleDecoder):
             x, stream = layer(x, stream, inputs[:, index], cos_sin[rotary], view, norms[index + 1].weight)
         return view.spread(x) if isinstance(view, Readers) else x
 
+    def residual_stream(self, output: tuple[Tensor, Tensor]) -> Tensor:
+        return output[1]
+
     def finish_dummy(self) -> None:
         for name, parameter in self.named_parameters():
             if name.endswith(("scalar", "scale")):

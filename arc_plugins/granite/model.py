@@ -27,10 +27,13 @@ class Granite(Decoder):
         )
         super().__init__(config, (_layer(config, index) for index in range(config.num_hidden_layers)))
         self.embedding_scale = config.embedding_multiplier / config.residual_multiplier
-        self.logits_scaling = config.logits_scaling
+        self.logits_scaling, self.residual_multiplier = config.logits_scaling, config.residual_multiplier
 
     def embed(self, tokens: Tensor) -> Tensor:
         return super().embed(tokens) * self.embedding_scale
+
+    def residual_stream(self, output: tuple[Tensor, Tensor]) -> Tensor:
+        return super().residual_stream(output).mul_(self.residual_multiplier)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return super().logits(hidden).div_(self.logits_scaling)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from arc.runner import graphs
-from arc.runner.graphs import mixed_shapes
+from arc.runner.graphs import buckets, mixed_shapes
 from arc.testing.conformance import AGREE, SAME
 from arc.testing.harness import distributions, engine_for, kl, prompts_of, requests_for, worst_error
 from arc.types.request import Output
@@ -29,7 +29,9 @@ def replaying(request, monkeypatch):
             config, depth = engine.config, engine.scheduler.depth.most
             limits = (config.max_step_tokens, 4 * (1 + depth), 900, config.spec.shares_streams)
             with torch.inference_mode():
-                engine.runner.passes.capture(range(depth + 1), mixed_shapes(1, *limits))
+                engine.runner.passes.capture(
+                    dict.fromkeys(buckets(4), range(depth + 1)), mixed_shapes(1, *limits)
+                )
         return engine
 
     return replaying

@@ -40,7 +40,7 @@ class Device:
     def __init__(self, groups, policy=None, rng=None):
         self.groups, self.rng, self.prefill_ends = groups, rng, {}
         self.lookback, self.lookahead = (policy.lookback, policy.lookahead) if policy else (0, 0)
-        self.tables, self.slots, self.tokens, self.lengths, self.drafted = {}, {}, {}, {}, {}
+        self.tables, self.slots, self.tokens, self.lengths = {}, {}, {}, {}
         self.snapshots = {}  # by slot: the fingerprint of the tokens in it
         self.states = {}  # by row: the fingerprint of the tokens that it was fed
 
@@ -53,7 +53,7 @@ class Device:
     def run(self, step):
         for _, row, tokens, cached, prefill_end in step.admissions:
             self.prefill_ends[row] = prefill_end
-            self.tokens[row], self.lengths[row], self.drafted[row] = list(tokens), cached, True
+            self.tokens[row], self.lengths[row] = list(tokens), cached
             self.states[row] = None  # a hit's comes from its pages, and a swap's from the host
         requests = {each.row: each.request for each in (*step.admissions, *step.segments)}
         for row, position, slot in step.restores:
@@ -82,10 +82,7 @@ class Device:
                 assert kind == "prefill" or start in (0, self.prefill_ends[row]), "a row lost its state"
             else:
                 assert self.states[row] == fingerprint(request, tokens[:start]), "a row has another's state"
-            self.drafted[row] &= bool(drafts or not decodes)
-            if (
-                self.lookback and self.drafted[row]
-            ):  # the drafter's own entries, which depend on a later token
+            if self.lookback:  # the drafter's own entries, which depend on a later token
                 first, end = (max(0, start - self.lookback), start) if decodes else (start, start + size)
                 self.touch("drafter", request, row, tokens, range(first, end), self.lookahead, again=decodes)
             accepted = self.rng.randint(0, drafts) if drafts else 0
@@ -151,7 +148,7 @@ class Bus:
         device, groups = self.device, len(self.device.groups)
         if kind < groups:
             return [device.slots.get(cell) for cell in self.cells(kind, page)]
-        return device.snapshots[page] if kind == groups else (device.states[page], device.drafted[page])
+        return device.snapshots[page] if kind == groups else (device.states[page],)
 
     def write(self, kind, page, content):
         device, groups = self.device, len(self.device.groups)
@@ -160,7 +157,7 @@ class Bus:
         elif kind == groups:
             device.snapshots[page] = content
         else:
-            device.states[page], device.drafted[page] = content or ("not here", False)
+            [device.states[page]] = content or ["not here"]
 
     def held(self, kind, end):
         """The references that transfers hold: to pages if `end` is 1, and to slots if it is 2."""

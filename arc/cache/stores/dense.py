@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from arc.cache.inputs import Decodes, Prefills
     from arc.kernels.attention import decode_dense
     from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
-    from arc.kernels.attention.heads import Heads, Writes, finish_heads
+    from arc.kernels.attention.heads import Heads, Queries, Writes, finish_heads
     from arc.kernels.attention.prefill import Contexts, prefill_attention
     from arc.kernels.attention.slots import copy_slots
 
@@ -51,18 +51,20 @@ class DenseStore(HeadStore):
     def allocate(self, pages: int) -> None:
         self.pages = self._empty(len(self.layers), pages * self.page_size, *self.scratch.shape[1:])
 
+    def decode_slots(self, decodes: Decodes) -> Tensor:
+        return self._slots(decodes.rows[:, None], decodes.positions).flatten()
+
     def plan_decode(self, decodes: Decodes) -> DecodePlan:
-        reads, slots = (
-            self.reads(decodes, decodes.positions + 1),
-            self._slots(decodes.rows[:, None], decodes.positions),
-        )
-        return DecodePlan(slots.flatten(), reads, plan_splits(reads, self.cuts))
+        reads = self.reads(decodes, decodes.newest_seen + 1)
+        return DecodePlan(self.decode_slots(decodes), reads, plan_splits(reads, self.cuts))
+
+    def write_decoded(self, layer: int, heads: Heads, slots: Tensor) -> Queries:
+        return finish_heads(heads, Writes(self.pages[layer], slots))
 
     def decode(self, layer: int, heads: Heads, plan: DecodePlan, scale: float) -> Tensor:
-        pages = self.pages[layer]
-        queries = finish_heads(heads, Writes(pages, plan.slots)).exact
+        queries = self.write_decoded(layer, heads, plan.slots).exact
         return decode_dense.dense_attention(
-            queries, pages, self.table, self.page_size, plan.reads, plan.splits, scale
+            queries, self.pages[layer], self.table, self.page_size, plan.reads, plan.splits, scale
         )
 
     def plan_prefill(self, prefills: Prefills) -> PrefillPlan:
@@ -77,8 +79,11 @@ class DenseStore(HeadStore):
             self.contexts(prefills, bases, bases, page=None),
         )
 
+    def write_prefilled(self, layer: int, heads: Heads, plan: PrefillPlan) -> Queries:
+        return finish_heads(heads, Writes(self.pages[layer], plan.slots))
+
     def prefill(self, layer: int, heads: Heads, plan: PrefillPlan, scale: float) -> Tensor:
-        queries = finish_heads(heads, Writes(self.pages[layer], plan.slots)).exact
+        queries = self.write_prefilled(layer, heads, plan).exact
         copy_slots(self.pages[layer], plan.context_slots, self.scratch, plan.scratch_slots)
         return prefill_attention(queries, self.scratch, plan.contexts, scale)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from arc.cache.inputs import Decodes, Prefills
     from arc.kernels.attention import decode_plan
     from arc.kernels.attention.decode_plan import Cuts, Reads
-    from arc.kernels.attention.heads import Heads
+    from arc.kernels.attention.heads import Heads, Queries
     from arc.kernels.attention.prefill import Contexts, prefill_tilings
 
 import_on_use(__name__)
@@ -49,6 +49,18 @@ class HeadStore(Store):
     @abstractmethod
     def prefill(self, layer: int, heads: Heads, plan: Any, scale: float) -> Tensor: ...
 
+    @abstractmethod
+    def decode_slots(self, decodes: Decodes) -> Tensor:
+        """Where each of these tokens is written."""
+
+    @abstractmethod
+    def write_decoded(self, layer: int, heads: Heads, slots: Tensor) -> Queries:
+        """The first half of `decode`, which caches the keys and values."""
+
+    @abstractmethod
+    def write_prefilled(self, layer: int, heads: Heads, plan: Any) -> Queries:
+        """The first half of `prefill`."""
+
     def plan_launches(self, decodes: Decodes) -> Launches:
         """Plans the decodes in as many launches as their number needs. No grouping changes a query's bits."""
         stream, fed = self.stream, decodes.positions.shape[1]
@@ -56,9 +68,13 @@ class HeadStore(Store):
             min(MAX_COLUMNS, MAX_COLUMN_CHANNELS // stream.head_dim) * stream.kv_heads // stream.query_heads
         )
         queries = max(count for count in range(1, max(1, most) + 1) if fed % count == 0)
-        decodes, launches, size = decodes.regroup(queries), [], decode_plan.MAX_QUERIES // queries
+        size = decode_plan.MAX_QUERIES // queries
+        if not stream.causal:  # one launch must write all of a block, before any of it attends
+            decodes = decodes._replace(block_ends=decodes.positions[:, -1] + 1)
+            size -= size % (fed // queries)
+        decodes, launches = decodes.regroup(queries), []
         for first in range(0, len(decodes.rows), size):
-            part = Decodes(*(field[first : first + size] for field in decodes))
+            part = decodes.part(slice(first, first + size))
             tokens = slice(first * queries, first * queries + part.positions.numel())
             launches.append((tokens, self.plan_decode(part)))
         return launches
@@ -74,7 +90,7 @@ class HeadStore(Store):
 
     def reads(self, decodes: Decodes, ends: Tensor) -> Reads:
         """The span of the pages that each decoding query reads."""
-        return Reads(decodes.rows, decodes.positions, self.first_seen(decodes.positions), ends)
+        return Reads(decodes.rows, decodes.newest_seen, self.first_seen(decodes.positions), ends)
 
     def contexts(self, prefills: Prefills, bases: Tensor, exact_bases: Tensor, page: int | None) -> Contexts:
         """Cuts the chunks' queries into tiles, whose contexts lie in scratch from these bases."""

@@ -70,8 +70,8 @@ class RecurrentStore(Store):
     def open(self, shared: Shared) -> None:
         self.device, self.dtype, self.rows = shared.table.device, shared.scratch.dtype, len(shared.table) - 1
         self.memory, self.snapshots = self._zeros(self.rows), self._zeros(1)
-        # For each row and the padding row: the positions in its state, and the tokens that it was admitted
-        # with, which are no drafts even when they are replayed.
+        # For each row and the padding row: the positions in its state, and the tokens that the host has
+        # given it, which are no drafts even when they are replayed.
         self.folded, self.admitted = shared.table.new_zeros(2, self.rows + 1, dtype=torch.int64)
         blocks = shared.table.shape[1] * self.page_size // STATE_BLOCK + 1
         self.saves = shared.table.new_full((self.rows, blocks), -1)  # see `Blocks.saves`
@@ -100,6 +100,10 @@ class RecurrentStore(Store):
 
     def begin_step(self, step: Step, lengths: Tensor) -> None:
         """Starts each admitted row from its snapshot or from nothing, and notes the snapshots to take."""
+        if step.token_writes:
+            known = [(row, position + len(tokens)) for row, position, tokens in step.token_writes]
+            rows, lengths = upload(np.transpose(known), self.device)
+            self.admitted[rows] = lengths
         restored = {each.row: each.slot for each in step.restores}
         for admission in step.admissions:
             for own, saved in zip(self.memory, self.snapshots, strict=True):

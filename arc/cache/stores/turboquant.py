@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from arc.kernels.attention import decode_packed
     from arc.kernels.attention.decode_packed import PackedLayer
     from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
-    from arc.kernels.attention.heads import Heads, Writes, finish_heads
+    from arc.kernels.attention.heads import Heads, Queries, Writes, finish_heads
     from arc.kernels.attention.prefill import Contexts, exact_start, prefill_attention
     from arc.kernels.attention.slots import copy_slots
     from arc.kernels.kv_quant.pages import PageJobs, pack_pages, unpack_pages
@@ -114,17 +114,22 @@ class TurboQuantStore(HeadStore):
         shape = (len(self.layers), pages, self.stream.kv_heads, self.layout.size)
         self.pages = self.rings.new_empty(shape, dtype=torch.uint8)
 
+    def decode_slots(self, decodes: Decodes) -> Tensor:
+        return self._ring_slots(decodes.rows[:, None], decodes.positions).flatten()
+
     def plan_decode(self, decodes: Decodes) -> DecodePlan:
         positions = decodes.positions
         reads = self.reads(decodes, exact_start(positions, self.page_size, decodes.last_prompt[:, None]))
-        slots = self._ring_slots(decodes.rows[:, None], positions)
-        return DecodePlan(slots.flatten(), reads, plan_splits(reads, self.cuts))
+        return DecodePlan(self.decode_slots(decodes), reads, plan_splits(reads, self.cuts))
+
+    def write_decoded(self, layer: int, heads: Heads, slots: Tensor) -> Queries:
+        return finish_heads(heads, Writes(self.rings[layer], slots), gains=self.gains[layer])
 
     def decode(self, layer: int, heads: Heads, plan: DecodePlan, scale: float) -> Tensor:
         packed = PackedLayer(
             self.pages[layer], self.rings[layer], self.gains[layer], self.table, self.ring_slots, self.layout
         )
-        queries = finish_heads(heads, Writes(packed.rings, plan.slots), gains=packed.gains)
+        queries = self.write_decoded(layer, heads, plan.slots)
         return decode_packed.packed_attention(queries, packed, plan.reads, plan.splits, scale)
 
     def commit(self, rows: Tensor, before: Tensor, after: Tensor) -> None:
@@ -162,13 +167,19 @@ class TurboQuantStore(HeadStore):
             contexts=self.contexts(prefills, bases, exact_bases, page),
         )
 
-    def prefill(self, layer: int, heads: Heads, plan: PrefillPlan, scale: float) -> Tensor:
+    def write_prefilled(self, layer: int, heads: Heads, plan: PrefillPlan) -> Queries:
         pages, rings, gains = self.pages[layer], self.rings[layer], self.gains[layer]
         copy_slots(rings, plan.recent_slots, self.scratch, plan.recent_scratch_slots)
         to_ring, to_scratch = Writes(rings, plan.slots), Writes(self.scratch, plan.scratch_slots)
-        queries = finish_heads(heads, to_ring, to_scratch).exact
+        queries = finish_heads(heads, to_ring, to_scratch)
         pack_pages(pages[None], self.scratch[None], gains[None], self.table, plan.filled, self.layout)
-        unpack_pages(pages, self.scratch, gains, self.table, plan.unpacked, self.layout)
+        return queries
+
+    def prefill(self, layer: int, heads: Heads, plan: PrefillPlan, scale: float) -> Tensor:
+        queries = self.write_prefilled(layer, heads, plan).exact
+        unpack_pages(
+            self.pages[layer], self.scratch, self.gains[layer], self.table, plan.unpacked, self.layout
+        )
         return prefill_attention(queries, self.scratch, plan.contexts, scale)
 
     def _ring_slots(self, rows: Tensor, positions: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from arc.kernels.norm import rms_norm
 class Heads(NamedTuple):
     """A layer's queries, keys and values as projected, and what is still to be done to them."""
 
-    qkv: Tensor  # [tokens, query heads + 2 * kv heads, dim]
+    qkv: Tensor  # [tokens, query heads + 2 * kv heads, dim]; there may be no query heads
     cos_sin: Tensor  # [tokens, pairs, 2]: they rotate channel i with i + pairs; any later channels stay
     query_norm: Tensor | None = None  # [dim]
     key_norm: Tensor | None = None
@@ -126,7 +126,8 @@ def _finish_heads(
     PAIRS: tl.constexpr, VALUE_NORM: tl.constexpr, WRITES: tl.constexpr, QUERY_STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    member, channel = tl.arange(0, triton.next_power_of_2(GROUP)), slots.channels(DIM)
+    MEMBERS: tl.constexpr = max(GROUP, 1)  # without queries, a key stands in for one, and is not stored
+    member, channel = tl.arange(0, triton.next_power_of_2(MEMBERS)), slots.channels(DIM)
     mask = (member < GROUP)[:, None]
     one = tl.arange(0, 1)
     query_factors = _rope_factors(QueryNorm, CosSin + token * 2 * PAIRS, DIM, PAIRS)
@@ -143,7 +144,7 @@ def _finish_heads(
         key = _norm_and_rope(Key, *key_factors, eps, KeyNorm is not None, DIM, PAIRS).to(value.dtype)
         if VALUE_NORM:
             value = (value * _inverse_rms(value.to(tl.float32), eps, DIM)).to(value.dtype)
-    Group = Token + (head * GROUP + member[:, None] % GROUP) * QUERY_STRIDE * DIM
+    Group = Token + (head * GROUP + member[:, None] % MEMBERS) * QUERY_STRIDE * DIM
     queries = _norm_and_rope(Group, *query_factors, eps, QueryNorm is not None, DIM, PAIRS)
     query = (token * KV_HEADS + head) * GROUP + member
     if Gains is not None:

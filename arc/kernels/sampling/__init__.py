@@ -1,1 +1,1 @@
-"""Choosing tokens: the draw, and prompt lookup."""
+"""Choosing tokens: masks, the draw, and prompt lookup."""
