@@ -12,7 +12,7 @@ import structlog
 
 from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.config.announce import announce
-from arc.config.options import DEFAULT_MODEL, EngineOptions
+from arc.config.options import BENCH_OPTIONS, DEFAULT_MODEL, EngineOptions
 from arc.config.resolve import resolve
 from arc.engine.status import Status
 from arc.frontend.events import Completion, fold
@@ -245,12 +245,17 @@ class LLM:
 
 
 def _engine_options(model: str | os.PathLike[str] | EngineOptions, given: dict[str, Any]) -> EngineOptions:
-    fields = msgspec.structs.asdict(model) if isinstance(model, EngineOptions) else {"model_id": model}
+    fields: dict[str, Any] = (
+        msgspec.structs.asdict(model) if isinstance(model, EngineOptions) else {"model_id": model}
+    )
     for name in given.keys() - EngineOptions.__struct_fields__:
         raise UsageError(f"{name} is not an engine option{suggestion(name, EngineOptions.__struct_fields__)}")
     fields = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in (fields | given).items()}
-    if fields.get("simulated_acceptance") is not None:
-        raise UsageError("simulated_acceptance gives wrong answers, and is only for arc bench")
+    if isinstance(fields.get("lora"), Mapping):
+        fields["lora"] = [f"{name}={path}" for name, path in fields["lora"].items()]
+    for name in BENCH_OPTIONS:
+        if fields.get(name) is not None:
+            raise UsageError(f"{name} gives wrong answers, and is only for arc bench")
     try:
         return msgspec.convert(fields, EngineOptions)
     except msgspec.ValidationError as error:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Struct, structs
 
-from arc.config.options import CACHE_SIZES, EngineOptions, option_name
+from arc.config.options import BENCH_OPTIONS, CACHE_SIZES, EngineOptions, option_name
 from arc.plugins.discovery import all_flags
 from arc.types.errors import RequestError, UsageError
 from arc.types.request import Limits, Request, Sampling
@@ -69,10 +69,11 @@ class Arm(Struct, frozen=True, kw_only=True):
             Limits(vocab_size=1, max_seq_len=2, eos_token_ids=()).check(probe)
         except RequestError as error:
             raise UsageError(f"arm {self.name}: {error}") from None
-        if self.options.simulated_acceptance is not None and self.transport != "in-process":
-            raise UsageError(
-                f"arm {self.name}: --simulated-acceptance runs only in-process; no server has it"
-            )
+        for field in BENCH_OPTIONS:
+            if getattr(self.options, field) is not None and self.transport != "in-process":
+                raise UsageError(
+                    f"arm {self.name}: {option_name(field)} runs only in-process; no server has it"
+                )
         if self.client.url is None:
             return
         if not re.match(r"https?://[^/]", self.client.url) or urlsplit(self.client.url).username:
@@ -133,6 +134,8 @@ def _read_words(words: list[str]) -> tuple[dict[str, str], dict[str, Any], tuple
             value = value if equals else words.pop(0)
             if key == "--cell":
                 cells.append(value)
+            elif key == "--lora":
+                values["lora"] = (*values.get("lora", ()), value)
             else:
                 is_object = isinstance(getattr(EngineOptions(), fields[key].name, None), dict)
                 values[fields[key].name] = json.loads(value) if is_object else value
@@ -150,7 +153,8 @@ def as_arguments(options: EngineOptions) -> list[str]:
     """The command line that gives `arc serve` these options."""
     unset = EngineOptions()
     return [
-        option_name(field) if value is True else f"{option_name(field)}={_as_text(value)}"
+        option_name(field) if value is True else f"{option_name(field)}={_as_text(each)}"
         for field, value in structs.asdict(options).items()
         if field != "file_flags" and value != getattr(unset, field)
+        for each in (value if isinstance(value, tuple) else [value])
     ]

@@ -168,6 +168,7 @@ class Measurement(Struct, frozen=True, kw_only=True):
     repeat: int = 0
     trace: list[Arrival] = []
     sampling: Sampling = Sampling()
+    adapters: tuple[str, ...] = ()  # the requests take these in turn
     warmup: float
     patience: float
     to_the_end: bool = False  # let a decode cell's requests finish, so that their tokens can be compared
@@ -182,6 +183,7 @@ class Measurement(Struct, frozen=True, kw_only=True):
                 max_tokens=arrival.max_tokens,
                 sampling=structs.replace(self.sampling, seed=index if self.sampling.temperature else None),
                 ignore_eos=True,
+                adapter=self.adapters[index % len(self.adapters)] if self.adapters else "",
                 # A server that outlives a run would otherwise remember these prompts in the next.
                 cache_salt=salt,
                 cohort=salt if self.cell.mode == "decode" else None,

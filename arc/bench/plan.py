@@ -37,12 +37,14 @@ class Plan:
         return list(dict.fromkeys([*self.ladder.get(arm.name, []), *self.isolate]))
 
     def task(self, arm: Arm, cell: Cell, repeat: int = 0) -> Measurement:
+        adapters = config.checkpoint.adapters if (config := self.configs.get(arm.name)) else ()
         return Measurement(
             arm=arm.name,
             cell=cell,
             repeat=repeat,
             trace=self.trace,
             sampling=arm.sampling,
+            adapters=tuple(adapter.name for adapter in adapters),
             warmup=self.warmup,
             patience=self.patience,
             to_the_end=self.flip is not None,

@@ -1,5 +1,6 @@
 """A step as a model sees it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +27,7 @@ class Batch:
         self.rows, self.positions = self.tokens.rows, self.tokens.positions
         self.decodes, self.prefills, self.chunks = decodes, prefills, prefills.chunks if prefills else []
         self._layers = [(store, index) for store, index in cache.layers if store.stream.drafter == drafter]
+        self.on_readers: Callable[[Readers], None] | None = None  # is told when the model narrows to those
         self._decode_plans: dict[HeadStore, Launches] = {}
         self._prefill_plans: dict[HeadStore, Any] = {}
         for store in cache.stores.values():
@@ -43,7 +45,10 @@ class Batch:
 
     def readers(self) -> Readers:
         """The tokens that need logits, for layers that only read streams. Set `ModelSpec.shares_streams`."""
-        return Readers(self._layers, self._decode_plans, self.tokens)
+        readers = Readers(self._layers, self._decode_plans, self.tokens)
+        if self.on_readers and readers.count:
+            self.on_readers(readers)
+        return readers
 
     def vectors(self, layer: int) -> VectorLayer:
         """The model's `layer`th stream, which must be one of paged vectors."""

@@ -60,11 +60,23 @@ def announce(config: EngineConfig) -> None:
 def _announce_checkpoint(config: EngineConfig) -> None:
     log, checkpoint, options = structlog.get_logger(), config.checkpoint, config.options
     draft = config.drafting.plan.checkpoint if config.drafting else None
-    for each in dict.fromkeys([checkpoint.model, checkpoint.tokenizer, (draft or checkpoint).model]):
+    adapters = [adapter.repository for adapter in checkpoint.adapters if adapter.repository]
+    for each in dict.fromkeys(
+        [checkpoint.model, checkpoint.tokenizer, (draft or checkpoint).model, *adapters]
+    ):
         if each.offline:
             log.warning("using the cache alone", name=each.name, commit=each.commit, reason=each.offline)
         elif each.commit:
             log.info("from the hub", name=each.name, revision=each.revision, commit=each.commit)
+    for adapter in checkpoint.adapters:
+        log.info(
+            "adapter",
+            name=adapter.name or options.model_id,
+            source=adapter.source,
+            base=checkpoint.model_id,
+            tokenizer=checkpoint.tokenizer.name,
+            max_rank=adapter.max_rank,
+        )
     for field in ("tokenizer", "chat_template", "default_chat_template_kwargs", "hf_overrides"):
         if value := getattr(options, field):
             log.info("setting", option=option_name(field), value=value, source="requested")
@@ -104,6 +116,8 @@ def settings(config: EngineConfig) -> list[tuple[str, object, str]]:
     stored_so = options.quantize and not config.quantize
     whole_step = config.max_mixed_tokens == config.max_step_tokens
     depth_reason = "at most: it adapts" if drafting and drafting.adaptive else ""
+    waiting = len(config.checkpoint.adapters) - config.max_loras
+    loras_reason = f"{waiting} more wait in host memory" if waiting > 0 else "at most the number of adapters"
     seed_reason = "requests without a seed differ from run to run" if options.seed is None else ""
     return [
         ("device", config.device, config.device_reason),
@@ -118,6 +132,7 @@ def settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         ("pa_host_memory_mb", options.pa_host_memory_mb or "none", ""),
         ("prefix_cache_n", show(config.prefix_cache), prefix_reason),
         ("max_seqs", config.max_seqs, seqs_reason if lowered else ""),
+        ("max_loras", config.max_loras, loras_reason),
         ("max_seq_len", config.max_seq_len, "" if options.max_seq_len else "the model's own limit"),
         ("max_step_tokens", config.max_step_tokens, ""),
         ("max_mixed_tokens", config.max_mixed_tokens, "a step holds no more" if whole_step else ""),

@@ -6,8 +6,8 @@ from dataclasses import replace
 import msgspec
 
 from arc.config.machine import MachineConfig
-from arc.config.options import DTYPE_BYTES, EngineOptions
-from arc.models.spec import ModelSpec
+from arc.config.options import DEFAULT_MAX_LORAS, DTYPE_BYTES, DUMMY_LORA_RANK, EngineOptions
+from arc.models.spec import ModelSpec, Weights
 from arc.plugins.discovery import find_family
 from arc.plugins.family import Family
 from arc.quant import METHODS, QUANTIZE
@@ -16,12 +16,24 @@ from arc.quant.rotated import ROTATED, saved_expert_bits
 from arc.types.context import BuildContext, Fp8Activations
 from arc.types.errors import ArcError, UsageError
 from arc.types.ranks import ALONE, Ranks
+from arc.weights.adapter import Adapter
 from arc.weights.checkpoint import Checkpoint
 from flags import FlagSet
 
 
 def open_checkpoint(options: EngineOptions) -> Checkpoint:
-    return Checkpoint.open(options.model_id, options.revision, options.tokenizer, options.hf_overrides)
+    """The model that the options name, with all its adapters."""
+    checkpoint = Checkpoint.open(options.model_id, options.revision, options.tokenizer, options.hf_overrides)
+    adapters = [Adapter.open(name, path) for name, path in options.lora_paths.items()]
+    rank = options.dummy_lora_rank or DUMMY_LORA_RANK
+    adapters += [Adapter.dummy(f"dummy-{number}", rank) for number in range(options.dummy_loras or 0)]
+    return replace(checkpoint, adapters=(*checkpoint.adapters, *adapters))
+
+
+def count_slots(options: EngineOptions, checkpoint: Checkpoint) -> int:
+    """How many adapters the device holds at once. `arc flags` asks without having opened them."""
+    adapters = len(options.lora) + (options.dummy_loras or 0) + bool(checkpoint.own_adapter)
+    return min(options.max_loras or DEFAULT_MAX_LORAS, adapters)
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
@@ -102,7 +114,19 @@ def describe_share(machine: MachineConfig, checkpoint: Checkpoint, whole: ModelS
         raise UsageError(f"--expert-bits is for routed experts, and {name} has none that can be requantised")
     _check_fp8(machine, checkpoint, spec)
     notices = declared_formats(checkpoint.config).notices
-    return msgspec.structs.replace(spec, notices=(*notices, *spec.notices))
+    return _with_adapters(
+        msgspec.structs.replace(spec, notices=(*notices, *spec.notices)), machine, checkpoint
+    )
+
+
+def _with_adapters(spec: ModelSpec, machine: MachineConfig, checkpoint: Checkpoint) -> ModelSpec:
+    """Adds the adapters' slots to a spec, so that memory is planned for them."""
+    if not checkpoint.adapters:
+        return spec
+    largest = max(adapter.parameters for adapter in checkpoint.adapters) // machine.ranks.count
+    slots = Weights(None, held=count_slots(machine.options, checkpoint) * largest, read=0)
+    notices = [notice for adapter in checkpoint.adapters for notice in adapter.notices]
+    return msgspec.structs.replace(spec, weights=(*spec.weights, slots), notices=(*spec.notices, *notices))
 
 
 def rounds_inputs(spec: ModelSpec, mode: Fp8Activations) -> bool:

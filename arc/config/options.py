@@ -9,11 +9,15 @@ from arc.quant import QUANTIZE
 from arc.quant.rotated import ROTATED
 from arc.types.context import Fp8Activations
 from arc.types.errors import UsageError
+from arc.weights.adapter import MAX_RANK
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 DEFAULT_PAGE_SIZE = 64
 PAGE_SIZES = (4, 8, 16, 32, 64, 128, 256)
+DEFAULT_MAX_LORAS = 8
+DUMMY_LORA_RANK = 16
+BENCH_OPTIONS = ("simulated_acceptance", "dummy_loras", "dummy_lora_rank")  # only `arc bench` has these
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -25,6 +29,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     chat_template: str | None = None  # a file's path
     default_chat_template_kwargs: dict[str, Any] = {}
     hf_overrides: dict[str, Any] = {}
+    lora: tuple[str, ...] = ()  # each is NAME=PATH
+    max_loras: int | None = None
     dummy_weights: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -46,7 +52,9 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     prefix_cache_n: int | None = None
     draft: str | None = None
     mtp_depth: int | None = None
-    simulated_acceptance: float | None = None  # only `arc bench` has this option
+    simulated_acceptance: float | None = None
+    dummy_loras: int | None = None
+    dummy_lora_rank: int | None = None
     seed: int | None = None
     # Not an option: the flags of the --config file, as text. The environment beats them.
     file_flags: dict[str, str] = {}
@@ -54,6 +62,11 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     @property
     def speculates(self) -> bool:
         return self.mtp_depth != 0 and (self.draft is not None or self.mtp_depth is not None)
+
+    @property
+    def lora_paths(self) -> dict[str, str]:
+        """Each adapter's folder or hub name, by the name that it is served under."""
+        return {name: path for name, _, path in (each.partition("=") for each in self.lora)}
 
     def check(self) -> None:
         """Refuses what is wrong on any machine and for any model."""
@@ -76,6 +89,14 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
                 msgpack.encode(getattr(self, field))  # as other processes will get it
             except (TypeError, ValueError, OverflowError, RecursionError) as error:
                 raise UsageError(f"{option_name(field)} cannot be used: {error}") from None
+        names = [each.partition("=")[0] for each in self.lora]
+        for each, name in zip(self.lora, names, strict=True):
+            if not (name.strip() and name.isprintable() and each.partition("=")[2].strip()):
+                raise UsageError(f"--lora takes NAME=PATH, not {each!r}")
+            if names.count(name) > 1:
+                raise UsageError(f"--lora gives the name {name!r} twice")
+        if (self.dummy_lora_rank or 0) > MAX_RANK:
+            raise UsageError(f"--dummy-lora-rank must be at most {MAX_RANK}, not {self.dummy_lora_rank}")
         if self.pa_memory_fraction is not None and not 0 < self.pa_memory_fraction <= 1:
             raise UsageError(
                 f"--pa-memory-fraction must be above 0 and at most 1, not {self.pa_memory_fraction}"
@@ -86,6 +107,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     def _check_together(self) -> None:
         if self.simulated_acceptance is not None and self.draft is None and self.mtp_depth is None:
             raise UsageError("--simulated-acceptance needs drafts: give --draft or --mtp-depth")
+        if self.dummy_lora_rank and not self.dummy_loras:
+            raise UsageError("--dummy-lora-rank needs --dummy-loras")
+        for name in self.lora_paths.keys() & {"default", self.model_id}:
+            raise UsageError(f"--lora cannot take the name {name!r}, which stands for the model itself")
         sizes = [option_name(field) for field in CACHE_SIZES if getattr(self, field) is not None]
         if len(sizes) > 1:
             raise UsageError(f"{' and '.join(sizes)} each set the size of the cache; give only one")
@@ -112,6 +137,9 @@ CHOICES: dict[str, tuple[str | int, ...]] = {
 }
 MINIMUMS = {
     "tp": 1,
+    "max_loras": 1,
+    "dummy_loras": 1,
+    "dummy_lora_rank": 1,
     "pa_context_len": 1,
     "pa_memory_mb": 1,
     "pa_host_memory_mb": 0,

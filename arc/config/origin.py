@@ -13,6 +13,7 @@ from arc.weights.repository import hash_file
 from flags import CORE_FLAGS
 
 Origin = dict[str, str]  # stored in batch results, so an existing key must keep its meaning and its spelling
+_LORA = "lora:"  # and an adapter's name is the key of its digest
 
 
 def origin_of(config: EngineConfig) -> Origin:
@@ -21,6 +22,8 @@ def origin_of(config: EngineConfig) -> Origin:
     weights = f"dummy, made on {config.device}"
     if not options.dummy_weights:
         weights = _digest(_hashes(checkpoint.weight_files()))
+    if adapter := checkpoint.own_adapter:
+        weights += f", with the adapter {adapter.digest[:16]}"
     chat_hashes = [hash_file(path) for path in _chat_files(config)]
     inert = {*config.unused_flags, *(flag.name for flag in CORE_FLAGS)}
     flags = [
@@ -38,6 +41,14 @@ def origin_of(config: EngineConfig) -> Origin:
         "cache_type": f"{cache.name}, in pages of {config.page_size}" if cache.packed else cache.name,
         "seed": "unset" if options.seed is None else str(options.seed),
         "plugin_flags": " ".join(sorted(f"{each.name}={each.effective}" for each in flags)) or "defaults",
+        **{_LORA + each.name: each.digest[:16] for each in checkpoint.adapters if each.name},
+    }
+
+
+def origin_for(origin: Origin, model: object) -> Origin:
+    """The origin of a request for this `model`, which no other adapter bears on."""
+    return {
+        key: value for key, value in origin.items() if not key.startswith(_LORA) or key == f"{_LORA}{model}"
     }
 
 

@@ -12,6 +12,7 @@ from arc.cache.stores.base import CacheSettings
 from arc.config.budget import Budget, gigabytes
 from arc.config.cache import CacheChoice, choose_cache, choose_page_size
 from arc.config.describe import (
+    count_slots,
     describe,
     describe_share,
     family_of,
@@ -32,6 +33,7 @@ from arc.types.errors import ArcError, UsageError
 from arc.types.ranks import Ranks
 from arc.types.stream import CacheType
 from arc.weights import hub
+from arc.weights.adapter import MERGE
 from arc.weights.checkpoint import Checkpoint
 from flags import CUDA_GRAPHS
 
@@ -65,6 +67,11 @@ class EngineConfig(MachineConfig):
     @property
     def cache_type(self) -> CacheType:
         return self.cache.type
+
+    @property
+    def max_loras(self) -> int:
+        """How many adapters the device holds at once."""
+        return count_slots(self.options, self.checkpoint)
 
     @property
     def expert_bits(self) -> int | None:
@@ -116,11 +123,11 @@ class EngineConfig(MachineConfig):
         if self.checkpoint.commit is None or self.options.dummy_weights:
             return None
         # No supported checkpoint stores a plain parameter in under two bytes.
-        missing = self.whole.weight_bytes(2) - hub.cached_bytes(self.options.model_id)
+        missing = self.whole.weight_bytes(2) - hub.cached_bytes(self.checkpoint.model_id)
         folder, free = hub.cache_space()
         if missing > free:
             return (
-                f"{self.options.model_id} needs {gigabytes(missing)} more in {folder}, "
+                f"{self.checkpoint.model_id} needs {gigabytes(missing)} more in {folder}, "
                 f"where {gigabytes(free)} is free: make room, or set HF_HOME to a folder on a larger disk"
             )
         return None
@@ -171,6 +178,8 @@ def resolve_model(machine: MachineConfig, checkpoint: Checkpoint) -> EngineConfi
         )
     dtype, dtype_reason = _choose_dtype(machine, checkpoint)
     drafting = choose_drafting(machine, checkpoint, spec)
+    if drafting and (draft := drafting.plan.checkpoint) and draft.adapters:
+        raise UsageError(f"--draft {options.draft} has an adapter, and a drafter takes none: {MERGE}")
     spec = with_drafter(spec, drafting)
     page_size, page_size_reason = choose_page_size(options, spec)
     cache = choose_cache(machine, spec, page_size)

@@ -1,10 +1,14 @@
 """Builds and loads the models that a configuration names."""
 
+import torch
+
 from arc.config.describe import build_context, family_of, target_context
 from arc.config.resolve import EngineConfig
+from arc.models.adapters import load_adapters
 from arc.models.causal_lm import CausalLM
 from arc.models.loading import load_checkpoint, load_dummy, on_meta_device
 from arc.plugins.discovery import all_drafters
+from arc.types.errors import ArcError
 from arc.weights.checkpoint import Checkpoint
 
 
@@ -21,6 +25,10 @@ def build_model(config: EngineConfig, draft: Checkpoint | None = None) -> Causal
 
 def load_model(config: EngineConfig, draft: Checkpoint | None = None) -> CausalLM:
     model = build_model(config, draft)
+    if not draft and (adapters := config.checkpoint.adapters):
+        raise ArcError("the engine does not run adapters yet: merge the adapter into the weights")
+        dtype = getattr(torch, config.dtype)
+        model.adapter_pool = load_adapters(model, adapters, config.max_loras, dtype, config.device)
     if config.options.dummy_weights:
         load_dummy(model, config.options.seed or 0, config.device)
     else:

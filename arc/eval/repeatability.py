@@ -44,6 +44,7 @@ class RepeatabilityTask:
         corpus = Corpus.load(config, text, 4 * window_tokens, rng)
         # Lengths fall evenly on a log scale, from the window's to one token.
         lengths = [round(window_tokens ** (1 - i / max(1, prompts - 1))) for i in range(prompts)]
+        self._adapters = ["", *config.options.lora_paths]
         self.requests = [self._request(i, corpus.passage(n, rng)) for i, n in enumerate(lengths)]
         self._others = [
             Request(
@@ -73,6 +74,7 @@ class RepeatabilityTask:
             prompt=prompt,
             max_tokens=self.new_tokens,
             sampling=sampling,
+            adapter=self._adapters[index % len(self._adapters)],
             ignore_eos=True,
             logprobs=3,
         )

@@ -67,6 +67,7 @@ class Frontend:
         self._checker = GrammarChecker(len(codec.tokenizer.pieces) if codec else 0)
         self.names = [*dict.fromkeys(filter(None, names))] or [config.options.model_id]
         self.name = self.names[0]
+        self.adapters = [*config.options.lora_paths]  # their names
         self._stated = config.checkpoint.generation_defaults
         self.defaults: dict[str, Any] = SAMPLING_DEFAULTS | self._stated.sampling
         self.default_max_tokens = self._stated.max_new_tokens or limits.max_seq_len
@@ -85,16 +86,22 @@ class Frontend:
 
     def check_model(self, name: str | None) -> str:
         """The name under which to answer a request for this model. Raises if it is not served."""
-        if name in self.names:
+        if name in self.names or name in self.adapters:
             return str(name)
         if name not in (None, "", "default", self.config.options.model_id):
-            raise UnknownModelError(f"the model {name!r} is not served here; {self.name!r} is", "model")
+            adapters = ", with the adapters that /v1/models lists" if self.adapters else ""
+            raise UnknownModelError(
+                f"the model {name!r} is not served here; {self.name!r} is{adapters}", "model"
+            )
         return self.name
 
-    def prepare(self, request: PromptRequest | ChatRequest) -> Generation:
-        """Renders, tokenises and checks the request. Raises RequestError if it cannot be served."""
-        choices = self._chat(request) if isinstance(request, ChatRequest) else self._continue(request)
-        return Generation(choices, request.settings.n)
+    def prepare(self, request: PromptRequest | ChatRequest, model: str | None = None) -> Generation:
+        """Renders, tokenises and checks a request for this model or adapter, or raises RequestError."""
+        name = self.check_model(model)
+        adapter = name if name in self.adapters else ""
+        if isinstance(request, ChatRequest):
+            return Generation(self._chat(request, adapter), request.settings.n)
+        return Generation(self._continue(request, adapter), request.settings.n)
 
     def tokenize(self, prompt: str | ChatRequest, add_special_tokens: bool = False) -> list[int]:
         """The prompt's token ids, even past the context limit."""
@@ -108,7 +115,7 @@ class Frontend:
             raise RequestError(f"tokens has an id outside 0 to {self.limits.vocab_size - 1}", "tokens")
         return self._codec("tokens").tokenizer.decode(tokens)
 
-    def _continue(self, request: PromptRequest) -> list[Choice]:
+    def _continue(self, request: PromptRequest, adapter: str) -> list[Choice]:
         settings = request.settings
         prompts = [
             self._encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
@@ -119,6 +126,7 @@ class Frontend:
             prompts,
             scored=request.echo and settings.logprobs is not None,
             grammar=self._grammar(settings),
+            adapter=adapter,
             cohort=secrets.token_hex(12) if request.start_together else None,
         )
         vocabulary, choices = self._vocabulary(settings), []
@@ -127,7 +135,7 @@ class Frontend:
             choices.append(Choice(sequence, settings, vocabulary, ReplyParser(None, None), echo))
         return choices
 
-    def _chat(self, request: ChatRequest) -> list[Choice]:
+    def _chat(self, request: ChatRequest, adapter: str) -> list[Choice]:
         settings = request.settings
         text, tools = self._render(request)
         codec = self._codec("messages")
@@ -148,8 +156,9 @@ class Frontend:
         thinking = _thinking_budget(request.thinking_budget, tags, codec)
         try:
             prompt = self._encode(text, add_special_tokens=False)
+            grammar = self._grammar(settings, tools, tags)
             sequences = self._engine_requests(
-                settings, [prompt], grammar=self._grammar(settings, tools, tags), thinking=thinking
+                settings, [prompt], grammar=grammar, thinking=thinking, adapter=adapter
             )
         except RequestError as error:
             error.param = request.messages_param if error.param == "prompt" else error.param

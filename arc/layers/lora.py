@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from arc.cache.batch import Batch
 from arc.kernels.gemm.lora import ALIGNMENT, Lora, TokenGroups, add_lora
 from arc.types.errors import ArcError
 
@@ -39,7 +40,7 @@ class AdapterPool:
     Each slot has room for the largest adapter. They count from 1: slot 0 stands for the base model.
     """
 
-    groups: TokenGroups  # of the pass that is being launched; see `select`
+    groups: TokenGroups  # of the pass that is being launched
 
     def __init__(self, adapters: Mapping[str, PackedAdapter], slots: int, device: str) -> None:
         self.adapters, self.slots = adapters, slots
@@ -54,9 +55,16 @@ class AdapterPool:
         self.table[slot].copy_(table, non_blocking=True)
         self.table[slot, :, 0] += (slot - 1) * self.weights.shape[1]
 
-    def select(self, slots: Tensor) -> None:
-        """Gives the slot of each token that the projections take from now on."""
-        self.groups = TokenGroups.of(slots, self.slots)
+    def begin_pass(self, batch: Batch, row_slots: Tensor) -> None:
+        """Groups the tokens by their rows' slots, and again if the model goes on with the `readers`."""
+        slots = row_slots[batch.rows]
+
+        def group(picked: Tensor) -> None:
+            self.groups = TokenGroups.of(picked, self.slots)
+
+        group(slots)
+        if batch.prefills:  # or else every token is a reader
+            batch.on_readers = lambda readers: group(readers.select(slots))
 
 
 class LoraLayer:

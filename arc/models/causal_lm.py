@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from arc.cache.batch import Batch
+from arc.layers.lora import AdapterPool
 from arc.types.step import Step
 
 
@@ -39,6 +40,8 @@ class Loadable(nn.Module):
 class CausalLM(Loadable, ABC):
     """A language model. `forward` runs inside CUDA graphs: it must not wait for the device or branch on a
     tensor's values."""
+
+    adapter_pool: AdapterPool | None = None  # set by the loader
 
     @abstractmethod
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:

@@ -25,7 +25,7 @@ from arc.server.app import App
 from arc.server.connections import Connections
 from arc.server.settings import ServerSettings
 from arc.system import logs
-from arc.types.errors import ArcError
+from arc.types.errors import ArcError, UsageError
 
 _BACKLOG = 4096
 _LAST_WRITES_SECONDS = 2.0
@@ -33,6 +33,8 @@ _LAST_WRITES_SECONDS = 2.0
 
 def serve(options: EngineOptions, settings: ServerSettings) -> None:
     """Serves until a signal. Raises ArcError if the engine cannot start, dies or stalls."""
+    for name in options.lora_paths.keys() & settings.served_model_name:
+        raise UsageError(f"--lora and --served-model-name both give the name {name!r}")
     with _listen(settings) as listener:
         config = resolve(options)
         announce(config)

@@ -1,5 +1,6 @@
 """Running an engine on token ids, and comparing what it reports with transformers."""
 
+import copy
 import functools
 import random
 from collections.abc import Iterable, Mapping, Sequence
@@ -53,20 +54,34 @@ def oracle(model: str) -> Any:
 
 
 @functools.cache
-def oracle_logprobs(model: str, tokens: tuple[int, ...]) -> Tensor:
-    """Row i is transformers' distribution of tokens[i + 1], for this sequence alone."""
+def peft_oracle(model: str, adapter: Path) -> Any:
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(copy.deepcopy(oracle(model)), adapter, torch_device="cpu").eval()
+
+
+@functools.cache
+def oracle_logprobs(model: str, tokens: tuple[int, ...], adapter: Path | None = None) -> Tensor:
+    """Row i is the distribution of tokens[i + 1] for this sequence alone: transformers', or else peft's."""
+    network = peft_oracle(model, adapter) if adapter else oracle(model)
     with torch.no_grad():
-        return oracle(model)(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+        return network(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
 
 
-def worst_error(model: Path | str, requests: Sequence[Request], outputs: Sequence[Output]) -> float:
-    """The largest gap between transformers and any logprob that the engine reported."""
+def worst_error(
+    model: Path | str,
+    requests: Sequence[Request],
+    outputs: Sequence[Output],
+    adapters: Mapping[str, Path] = {},
+) -> float:
+    """The largest gap between the oracle and any logprob that the engine reported. `adapters` are folders."""
     gaps = []
     for request, output in zip(requests, outputs, strict=True):
         assert [entry.token for entry in output.logprobs] == output.tokens
         assert len(output.tokens) == request.max_tokens
         entries = output.prompt_logprobs + output.logprobs
-        expected = oracle_logprobs(str(model), (*request.prompt, *output.tokens))[-len(entries) :]
+        tokens, adapter = (*request.prompt, *output.tokens), adapters.get(request.adapter)
+        expected = oracle_logprobs(str(model), tokens, adapter)[-len(entries) :]
         for entry, row in zip(entries, expected, strict=True):
             gaps += [row[token].item() - value for token, value in [(entry.token, entry.logprob), *entry.top]]
     return torch.tensor(gaps).abs().max().item()

@@ -55,6 +55,7 @@ class Request(Struct, frozen=True, kw_only=True):
     score_as_decoding: bool = False
     grammar: str | None = None  # in llguidance's format
     thinking: ThinkingBudget | None = None
+    adapter: str = ""  # the name of a LoRA adapter; without one, the model is as -m names it
     cache_salt: str = ""
     parent: str = ""  # requests with one parent, such as the choices of a prompt, share one turn in admission
     # Requests of one cohort, submitted between the same two steps, decode only once all are prefilled.
@@ -98,12 +99,15 @@ class Limits(Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_seq_len: int
     eos_token_ids: tuple[int, ...]
+    adapters: dict[str, str] = {}  # the digest of each one's contents, by name
 
     def stop_tokens(self, request: Request) -> frozenset[int]:
         return frozenset(request.stop_token_ids + (() if request.ignore_eos else self.eos_token_ids))
 
     def check(self, request: Request) -> None:
         sampling = request.sampling
+        if request.adapter and request.adapter not in self.adapters:
+            raise RequestError(f"there is no adapter named {request.adapter!r}", "model")
         if not request.prompt:
             raise RequestError("the prompt is empty", "prompt")
         if len(request.prompt) >= self.max_seq_len:

@@ -100,6 +100,11 @@ class Adapter:
     notices: tuple[str, ...] = ()
 
     @classmethod
+    def open(cls, name: str, path: str) -> "Adapter":
+        """The adapter in a folder, or on the hub."""
+        return cls.read(name, Repository.open(path, None, CONFIG_FILE))
+
+    @classmethod
     def read(cls, name: str, repository: Repository) -> "Adapter":
         """Fetches and checks both files. Only the model can tell whether the modules are its own."""
         pairs, config = _read_pairs(repository), repository.read(CONFIG_FILE)
@@ -145,9 +150,12 @@ def open_base(adapter: Repository) -> Repository:
     if not name or not isinstance(name, str):
         raise ArcError(f"the {CONFIG_FILE} of {adapter.name} has no base_model_name_or_path: {advice}")
     try:
-        return Repository.open(name, str(revision) if revision else None, "config.json")
+        base = Repository.open(name, str(revision) if revision else None, "config.json")
     except ArcError as error:
         raise ArcError(f"{adapter.name} is an adapter whose base cannot be had ({error}): {advice}") from None
+    if base.folder != adapter.folder and base.has(CONFIG_FILE):
+        raise ArcError(f"the base of {adapter.name}, {name}, has an adapter too: {MERGE}")
+    return base
 
 
 def _by_pattern(values: Mapping[str, float], module: str, default: float) -> float:

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from arc.types.errors import ArcError
+from arc.weights.adapter import CONFIG_FILE as ADAPTER_CONFIG
+from arc.weights.adapter import Adapter, open_base
 from arc.weights.end_tokens import config_end_tokens, tokenizer_end_tokens
 from arc.weights.generation import GenerationDefaults
-from arc.weights.repository import Repository
+from arc.weights.repository import MissingFile, Repository
 from arc.weights.shard import read_headers
 
 SINGLE_FILE = "model.safetensors"
@@ -37,6 +39,7 @@ class Checkpoint:
     tokenizer: Repository  # the same, unless --tokenizer names another
     config: dict[str, Any]  # with --hf-overrides laid over it
     quantisation_files: tuple[str, ...]  # looked for only if the config has no `quantization_config`
+    adapters: tuple[Adapter, ...] = ()
 
     @classmethod
     def open(
@@ -46,8 +49,9 @@ class Checkpoint:
         tokenizer: str | None = None,
         overrides: Mapping[str, Any] | None = None,
     ) -> "Checkpoint":
-        """Reads the config. Weights are fetched only by `weight_files`."""
-        checkpoint = cls._read(Repository.open(model_id, revision, "config.json"), overrides)
+        """Reads the config, of the base if this is an adapter. Weights are fetched only by `weight_files`."""
+        model = _open_model_or_adapter(model_id, revision)
+        checkpoint = (cls._read_adapter if model.has(ADAPTER_CONFIG) else cls._read)(model, overrides)
         if tokenizer in (None, model_id):
             return checkpoint
         return replace(checkpoint, tokenizer=Repository.open(str(tokenizer), None, "tokenizer.json"))
@@ -64,20 +68,31 @@ class Checkpoint:
 
     @classmethod
     def _read(cls, model: Repository, overrides: Mapping[str, Any] | None) -> "Checkpoint":
-        if model.has("adapter_config.json"):
-            raise ArcError(
-                f"{model.name} has an adapter_config.json, and Arc does not apply adapters: merge the "
-                "adapter into the weights, or serve a folder without that file"
-            )
         config = _merged(_with_quantisation(model, model.read("config.json")), overrides or {})
         found = () if config.get("quantization_config") else tuple(filter(model.has, QUANTISATION_FILES))
         return cls(model=model, tokenizer=model, config=config, quantisation_files=found)
+
+    @classmethod
+    def _read_adapter(cls, files: Repository, overrides: Mapping[str, Any] | None) -> "Checkpoint":
+        """The adapter on the model beside it, or else on the one that it names. Its own tokenizer wins."""
+        adapter = Adapter.read("", files)
+        # Some tools save the base's config.json with an adapter, but not its weights.
+        holds_base = files.has("config.json") and (files.has(SINGLE_FILE) or files.has(INDEX_FILE))
+        base = files if holds_base else open_base(files)
+        tokenizer = files if files.has("tokenizer.json") else base
+        return replace(cls._read(base, overrides), tokenizer=tokenizer, adapters=(adapter,))
+
+    @property
+    def own_adapter(self) -> Adapter | None:
+        """The adapter that was named as the model. A request gets it unless it asks for another."""
+        return next((adapter for adapter in self.adapters if not adapter.name), None)
 
     def reopen(self) -> "Checkpoint":
         """Finds this machine's copy of the same files."""
         model = self.model.reopen("config.json")
         tokenizer = model if self.tokenizer == self.model else self.tokenizer.reopen("tokenizer.json")
-        return replace(self, model=model, tokenizer=tokenizer)
+        adapters = tuple(adapter.reopen() for adapter in self.adapters)
+        return replace(self, model=model, tokenizer=tokenizer, adapters=adapters)
 
     @property
     def model_id(self) -> str:
@@ -148,7 +163,8 @@ class Checkpoint:
             paths = list(pool.map(fetch, names)) if len(names) > 1 else [fetch(names[0])]
         if None in paths:
             raise ArcError(self._lacking(names[paths.index(None)]))
-        for repository in {self.model, self.tokenizer}:
+        adapters = (adapter.repository for adapter in self.adapters if adapter.repository)
+        for repository in {self.model, self.tokenizer, *adapters}:
             if repository.is_ahead_of_cache:
                 self.file("generation_config.json")
                 self.tokenizer_files()
@@ -183,6 +199,16 @@ class Checkpoint:
         return (
             self.tokenizer if name.partition("/")[0] in (*TOKENIZER_FILES, TEMPLATES_FOLDER) else self.model
         )
+
+
+def _open_model_or_adapter(name: str, revision: str | None) -> Repository:
+    try:
+        return Repository.open(name, revision, "config.json")
+    except MissingFile as no_model:
+        try:
+            return Repository.open(name, revision, ADAPTER_CONFIG)
+        except MissingFile:
+            raise no_model from None
 
 
 def _with_quantisation(model: Repository, config: dict[str, Any]) -> dict[str, Any]:

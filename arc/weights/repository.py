@@ -18,6 +18,10 @@ USUAL_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.jso
 READ_BYTES = 1 << 20
 
 
+class MissingFile(ArcError):
+    """The repository is there, but the file that it was opened for is not."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Repository:
     name: str
@@ -41,7 +45,8 @@ class Repository:
                 )
             except hub.NoAnswer as why:
                 if local is None or not (local.folder / needed).is_file():
-                    raise ArcError(f"{name} is not in the cache, and {why}") from None
+                    kind = MissingFile if local else ArcError
+                    raise kind(f"{name} is not in the cache, and {why}") from None
                 repository = replace(local, offline=str(why))
         if repository.file(needed) is None:
             raise _lacks(name, needed)
@@ -164,10 +169,8 @@ def _integer(text: str) -> int | float:
     return int(text) if abs(float(text)) < 2**63 else float(text)
 
 
-def _lacks(name: str, file: str) -> ArcError:
-    return ArcError(
-        f"{name} has no {file}; Arc reads models in the Hugging Face layout, not adapters or GGUF"
-    )
+def _lacks(name: str, file: str) -> MissingFile:
+    return MissingFile(f"{name} has no {file}; Arc reads the layouts of transformers and PEFT, not GGUF")
 
 
 def _as_folder(name: str) -> Path | None:

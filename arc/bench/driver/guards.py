@@ -135,6 +135,11 @@ def check_host_tier(cell: Cell, status: Status, window: Counters) -> None:
         raise Void("engagement", "there is a host tier, but no prompt token came from it")
 
 
+def check_adapters(adapters: tuple[str, ...], window: Counters) -> None:
+    if adapters and not window.lora_tokens:
+        raise Void("engagement", "the requests name adapters, but lora_tokens did not move")
+
+
 def check_against_control(arm: ArmRecord, result: Result, control: ArmRecord, base: Result | None) -> None:
     """Checks that two arms can be compared. `base` is the control's result for the cell, if it passed."""
     if arm.revision != control.revision and not (arm.foreign or control.foreign):

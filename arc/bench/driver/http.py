@@ -133,10 +133,13 @@ class HttpTarget(HttpClient):
 
     def submit(self, flights: list[Flight]) -> None:
         together = flights[0].request.cohort is not None and not self.separate_clients
-        for group in [flights] if together else [[flight] for flight in flights]:
+        groups: dict[str, list[Flight]] = {}  # one request has one model
+        for flight in flights:
+            groups.setdefault(flight.request.adapter if together else flight.request.id, []).append(flight)
+        for group in groups.values():
             request = group[0].request
             body = {
-                "model": "default",
+                "model": request.adapter or "default",
                 "prompt": [flight.request.prompt for flight in group] if together else request.prompt,
                 "max_tokens": request.max_tokens,
                 "stream": True,

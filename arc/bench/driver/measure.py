@@ -45,6 +45,7 @@ def measure(target: Target, task: Measurement, heartbeat: Callable[[], None] = l
         )
         guards.check_load(task.cell, window)
         guards.check_engagement(after, window)
+        guards.check_adapters(task.adapters, window)
         guards.check_host_tier(task.cell, after, window)
     except guards.Void as void:
         return void.applied_to(result)

@@ -229,8 +229,9 @@ def _foreign_arm(arm: Arm, model: str, same_as_control: bool) -> ArmRecord:
 
 def _settings(arm: Arm, status: Status, config: EngineConfig | None) -> dict[str, str]:
     """An arm's effective settings. What its engine reports wins: `--dtype auto` may be no change at all."""
-    settings = structs.asdict(arm.options) | {"file_flags": None}
+    settings = structs.asdict(arm.options) | {"file_flags": None, "lora": " ".join(arm.options.lora) or None}
     if config:
+        settings["max_loras"] = config.max_loras or None
         for name in ("max_seq_len", "max_step_tokens", "max_mixed_tokens"):
             settings[name] = getattr(config, name)
     for name in ("dummy_weights", "device", "dtype", "max_seqs", "tp", "expert_bits", "quantize"):

@@ -18,7 +18,7 @@ import msgspec
 import structlog
 
 from arc.cli.batch.entries import Entry, Outcome
-from arc.config.origin import Origin
+from arc.config.origin import Origin, origin_for
 from arc.system.textfile import is_special, replacing
 from arc.types.errors import ArcError, RequestError, UsageError
 
@@ -50,6 +50,7 @@ class _Result(msgspec.Struct):
 
 def result_line(entry: Entry, outcome: Outcome, origin: Origin | None) -> str:
     result: dict[str, Any] = {"id": f"{ID_PREFIX}line_{entry.line}", "custom_id": entry.custom_id}
+    origin = origin_for(origin, entry.body.get("model")) if origin else None
     if isinstance(outcome, Exception):
         code = "invalid_request" if isinstance(outcome, RequestError) else "server_error"
         result |= {"response": None, "error": {"code": code, "message": str(outcome), "line": entry.line}}

@@ -45,6 +45,8 @@ def command(folder: Path, **fields: Any) -> None:
     machine = resolve_machine(options)
     nearest = _check_folder(folder)
     checkpoint = open_checkpoint(options)
+    if checkpoint.adapters:
+        raise UsageError(f"{options.model_id} has an adapter: convert its base, and serve that with --lora")
     if saved_expert_bits(checkpoint.config, options.model_id):
         raise UsageError(f"the experts of {options.model_id} are requantised already")
     config = resolve_model(machine, checkpoint)

@@ -153,6 +153,8 @@ def _check(options: EngineOptions, cache_types: list[str] | None, task: str, dat
     for other, names in TASK_OPTIONS.items():
         if typed := on_command_line([name for name in names if name not in TASK_OPTIONS[task]]):
             raise UsageError(f"{option_name(typed[0])} is for --task {other}")
+    if options.lora and task != "repeatability":
+        raise UsageError(f"--task {task} measures one model, so it takes no --lora: give the adapter as -m")
     if task == "gsm8k" and data is None:
         raise UsageError("--task gsm8k needs --data FILE")
     if cache_types and on_command_line(["pa_cache_type"]):

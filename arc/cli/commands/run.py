@@ -88,6 +88,10 @@ def command(
         _refuse(["prompt"], "--chat")
     else:
         prompt = _whole_prompt(prompt, dash)
+    if options.lora and not requests and url is None:
+        settings["model"], *others = options.lora_paths
+        if others:
+            raise UsageError("a prompt or a chat is answered by one adapter: give one --lora, or --requests")
 
     from arc.api import LLM
     from arc.cli.batch.job import run_batch

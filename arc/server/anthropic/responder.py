@@ -56,7 +56,7 @@ class MessagesResponder(PartsResponder):
         self._started = False
 
     def prepare(self) -> Generation:
-        return self._frontend.prepare(self._request)
+        return self._frontend.prepare(self._request, self._model)
 
     @staticmethod
     def tally(reply: dict[str, Any]) -> Tally:

@@ -18,16 +18,19 @@ _PRECISIONS = {
 
 
 def models(service: Service) -> dict[str, Any]:
-    return {"object": "list", "data": [model(service, name) for name in service.frontend.names]}
+    names = [*service.frontend.names, *service.frontend.adapters]
+    return {"object": "list", "data": [model(service, name) for name in names]}
 
 
 def model(service: Service, name: str | None = None) -> dict[str, Any]:
+    frontend = service.frontend
     return {
-        "id": service.frontend.check_model(name),
+        "id": frontend.check_model(name),
         "object": "model",
         "created": service.created,
         "owned_by": "arc",
-        "max_model_len": service.frontend.limits.max_seq_len,
+        "max_model_len": frontend.limits.max_seq_len,
+        **({"parent": frontend.name} if name in frontend.adapters else {}),
     }
 
 

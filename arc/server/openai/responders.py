@@ -123,7 +123,7 @@ class TextResponder(OpenAIResponder):
         if request.settings.max_tokens is None:
             default = min(DEFAULT_COMPLETION_TOKENS, self._frontend.default_max_tokens)
             request.settings.max_tokens = max(default, body.min_tokens)
-        return self._frontend.prepare(request)
+        return self._frontend.prepare(request, body.model)
 
     def _content(self, index: int, completion: Completion, streaming: bool) -> dict[str, Any]:
         return {"text": completion.text}
@@ -157,7 +157,7 @@ class ChatResponder(OpenAIResponder):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.max_tokens == 0:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
-        return self._frontend.prepare(self._request)
+        return self._frontend.prepare(self._request, body.model)
 
     def whole(self, completions: list[Completion]) -> dict[str, Any]:
         reply = super().whole(completions)

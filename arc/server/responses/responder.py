@@ -52,7 +52,7 @@ class ResponsesResponder(PartsResponder):
     def prepare(self) -> Generation:
         # The messages are not kept: references can make them far larger than the body that was counted.
         conversation = replace(self._request.conversation, messages=messages(self._body))
-        return self._frontend.prepare(structs.replace(self._request, conversation=conversation))
+        return self._frontend.prepare(structs.replace(self._request, conversation=conversation), self._model)
 
     @staticmethod
     def tally(reply: dict[str, Any]) -> Tally:
