@@ -50,6 +50,7 @@ class Alias:
     names: str  # its spellings, with spaces between
     meaning: Meaning
     takes_value: bool = True
+    takes_several: bool = False  # every word up to the next option is a value
     by_value: Mapping[str, Meaning] = field(default_factory=dict)  # keys are values, with spaces between
 
     def meaning_of(self, value: str) -> Meaning:
@@ -77,12 +78,22 @@ def _speculation(text: str) -> list[str]:
         raise CannotHonour("give a JSON object, or use --draft and --mtp-depth") from None
     method, model = str(config.pop("method", "")), config.pop("model", None)
     draft = "mtp" if method.endswith("mtp") else "ngram" if method == "ngram" else model
-    if draft is None or (draft is model and method not in ("", "draft_model")):
-        raise CannotHonour("the methods are ngram, mtp and a draft model; see --draft")
+    if draft is None or (draft is model and method not in ("", "draft_model", "dflash", "dspark")):
+        raise CannotHonour("the methods are ngram, mtp, dflash, dspark and a draft model; see --draft")
     depth = config.pop("num_speculative_tokens", None)
     if others := config.keys() - {"prompt_lookup_max", "prompt_lookup_min"}:
         raise CannotHonour(f"leave out {', '.join(sorted(map(str, others)))}")
     return [f"--draft={draft}", *([] if depth is None else [f"--mtp-depth={depth}"])]
+
+
+def _lora_module(text: str) -> list[str]:
+    if not text.lstrip().startswith("{"):
+        return [f"--lora={text}"]
+    try:
+        module = json.loads(text)
+        return [f"--lora={module['name']}={module['path']}"]
+    except (ValueError, KeyError):
+        raise CannotHonour("give NAME=PATH, or a JSON object with a name and a path") from None
 
 
 _FROM_TEMPLATE = Unneeded("the model's plugin reads tool calls and reasoning, as its template writes them")
@@ -139,10 +150,13 @@ ALIASES = (
         "--speculative-config",
         Means(
             "--draft --mtp-depth",
-            "for ngram, MTP or a draft model; Arc has its own lookup lengths",
+            "for ngram, MTP, a block drafter or a draft model; Arc has its own lookup lengths",
             _speculation,
         ),
     ),
+    Alias("--lora-modules", Means("--lora", "each is NAME=PATH, or JSON", _lora_module), takes_several=True),
+    _switch("--enable-lora", Unneeded("--lora is enough")),
+    Alias("--max-lora-rank --max-cpu-loras", Unneeded("memory is sized by the adapters that are given")),
     _switch("--enforce-eager", Means("--set-flag=ARC_CUDA_GRAPHS=0", "not Arc's eager cache")),
     _switch("--no-async-scheduling", Means("--set-flag=ARC_OVERLAP=0")),
     _switch("--no-enable-prefix-caching", Means("--prefix-cache-n=0")),
@@ -165,7 +179,7 @@ ALIASES = (
         _LOGS,
     ),
     Alias("--uvicorn-log-level", _LOGS),
-    Alias("--swap-space", Unneeded("a preempted request is computed again")),
+    Alias("--swap-space", Unneeded("only --pa-host-memory-mb gives Arc host memory to swap to")),
     Alias("--guided-decoding-backend", Unneeded("llguidance enforces every schema")),
     Alias("--tokenizer-mode --config-format", Unneeded("Arc reads tokenizer.json and config.json")),
     Alias(
@@ -186,8 +200,6 @@ ALIASES = (
         by_value={"0": Unneeded("that is the default")},
     ),
     _switch("--no-enable-chunked-prefill", Refused("raise --max-step-tokens and --max-mixed-tokens")),
-    _switch("--enable-lora", Refused("merge the adapter into the model")),
-    Alias("--lora-modules --max-lora-rank --max-loras", Refused("merge the adapter into the model")),
     Alias("--rope-scaling --rope-theta", Refused("put it in --hf-overrides")),
     Alias("--download-dir", Refused("set HF_HUB_CACHE")),
     Alias("--hf-token", Refused("set HF_TOKEN")),

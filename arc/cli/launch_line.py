@@ -93,8 +93,9 @@ class LaunchLine:
         elif "." in name:
             self._refusals.append(f"{name}: give all of its keys as one JSON object")
         else:
+            values = [value or "", *(self._more_values() if alias.takes_several else [])]
             try:
-                words = meaning.apply(value or "")
+                words = [word for each in values for word in meaning.apply(each)]
             except CannotHonour as error:
                 return self._refusals.append(f"{name}: {error}")
             self.words += words

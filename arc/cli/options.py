@@ -82,6 +82,13 @@ ENGINE_OPTIONS = (
         "hf_overrides", "Keys to lay over config.json. Objects are merged, and null removes a key.", "JSON"
     ),
     click.option(
+        "--lora",
+        multiple=True,
+        metavar="NAME=PATH",
+        help="Serve a PEFT adapter, from a folder or the hub, to requests whose model is NAME. Repeatable.",
+    ),
+    _option("max_loras", "Most adapters on the GPU; the others wait in host memory. Default 8.", "N"),
+    click.option(
         "--dummy-weights/--no-dummy-weights",
         help="Use random weights, made on the device. Needs only config.json.",
     ),

@@ -8,7 +8,6 @@ from arc.models.adapters import load_adapters
 from arc.models.causal_lm import CausalLM
 from arc.models.loading import load_checkpoint, load_dummy, on_meta_device
 from arc.plugins.discovery import all_drafters
-from arc.types.errors import ArcError
 from arc.weights.checkpoint import Checkpoint
 
 
@@ -26,7 +25,6 @@ def build_model(config: EngineConfig, draft: Checkpoint | None = None) -> Causal
 def load_model(config: EngineConfig, draft: Checkpoint | None = None) -> CausalLM:
     model = build_model(config, draft)
     if not draft and (adapters := config.checkpoint.adapters):
-        raise ArcError("the engine does not run adapters yet: merge the adapter into the weights")
         dtype = getattr(torch, config.dtype)
         model.adapter_pool = load_adapters(model, adapters, config.max_loras, dtype, config.device)
     if config.options.dummy_weights:

@@ -20,6 +20,7 @@ from arc.distributed.world import World
 from arc.engine.build import load_model
 from arc.engine.drafter_weights import load_drafter
 from arc.engine.status import CacheStatus
+from arc.models.adapters import check_applied
 from arc.models.causal_lm import CausalLM
 from arc.plugins.discovery import all_drafters
 from arc.runner.graphs import buckets, mixed_shapes
@@ -69,6 +70,9 @@ def start(
         pages, max_seq_len = budget.size_cache(room, depth.overshoot)
         totals = [budget.group_pages(pages, window) for window in runner.cache.windows]
         runner.cache.allocate(totals, snapshots := budget.snapshots(pages))
+    if model.adapter_pool:
+        runner.passes.rehearse(0)
+        check_applied(model)
     host = None
     if host_sizes := size_host_tier(budget, pages):
         with _phase("host tier"):
@@ -135,6 +139,7 @@ def _runner(config: EngineConfig, model: CausalLM, drafter: Drafter | None, over
         vocab_size=config.spec.vocab_size,
         max_seq_len=config.max_seq_len,
         eos_token_ids=config.checkpoint.eos_token_ids,
+        adapters={adapter.name: adapter.digest for adapter in config.checkpoint.adapters},
     )
     return Runner(Passes(model, cache, rows, verifier), limits)
 
@@ -145,7 +150,7 @@ def _host_memory(runner: Runner, sizes: HostSizes, depth: int) -> HostMemory:
     views = runner.cache.views()
     if runner.verifier:
         # A drafter may size what it keeps by its first pass.
-        runner.passes.decode(torch.full((1,), runner.rows.padding, device=runner.device), depth)
+        runner.passes.rehearse(depth)
         views[-1] += runner.verifier.drafter.row_views()
     return HostMemory(views, sizes.slots, runner.device)
 
@@ -158,6 +163,7 @@ def _policy(config: EngineConfig) -> Policy:
         step_tokens=config.max_step_tokens,
         mixed_tokens=config.max_mixed_tokens,
         scratch_tokens=config.budget.context_tokens,
+        adapter_slots=config.max_loras,
         ragged=config.flags[RAGGED_ADMISSION],
         eager=not config.paged,
         prefix_cache=config.prefix_cache,

@@ -47,6 +47,9 @@ class Counters(dict[str, int]):
     forced_tokens: int  # the only ones that a grammar allowed, and so added without a draw
     late_masks: int  # draws that were put off, since their grammar's mask had not come
 
+    lora_tokens: int  # fed with an adapter
+    lora_loads: int  # copies of an adapter into a slot
+
     # Each shows that a mechanism ran.
     ragged_steps: int  # decode steps that were planned without regard to lengths
     graph_steps: int  # decode steps that were replayed

@@ -52,9 +52,8 @@ class Inputs:
     def __init__(self, segments: Sequence[Segment], drafter_prefills: bool = False) -> None:
         self.segments, self.tokens, self.generated = segments, 0, 0
         self.chunks: list[Chunk] = []
-        self.replays: list[
-            Chunk
-        ] = []  # a drafter that prefills takes these as chunks: its bits decide no answer
+        # A drafter that prefills takes these as chunks too, since its bits decide no answer.
+        self.replays: list[Chunk] = []
         for segment in segments:
             logits_from = segment.scored.start if segment.scored else segment.end - segment.samples
             chunk = Chunk(segment.row, segment.start, segment.end, self.tokens, logits_from)

@@ -79,6 +79,10 @@ class Passes:
         self.rows.lengths.index_add_(0, rows, (before >= 0).long())
         return hidden
 
+    def rehearse(self, drafts: int, rows: int = 1) -> None:
+        """Decodes rows of padding, which changes nothing."""
+        self.decode(torch.full((rows,), self.rows.padding, device=self.rows.device), drafts)
+
     def mixed(self, segments: Sequence[Segment]) -> tuple[Tensor, bool]:
         """Feeds any segments together. Returns their hidden states, and whether a graph served."""
         inputs, needed, shape = self._plan(segments)
@@ -117,6 +121,8 @@ class Passes:
     def _forward(self, batch: Batch, drafter_chunks: Callable[[], Prefills] | None) -> Tensor:
         """Runs the model, and shows the drafter its states."""
         tokens = self.rows.tokens[batch.rows, batch.positions]
+        if self.model.adapter_pool:
+            self.model.adapter_pool.begin_pass(batch, self.rows.adapter_slots)
         if self.verifier is None:
             return self.model(tokens, batch)
         drafter = self.verifier.drafter

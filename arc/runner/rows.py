@@ -23,6 +23,7 @@ class Rows:
         self.lengths = torch.full((count + 1,), -1, device=device)  # tokens whose keys are cached
         self.last_prompt = torch.zeros_like(self.lengths)  # the last position that is prefilled
         self.seeds = torch.zeros_like(self.lengths)
+        self.adapter_slots = torch.zeros_like(self.lengths)
         self.settings = torch.zeros(count + 1, 4, device=device)  # as `sample` reads them
         self.draft_limits = torch.zeros_like(self.lengths)  # the most that a row may keep in a step
 
@@ -61,18 +62,19 @@ class Rows:
     def admit(self, admissions: list[Admission]) -> tuple[Tensor, Tensor]:
         """Fills the rows of these requests. Returns the rows, and their lengths."""
         numbers, settings = [], []
-        for request, row, tokens, cached, prefill_end in admissions:
+        for request, row, tokens, cached, prefill_end, adapter_slot in admissions:
             sampling = request.sampling
             self.tokens[row, : len(tokens)] = upload(tokens, self.device, np.int32)
             seed = ((sampling.seed or 0) + 2**63) % 2**64 - 2**63
-            numbers.append((row, cached, max(0, prefill_end - 1), seed))
+            numbers.append((row, cached, max(0, prefill_end - 1), seed, adapter_slot))
             # Below this, dividing by the temperature would overflow, and the draw is greedy anyway.
             temperature = sampling.temperature if sampling.temperature > 1e-6 else 0
             settings.append(
                 (temperature, min(sampling.top_k, 2**30), max(sampling.top_p, 1e-30), sampling.min_p)
             )
-        rows, lengths, last_prompt, seeds = upload(np.transpose(numbers), self.device)
+        rows, lengths, last_prompt, seeds, adapter_slots = upload(np.transpose(numbers), self.device)
         self.lengths[rows], self.last_prompt[rows], self.seeds[rows] = lengths, last_prompt, seeds
+        self.adapter_slots[rows] = adapter_slots
         self.draft_limits.index_fill_(0, rows, self.tokens.shape[1])
         self.settings[rows] = upload(settings, self.device, np.float32)
         return rows, lengths

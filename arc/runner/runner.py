@@ -64,6 +64,9 @@ class Runner:
         for store in self.cache.stores.values():
             store.begin_step(step, self.rows.lengths)
         self.rows.apply(step, self.cache)
+        if self.model.adapter_pool:
+            for slot, name in step.adapter_loads:
+                self.model.adapter_pool.load(slot, name)
         fed, segments = Fed(step), sorted(step.segments, key=lambda segment: ORDER[segment.kind])
         rows = [segment.row for segment in segments if segment.kind == "decode"]
         if self.verifier:

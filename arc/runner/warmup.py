@@ -36,7 +36,7 @@ def warm_up(runner: Runner, step_tokens: int, depths: Depths, graph_tokens: int)
     launch(2, 1, costly=True)
     resident = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    runner.passes.decode(torch.full((rows,), runner.rows.padding, device=runner.device), deepest)
+    runner.passes.rehearse(deepest, rows)
     launch(max(1, graph_tokens - rows * (1 + deepest)), rows, deepest)
     graphs = torch.cuda.max_memory_allocated() - resident  # they keep a pool of their own
     for size, choices in depths.items():

@@ -9,6 +9,7 @@ class Policy:
     step_tokens: int
     mixed_tokens: int | None = None  # the most prefill tokens in a step while any sequence is decoding
     scratch_tokens: int  # the most that the contexts of one step's prefill chunks may add up to
+    adapter_slots: int = 0
     ragged: bool = True  # off: only sequences of one length decode together
     eager: bool = False  # reserve every page at admission, so nothing is preempted
     prefix_cache: bool = True

@@ -2,6 +2,7 @@
 
 import time
 
+from arc.scheduler.adapters import AdapterSlots
 from arc.scheduler.cohorts import Cohorts
 from arc.scheduler.depth import Depth
 from arc.scheduler.group import BlockTable, CacheGroup
@@ -43,6 +44,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.paused: set[str] = set()  # requests that get no tokens for now, such as for want of a mask
         self._rows = host.rows if host else PagePool(policy.max_seqs)
+        self._adapters = AdapterSlots(policy.adapter_slots)
         self._cohorts = Cohorts()
         self._planned = 0
         self._step, self._tokens_left, self._prefill_left, self._scratch_left = Step(), 0, 0, 0
@@ -110,6 +112,8 @@ class Scheduler:
             self.host.attach(step)
         if step.transfer:
             step.counts["host_stored_tokens"] += self._stored_tokens(step.transfer)
+        if step.segments and (adapters := self.limits.adapters):
+            step.counts["lora_tokens"] += sum(s.size for s in step.segments if s.request.adapter in adapters)
 
         if decoded := step.counts["decoded_sequences"]:
             step.counts.update(decode_steps=1, offered_sequences=len(offered), length_buckets=buckets)
@@ -276,8 +280,11 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         # A preempted sequence may still have a token in flight, without which it cannot be resumed.
-        if sequence.inflight_tokens or not (self._swap_in if sequence.swap else self._resume)(sequence):
+        if sequence.inflight_tokens or not self._adapters.can_use(sequence.adapter):
             return False
+        if not (self._swap_in if sequence.swap else self._resume)(sequence):
+            return False
+        sequence.adapter_slot = self._adapters.use(sequence.adapter, self._step)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         for number, block_table in enumerate(sequence.block_tables):
@@ -362,9 +369,9 @@ class Scheduler:
 
     def _enter(self, sequence: Sequence) -> None:
         """Has the step hand the sequence to its row on the device."""
-        row, cached = sequence.row, sequence.scheduled
+        row, tokens, cached = sequence.row, list(sequence.tokens), sequence.scheduled
         self._step.admissions.append(
-            Admission(sequence.request, row, list(sequence.tokens), cached, sequence.prefill_end)
+            Admission(sequence.request, row, tokens, cached, sequence.prefill_end, sequence.adapter_slot)
         )
         if sequence.snapshot is not None:
             self._step.restores.append(Snapshot(row, cached, sequence.snapshot))
@@ -393,6 +400,7 @@ class Scheduler:
         self._drop_snapshot(sequence)
         self.running.remove(sequence)
         self._rows.release(sequence.row)
+        self._adapters.release(sequence.adapter_slot)
         sequence.row, sequence.block_tables, sequence.awaited = -1, [], 0
         if not sequence.swap:
             sequence.scheduled = 0

@@ -23,7 +23,10 @@ class Sequence:
         self.tokens = request.prompt  # shared with the request's siblings until it has tokens of its own
         self.limit = min(len(request.prompt) + request.max_tokens, limits.max_seq_len)
         self.stop_tokens = limits.stop_tokens(request)
+        self.adapter = request.adapter if request.adapter in limits.adapters else None
+        self._adapter_digest = limits.adapters.get(request.adapter, "")
         self.row = -1  # while waiting
+        self.adapter_slot = 0  # which it holds with its row
         self.block_tables: list[BlockTable] = []
         self.scheduled = 0  # positions whose keys and values the launched steps leave in the cache
         self.awaited = 0  # the number of the transfer that brings its pages, while it stands aside for them
@@ -59,11 +62,11 @@ class Sequence:
         return len(self.request.prompt) <= self.scheduled == self.length - 1
 
     def page_keys(self, count: int, page_size: int, lookahead: int) -> list[bytes]:
-        """At least `count` pages' hashes, each of the salt and every token to `lookahead` past its page."""
+        """At least `count` pages' hashes: of the salt, the adapter, and all tokens to `lookahead` beyond."""
         while (done := len(self._keys)) < count:
             salt = self.request.cache_salt.encode(errors="surrogatepass")
             tokens = self.tokens[done * page_size : (done + 1) * page_size + lookahead]
-            parent = self._keys[-1] if done else _digest(salt)
+            parent = self._keys[-1] if done else _digest(_digest(salt) + self._adapter_digest.encode())
             self._keys.append(_digest(parent + array("i", tokens).tobytes()))
         return self._keys
 

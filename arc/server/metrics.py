@@ -114,6 +114,7 @@ class Metrics(Collector):
         yield counter(
             "arc:host_stored_tokens", "Tokens copied to the host tier.", counters.host_stored_tokens
         )
+        yield counter("arc:lora_loads", "Adapters copied to the device.", counters.lora_loads)
         yield counter("arc:swaps", "Preempted sequences that the host tier kept.", counters.swaps)
         host_usage = cache.host_pages_used / max(1, cache.host_pages_total)
         yield gauge("arc:host_cache_usage_perc", "Share of the host tier that holds pages.", host_usage)

@@ -10,12 +10,14 @@ from typing import Any, ClassVar
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from arc.cache.stores import CACHE_TYPES
 from arc.engine.engine import Engine
 from arc.engine.status import Counters
 from arc.eval.repeatability import RepeatabilityTask
 from arc.testing import block_drafter
+from arc.testing.adapters import PROJECTIONS, lora_option, write_adapters
 from arc.testing.block_drafts import draft_errors, record_drafts
 from arc.testing.harness import (
     LENGTHS,
@@ -115,6 +117,7 @@ class Parity:
 class Conformance(Parity):
     cache_types: ClassVar[tuple[str, ...]] = tuple(CACHE_TYPES)  # the others must be refused
     can_draft: ClassVar[bool] = True  # if not, `--draft` must refuse it
+    adapter_targets: ClassVar[str] = PROJECTIONS  # transformers' names for the modules that take adapters
 
     @pytest.fixture
     def exact(self, twin: Path) -> torch.Tensor:
@@ -144,15 +147,33 @@ class Conformance(Parity):
             with pytest.raises(ArcError, match="no single residual stream"):
                 engine_for(checkpoint, **options)
             pytest.skip("block drafters are refused")
-        engine = engine_for(checkpoint, pa_context_len=2 * max(size, 64) + 2 * size, **options)
-        blocks, [shared] = record_drafts(engine), prompts_of([max(size, 64) + 9])
+        new_tokens = max(size, 64)
+        [shared] = prompts_of([new_tokens + 9])
+        engine = engine_for(checkpoint, pa_context_len=len(shared) + new_tokens + size, **options)
+        blocks = record_drafts(engine)
         # So hot that a random drafter, which draws with the same noise, is often right.
-        requests = requests_for([shared] * 2, max(size, 64) - 12, sampling=Sampling(temperature=15))
+        requests = requests_for([shared] * 2, new_tokens, sampling=Sampling(temperature=15))
         assert worst_error(twin, requests, engine.generate(requests)) < SAME
         counters = engine.status().counters
         assert counters.prefix_hit_tokens and counters.preemptions, counters
         assert 0 < counters.accepted_tokens < counters.draft_tokens
         assert max(draft_errors(twin, drafter, blocks[:2] + blocks[-2:])) < 10 * SAME
+
+    def test_adapters(self, checkpoint: Path, twin: Path, device: str, tmp_path: Path) -> None:
+        """They match peft, alone and beside each other and the base, and share no page."""
+        pytest.importorskip("peft")
+        adapters = write_adapters(tmp_path, twin, self.adapter_targets)
+        options: dict[str, Any] = {"device": device, "dtype": "float32", "pa_cache_type": "auto"}
+        options |= {"pa_block_size": self.page_size, "max_step_tokens": 100, "lora": lora_option(adapters)}
+        engine = engine_for(checkpoint, draft="ngram", mtp_depth=1, **options)
+        plain = requests_for(prompts_of([max(self.page_size, 64) + 5]) * 3, 6)
+        requests = [replace(each, adapter=name) for each, name in zip(plain, [*adapters, ""], strict=True)]
+        alone = [engine.generate([request])[0] for request in requests]
+        mixed = engine.generate(requests)
+        assert not any(output.cached_tokens for output in alone) and all(o.cached_tokens for o in mixed)
+        assert worst_error(twin, requests * 2, alone + mixed, adapters) < SAME
+        for request, output in zip(requests, mixed[:2], strict=False):
+            assert worst_error(twin, [request], [output]) > 10 * SAME, "the adapter changes nothing"
 
     def test_host_tier(self, checkpoint: Path, device: str) -> None:
         """Hits in host memory, and swapped-out answers, are as on an engine with room for all."""

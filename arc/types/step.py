@@ -17,6 +17,12 @@ class Admission(NamedTuple):
     tokens: list[int]
     cached: int
     prefill_end: int  # the tokens from here on count as generated
+    adapter_slot: int = 0
+
+
+class AdapterLoad(NamedTuple):
+    slot: int
+    name: str
 
 
 class PageWrite(NamedTuple):
@@ -89,6 +95,7 @@ class Step:
     admissions: list[Admission] = field(default_factory=list)
     page_writes: list[PageWrite] = field(default_factory=list)
     token_writes: list[TokenWrite] = field(default_factory=list)  # ahead of the admissions
+    adapter_loads: list[AdapterLoad] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     restores: list[Snapshot] = field(default_factory=list)  # for admitted rows, before anything is saved
     saves: list[Snapshot] = field(default_factory=list)  # taken as the step's chunks pass their positions

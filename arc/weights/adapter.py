@@ -90,9 +90,7 @@ class LoraPair(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    name: (
-        str  # by which a request asks for it; "" for the one that -m names, which is every request's default
-    )
+    name: str  # by which a request asks for it; "" for the one that -m names, which is the default
     repository: Repository | None  # None for a dummy, which has random values on every dense projection
     digest: str  # of all that it computes
     max_rank: int

@@ -21,7 +21,7 @@ def test_the_references_are_current():
 
 def test_every_engine_option_is_on_the_command_line():
     names = {param.name for param in load_command("flags").params}
-    assert set(EngineOptions.__struct_fields__) - names == {"file_flags", "lora", "max_loras", *BENCH_OPTIONS}
+    assert set(EngineOptions.__struct_fields__) - names == {"file_flags", *BENCH_OPTIONS}
 
 
 def test_the_options_offered_to_users_of_other_engines_exist():

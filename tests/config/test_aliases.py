@@ -86,12 +86,10 @@ def test_what_is_not_needed_is_announced_and_a_flag_is_set(tmp_path):
 
 
 def test_all_that_cannot_be_honoured_is_refused_at_once():
-    line = (
-        "a/b -pp 2 --lora-modules a=b c=d --kv-cache-dtype fp8_e5m2 --max-model-len big --hf-token secret --x"
-    )
+    line = "a/b -pp 2 --rope-scaling a b --kv-cache-dtype fp8_e5m2 --max-model-len big --hf-token secret --x"
     result = arc("serve", *line.split())
     named = [line.split()[0].rstrip(":") for line in result.stderr.splitlines()[1:]]
-    assert named == ["-pp", "--lora-modules", "--kv-cache-dtype", "--max-model-len", "--hf-token", "--x"]
+    assert named == ["-pp", "--rope-scaling", "--kv-cache-dtype", "--max-model-len", "--hf-token", "--x"]
     assert result.exit_code == 2 and "with --tp" in result.stderr and "secret" not in result.stderr
 
 

@@ -23,10 +23,7 @@ SLIDING = {
 }
 SCALED = {"input_embedding_scale": 3.0, "output_multiplier": 2.0, "final_logit_softcapping": 4.0}
 VARIANTS = {
-    "dflash": (
-        "DFlashDraftModel",
-        {"block_size": 12, "num_attention_heads": 8},
-    ),  # a block takes two programs
+    "dflash": ("DFlashDraftModel", {"block_size": 12, "num_attention_heads": 8}),  # two programs a block
     "dflash-sliding": ("DFlashDraftModel", SLIDING | SCALED),
     "dflash2": ("DFlash2DraftModel", SLIDING | {"is_causal": False}),
     "dspark": ("Qwen3DSparkModel", {}),
@@ -47,9 +44,8 @@ def dflash(tmp_path_factory, tiny_qwen3):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_plain_torch_at_any_depth(tiny_qwen3, tmp_path, device, variant, monkeypatch):
-    monkeypatch.setattr(
-        decode_plan, "MAX_QUERIES", 512 if device == "cuda" else 18
-    )  # a launch holds 1.5 blocks
+    if device == "cpu":
+        monkeypatch.setattr(decode_plan, "MAX_QUERIES", 18)  # a launch holds 1.5 blocks
     drafter = write(tmp_path, tiny_qwen3, variant)
     options = {"draft": str(drafter), "pa_block_size": 8, "max_step_tokens": 40, "max_seqs": 3} | EXACT
     engine = engine_for(

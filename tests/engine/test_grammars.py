@@ -113,13 +113,9 @@ def test_a_forced_run_ends_at_a_stop_or_the_limit(tiny_qwen3, expected):
 
 
 def delay_masks(engine, monkeypatch, every):
-    """Holds back every so-manieth mask until the engine has put its draw off."""
-    guide, defer, calls, deferred = (
-        engine._grammars._guide,
-        engine.scheduler.defer,
-        [],
-        threading.Semaphore(0),
-    )
+    """Holds back every n-th mask until the engine has put its draw off."""
+    guide, defer = engine._grammars._guide, engine.scheduler.defer
+    calls, deferred = [], threading.Semaphore(0)
 
     def slow(*arguments):
         calls.append(None)

@@ -27,7 +27,8 @@ def replaying(request, monkeypatch):
         if request.param == "cpu":
             monkeypatch.setattr(graphs, "Recorder", Rerun)
             config, depth = engine.config, engine.scheduler.depth.most
-            limits = (config.max_step_tokens, 4 * (1 + depth), 900, config.spec.shares_streams)
+            generated = 4 * (1 + depth) + config.page_size
+            limits = (config.max_step_tokens, generated, 900, config.spec.shares_streams)
             with torch.inference_mode():
                 engine.runner.passes.capture(
                     dict.fromkeys(buckets(4), range(depth + 1)), mixed_shapes(1, *limits)

@@ -18,11 +18,11 @@ from arc.types.request import Limits, Logprob, Request
 from arc.types.step import StepResult
 
 PAGE = 4
-LIMITS = Limits(vocab_size=20, max_seq_len=48, eos_token_ids=(0,))
+LIMITS = Limits(vocab_size=20, max_seq_len=48, eos_token_ids=(0,), adapters={c: c for c in "abc"})
 
 
 def fingerprint(request, tokens):
-    return hash((len(request.cache_salt), *tokens))
+    return hash((len(request.cache_salt), *request.adapter.encode(), *tokens))
 
 
 def answer(request):
@@ -41,6 +41,7 @@ class Device:
         self.groups, self.rng, self.prefill_ends = groups, rng, {}
         self.lookback, self.lookahead = (policy.lookback, policy.lookahead) if policy else (0, 0)
         self.tables, self.slots, self.tokens, self.lengths = {}, {}, {}, {}
+        self.adapters, self.adapter_slots = {0: ""}, {}  # by slot, and by row
         self.snapshots = {}  # by slot: the fingerprint of the tokens in it
         self.states = {}  # by row: the fingerprint of the tokens that it was fed
 
@@ -51,8 +52,9 @@ class Device:
         return cells | ({(number, self.tables[number, row, 0], 0): 0} if head and 0 in positions else {})
 
     def run(self, step):
-        for _, row, tokens, cached, prefill_end in step.admissions:
-            self.prefill_ends[row] = prefill_end
+        self.adapters.update(step.adapter_loads)
+        for _, row, tokens, cached, prefill_end, slot in step.admissions:
+            self.prefill_ends[row], self.adapter_slots[row] = prefill_end, slot
             self.tokens[row], self.lengths[row] = list(tokens), cached
             self.states[row] = None  # a hit's comes from its pages, and a swap's from the host
         requests = {each.row: each.request for each in (*step.admissions, *step.segments)}
@@ -69,6 +71,7 @@ class Device:
         self.stored_next = Counter(copy[:2] for copy in step.transfer.stores) if step.transfer else Counter()
         result, self.writers, self.readers = StepResult({}, {}, {}), {}, []
         for request, row, least, size, samples, scored, kind in step.segments:
+            assert self.adapters[self.adapter_slots[row]] == request.adapter, "a row has another's adapter"
             decodes = kind == "decode"
             assert (
                 (least + size <= self.prefill_ends[row])
@@ -236,6 +239,7 @@ def simulate(seed, scheduler_type=Scheduler, tiered=False):
         lookahead=drafts and lookahead,
         ragged=rng.random() < 0.8,
         eager=eager,
+        adapter_slots=1 + seed % 8 // 4,
     )
     depth = Depth(drafts)
     if drafts and rng.random() < 0.5:
@@ -261,6 +265,7 @@ def simulate(seed, scheduler_type=Scheduler, tiered=False):
             score_from=rng.choice([None, None, None, 1, 9]),
             score_as_decoding=rng.random() < 0.5,
             cohort=rng.choice([None, None, None, f"c{i // 8}"]),
+            adapter=rng.choice(["", "a", "b", "c"]) if seed % 4 == 1 else "",
             parent=rng.choice(["", f"p{i // 8}"]),
         )
         for i in range(24)
@@ -334,6 +339,7 @@ def test_no_page_or_token_is_lost_and_every_request_ends():
         "mixed_steps",
         "accepted_tokens",
         "restores",
+        "lora_loads",
     ):
         assert counts[mechanism] > 100
 
@@ -416,6 +422,18 @@ def test_an_endless_stream_of_short_requests_starves_no_long_one(ragged):
             assert scheduler.waiting
             return
     pytest.fail("the long request never ended")
+
+
+def test_a_busy_adapter_starves_no_other():
+    groups = [CacheGroup(PagePool(40), PAGE)]
+    policy = Policy(max_seqs=4, step_tokens=8, scratch_tokens=48, adapter_slots=1)
+    scheduler, device, ended = Scheduler(policy, LIMITS, groups), Device(groups), []
+    for number in range(40):
+        adapter = "b" if number == 5 else "a"
+        scheduler.add(Request(id=str(number), prompt=[3], max_tokens=3, ignore_eos=True, adapter=adapter))
+        step = scheduler.schedule()
+        ended += [output.id for output in scheduler.record(step, device.run(step)) if output.finish_reason]
+    assert ended[:8] == [str(number) for number in range(8)]
 
 
 @pytest.mark.parametrize(("ragged", "together"), [(True, 6), (False, 2)])

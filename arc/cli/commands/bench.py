@@ -115,6 +115,8 @@ class Bench(click.Group):
     metavar="SHARE",
     help="Keep each draft with this chance, whatever the model says. The answers are then wrong.",
 )
+@option("--dummy-loras", type=int, metavar="N", help="Random adapters on every dense projection.")
+@option("--dummy-lora-rank", type=int, metavar="N", help="Their rank. Default 16.")
 @option("--json", "json_file", type=FILE, help="Write the record, again after each cell; - is stdout.")
 @markdown_option
 @svg_option
