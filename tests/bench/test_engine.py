@@ -44,6 +44,13 @@ def test_an_agent_sends_its_history_again_and_must_read_from_a_host_tier(bench):
     assert run.status == 3 and alone.reason.startswith("engagement: there is a host tier")
 
 
+def test_an_arm_with_adapters_spreads_its_requests_over_them(bench):
+    run = bench("--arm", "base:", "--arm", "lora: --dummy-loras 2", "--cell", "B=4 prompt=20 new=8")
+    base, lora = run.cells
+    assert run.status == 0 and lora.tokens_digest != base.tokens_digest
+    assert lora.counters["lora_tokens"] and not base.counters.get("lora_tokens")
+
+
 def test_a_fill_cell_holds_nearly_all_of_the_cache(bench):
     arms = ["--arm", "auto:", "--arm", "packed: --pa-cache-type turboquant"]
     run = bench(

@@ -27,6 +27,8 @@ def flags_are_restored(monkeypatch):
     "theirs, ours",
     [
         ("a/b -tp 2 --max-num-seqs=8", "-m a/b --tp 2 --max-seqs 8"),
+        ("a/b --enable-lora --lora-modules x=y z=w -tp 2", "-m a/b --lora x=y --lora z=w --tp 2"),
+        ("""a/b --lora-modules '{"name": "x", "path": "y"}'""", "-m a/b --lora x=y"),
         ("--port 8000 a/b --max_model_len 32k", "-m a/b -p 8000 --max-seq-len 32000"),
         (
             "--model a/b --max-model-len 32K --max-num-batched-tokens 1.5k",
