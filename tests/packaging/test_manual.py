@@ -1,7 +1,8 @@
 import re
 from pathlib import Path
 
-from arc.bench.report.docs import BLOCK, MEASUREMENTS, PEER_FILE
+from arc.bench.record import format_of
+from arc.bench.report.docs import BLOCK, MEASUREMENTS
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
@@ -42,7 +43,8 @@ def test_every_page_is_in_a_table_of_contents():
 
 def test_the_results_pages_show_every_record_and_topic_pages_show_none():
     shown = {match["words"].split()[0] for page in RESULTS for match in BLOCK.finditer(page.read_text())}
-    assert shown == {path.name for path in (ROOT / MEASUREMENTS).glob("*.json")} - {PEER_FILE}
+    paths = (ROOT / MEASUREMENTS).glob("*.json")
+    assert shown == {path.name for path in paths if format_of(path) != "arc-peer/1"}
     assert {page for page in PAGES if BLOCK.search(page.read_text())} <= {README, *RESULTS}
 
 

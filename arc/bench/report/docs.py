@@ -10,35 +10,19 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from arc.bench.cells import Cell
-from arc.bench.record import Record, Result, format_of, load, read_json
+from arc.bench.record import Record, format_of, load, read_json
 from arc.bench.report import views as report
+from arc.bench.report.peer import PEER_FILE, Peer, beside_peer
 from arc.bench.report.plot import digest, plot
 from arc.types.errors import ArcError
 
 MEASUREMENTS = Path("docs/measurements")
-PEER_FILE = "peer.json"
-MARKER_OPTIONS = ("view", "arms", "cells", "model", "svg", "columns", "command")
+MARKER_OPTIONS = ("view", "arms", "cells", "model", "peer", "svg", "columns", "command")
 # A marker starts its line, so that a page can show one by indenting it. The end is added if it is missing.
 BLOCK = re.compile(
     r"^(?P<marker><!-- bench: (?P<words>[^\n]*?) -->)[ \t]*$(?:(?:(?!^<!-- bench: ).)*?^<!-- /bench -->)?",
     re.MULTILINE | re.DOTALL,
 )
-
-
-class PeerCell(Cell, frozen=True, kw_only=True):
-    gpu: str
-    model: str
-    ms_per_step: float | None = None
-    tok_s: float | None = None  # of a whole job
-
-
-class Peer(Struct, frozen=True, kw_only=True):
-    """Another engine's figures. They did not come from `arc bench`, and `credit` says where they did."""
-
-    format: str
-    credit: str
-    cells: list[PeerCell]
 
 
 class Figures(Struct, frozen=True, kw_only=True):
@@ -52,38 +36,6 @@ class Figures(Struct, frozen=True, kw_only=True):
     rows: list[list[str]]  # the first is the header
 
 
-def beside_peer(record: Record, peer: Peer, model: str | None = None) -> report.Table:
-    """The record's rates beside the peer's, where it has the same kind of GPU, model and cell."""
-    model = (model or Path(record.model).name).lower()
-    theirs = {
-        cell.label: cell for cell in peer.cells if (cell.gpu, cell.model.lower()) == (record.gpu, model)
-    }
-
-    def peer_figure(result: Result, field: str) -> float | None:
-        return getattr(theirs.get(result.label), field, None)
-
-    def advantage(result: Result) -> str:
-        cell = theirs.get(result.label)
-        if cell and cell.tok_s and result.tok_s:
-            return f"{result.tok_s / cell.tok_s:.2f}x"
-        if not (cell and cell.ms_per_step and result.ms_per_step):
-            return "-"
-        # Each of the peer's steps gives every sequence one token. Ours may give more, or take turns.
-        tokens_per_step = (result.tok_per_step or 1) * (result.running_bucket_size or 0) / result.batch
-        return f"{cell.ms_per_step / result.ms_per_step * tokens_per_step:.2f}x"
-
-    columns: list[report.Column] = [
-        ("peer ms/step", lambda result: report.number(peer_figure(result, "ms_per_step"))),
-        ("peer tok/s", lambda result: report.rate(peer_figure(result, "tok_s"))),
-        ("against the peer", advantage),
-    ]
-    # Ratios between arms are not shown here, so neither is the doubt about them.
-    record = structs.replace(record, cells=[structs.replace(cell, unresolved=False) for cell in record.cells])
-    table = report.by_result(record, [*report.RATES, *columns, ("of limit", report.share)])
-    table.notes.append(peer.credit)
-    return table
-
-
 def select(record: Record, arms: str | None, cells: str | None) -> Record:
     """Keeps the arms of a comma-separated list, and the cells whose label matches a regular expression."""
     names = arms.split(",") if arms else [result.arm for result in record.cells]
@@ -95,10 +47,12 @@ def select(record: Record, arms: str | None, cells: str | None) -> Record:
     return structs.replace(record, cells=kept, arms=[arm for arm in record.arms if arm.name in names])
 
 
-def view(record: Record, name: str, measurements: Path, model: str | None = None) -> report.Table:
+def view(
+    record: Record, name: str, measurements: Path, model: str | None = None, peer: str = PEER_FILE
+) -> report.Table:
     """The record's table in the named view."""
     if name == "peer":
-        return beside_peer(record, read_json(measurements / PEER_FILE, Peer), model)
+        return beside_peer(record, read_json(measurements / peer, Peer), model)
     if name not in report.VIEWS:
         raise ArcError(f"there is no view named {name}; there are {', '.join(report.VIEWS)} and peer")
     return report.VIEWS[name](record)
@@ -132,7 +86,8 @@ def _block(words: str, page: Path, root: Path, stale_plots: dict[Path, str]) -> 
         table = read_table(path)
     else:
         record = select(load(path), options.get("arms"), options.get("cells"))
-        table = view(record, options.get("view", "rates"), root / MEASUREMENTS, options.get("model"))
+        peer = options.get("peer", PEER_FILE)
+        table = view(record, options.get("view", "rates"), root / MEASUREMENTS, options.get("model"), peer)
         if "svg" in options:
             image, svg = f"![A plot of the table below]({options['svg']})\n\n", page.parent / options["svg"]
             if not svg.exists() or digest(record) not in svg.read_text("utf-8"):
