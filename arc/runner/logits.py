@@ -35,7 +35,8 @@ def adjust(
     """Applies biases, penalties, masks and thinking budgets to a copy. `tokens` is the rows' table."""
     biases: list[tuple[int, int, int]] = []  # (draw, token, the position from which it no longer applies)
     values: list[float] = []
-    segments, penalised, masked, words = draws.segments, [], [], []
+    masked: list[int] = []
+    segments, penalised, words = draws.segments, [], []
     for i, segment in enumerate(segments):
         request, sampling = segment.request, segment.request.sampling
         if sampling.logit_bias:

@@ -138,7 +138,7 @@ class Conformance(Parity):
         """Through prefix hits and preemption, the drafter is given the states of transformers' layers."""
         size, plain = self.page_size, engine_for(checkpoint)
         residual = plain.config.spec.residual
-        taps = {"target_layer_ids": [0, residual.tappable - 1]} if residual else {}
+        taps: dict[str, Any] = {"target_layer_ids": [0, residual.tappable - 1]} if residual else {}
         drafter = block_drafter.write(
             tmp_path / "drafter", checkpoint, vocab_size=plain.limits.vocab_size, **taps
         )

@@ -1,10 +1,10 @@
 """Adapters in the engine. The conformance suite compares every family's with peft."""
 
 from contextlib import closing
-from msgspec.structs import replace
 from itertools import cycle
 
 import pytest
+from msgspec.structs import replace
 
 from arc.testing.adapters import lora_option, write_adapter
 from arc.testing.harness import engine_for, prompts_of, requests_for, worst_error
