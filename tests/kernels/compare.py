@@ -72,7 +72,10 @@ def tolerance_of(name, args):
 
 
 def assert_close(got, expected, tolerance, name):
-    error, size = (got.double() - expected.double()).norm(), expected.double().norm()
+    infinite = expected.isinf()
+    assert torch.equal(got[infinite], expected[infinite]), f"{name}: infinities differ"
+    got, expected = got[~infinite].double(), expected[~infinite].double()
+    error, size = (got - expected).norm(), expected.norm()
     assert error <= tolerance * size, f"{name}: relative error {error / size:.3g}"
 
 
