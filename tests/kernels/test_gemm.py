@@ -244,7 +244,7 @@ def random_lora(inputs, widths, ranks, dtype, device):
         pairs = {
             part: (torch.randn(rank, inputs) / inputs**0.5, torch.randn(width, rank) / rank**0.5)
             for part, width in enumerate(widths)
-            if (index, part) != (1, 0)
+            if (index, part) != (1, 1)
         }
         adapters[index] = PackedAdapter.of(pairs, len(widths), dtype, pinned=False)
     pool = AdapterPool(adapters, len(ranks), device)
