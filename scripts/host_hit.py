@@ -12,9 +12,9 @@ from arc.cli.output import print_table
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
 from arc.engine.engine import Engine
-from arc.scheduler.pages import PagePool
 from arc.system.logs import configure_logging
 from arc.testing.harness import prompts_of, requests_for
+from arc.testing.host_tier import evict_from_device
 from arc.types.request import Request
 
 
@@ -30,13 +30,6 @@ def first_token(engine: Engine, request: Request) -> tuple[object, ...]:
     return f"{milliseconds:.1f}", from_host, outputs[0].logprobs[0].logprob
 
 
-def evict(pools: list[PagePool]) -> None:
-    """Takes every page on the device, as other requests would."""
-    for pool in pools:
-        for page in pool.take(pool.total):
-            pool.release(page)
-
-
 @click.command(help=__doc__)
 @click.option("--tokens", default=32768, help="The prompt's length.")
 @engine_options
@@ -45,11 +38,10 @@ def main(options: EngineOptions, tokens: int) -> None:
     if not options.pa_host_memory_mb:
         raise click.UsageError("give --pa-host-memory-mb")
     engine = Engine(resolve(options))
-    assert engine.scheduler.host
     [request] = requests_for(prompts_of([tokens], vocab=engine.limits.vocab_size), 1)
     rows = [("cold", *first_token(engine, request)), ("GPU", *first_token(engine, request))]
     for _ in range(3):
-        evict(engine.scheduler.host.pools)
+        evict_from_device(engine)
         rows.append(("host", *first_token(engine, request)))
     print_table([("FROM", "MS", "HOST TOKENS", "LOGPROB"), *rows])
 

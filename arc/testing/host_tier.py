@@ -4,11 +4,20 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from arc.engine.engine import Engine
 from arc.engine.status import Counters
 from arc.testing.harness import config_for, engine_for, prompts_of, requests_for
 from arc.types.layouts import EXACT_GRID
 
 NEW_TOKENS = 8
+
+
+def evict_from_device(engine: Engine) -> None:
+    """Takes every page on the device, as other requests would, so that only the host tier can hit."""
+    assert engine.scheduler.host
+    for pool in engine.scheduler.host.pools:
+        for page in pool.take(pool.total):
+            pool.release(page)
 
 
 def assert_host_tier_changes_nothing(checkpoint: Path, **options: Any) -> Counters:
@@ -26,8 +35,9 @@ def assert_host_tier_changes_nothing(checkpoint: Path, **options: Any) -> Counte
     with closing(engine_for(checkpoint, **options)) as engine:
         expected = engine.generate(requests)
     with closing(engine_for(checkpoint, None, **options | tight)) as engine:
-        first, again = engine.generate(requests), engine.generate(requests)
-        status = engine.status()
+        first = engine.generate(requests)
+        evict_from_device(engine)
+        again, status = engine.generate(requests), engine.status()
 
     counters = status.counters
     assert counters.swaps == counters.preemptions > 0 and counters.host_hit_tokens >= EXACT_GRID

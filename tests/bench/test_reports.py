@@ -53,9 +53,8 @@ def test_a_marker_is_filled_and_then_checked(arc, tree):
     text = page.read_text()
     assert text.startswith(f"Before.\n{example}") and text.endswith("<!-- /bench -->\nAfter.\n")
     assert "| spread B=8 prompt=144 new=256 | on | 800.0 | 1.00 | 10.00 | 6.85 | 0.68x |" in text
-    assert (
-        "| uniform B=1 prompt=144 new=64 | on | 100.0 | 1.00 | 10.00 | - | - |" in text
-    )  # not the peer's cell
+    assert "| uniform B=1 prompt=144 new=64 | on | 100.0 | 1.00 | 10.00 | 6.66 | 0.67x |" in text
+    assert "The peer generated other numbers of tokens: 256 for 64." in text
     assert "| off | 100.0 / 1.00 / 10.00 | VOID |" in text and "800.0 / 1.00 / 10.00, 8.00x" in text
     assert "mini-sglang 20fcd7f" in text and text.count("Qwen3-8B, dummy weights") == 2
     assert (tree / "plot.svg").exists()

@@ -32,9 +32,8 @@ class Peer(Struct, frozen=True, kw_only=True):
 def beside_peer(record: Record, peer: Peer, model: str | None = None) -> report.Table:
     """The record's rates beside the peer's, where it has the same kind of GPU, model and cell."""
     model = (model or Path(record.model).name).lower()
-    theirs = {
-        cell.label: cell for cell in peer.cells if (cell.gpu, cell.model.lower()) == (record.gpu, model)
-    }
+    cells = [cell for cell in peer.cells if (cell.gpu, cell.model.lower()) == (record.gpu, model)]
+    theirs = {result.label: cell for result in record.cells for cell in cells if _same_load(result, cell)}
 
     def peer_figure(result: Result, field: str) -> float | None:
         return getattr(theirs.get(result.label), field, None)
@@ -70,4 +69,15 @@ def beside_peer(record: Record, peer: Peer, model: str | None = None) -> report.
     record = structs.replace(record, cells=[structs.replace(cell, unresolved=False) for cell in record.cells])
     table = report.by_result(record, [*report.RATES, *columns, ("of limit", report.share)])
     table.notes.append(peer.credit)
+    lengths = {
+        (each.max_tokens, theirs[each.label].max_tokens) for each in record.cells if each.label in theirs
+    }
+    if unequal := [f"{its} for {ours}" for ours, its in sorted(lengths) if ours != its]:
+        table.notes.append(f"The peer generated other numbers of tokens: {', '.join(unequal)}.")
     return table
+
+
+def _same_load(ours: Result, theirs: PeerCell) -> bool:
+    """A decode cell's figures are of a step, so it may be of another length."""
+    length = ours.max_tokens if theirs.mode == "decode" else theirs.max_tokens
+    return ours.label == structs.replace(theirs, max_tokens=length).label
