@@ -40,7 +40,9 @@ def assert_host_tier_changes_nothing(checkpoint: Path, **options: Any) -> Counte
         again, status = engine.generate(requests), engine.status()
 
     counters = status.counters
-    assert counters.swaps == counters.preemptions > 0 and counters.host_hit_tokens >= EXACT_GRID
+    assert counters.swaps == counters.preemptions and counters.host_hit_tokens >= EXACT_GRID
+    # Sliding windows alone free pages as fast as they take them.
+    assert counters.swaps or all(stream.window for stream in config.spec.streams)
     assert counters.prefill_tokens + counters.prefix_hit_tokens == counters.prompt_tokens, "work was redone"
     assert all(output.cached_tokens >= EXACT_GRID for output in again)
     assert status.cache.pages_used == 0 < status.cache.host_pages_used
