@@ -100,9 +100,9 @@ def grammars():
 
 
 def collect(grammars, count):
-    errors = {}
-    eventually(lambda: errors.update(grammars.finished(True)) or len(errors) == count)
-    return errors
+    results = {}
+    eventually(lambda: results.update(grammars.finished()) or len(results) == count)
+    return results
 
 
 def test_choices_share_one_compilation_and_then_go_their_own_ways(grammars, monkeypatch):
@@ -113,12 +113,13 @@ def test_choices_share_one_compilation_and_then_go_their_own_ways(grammars, monk
     for name in ("left", "a", "c"):
         grammars.start(name, 'start: "ab" | "cd"')
     grammars.forget("left")
-    assert collect(grammars, 2) == {"a": None, "c": None} and len(compiled) == 1
+    assert collect(grammars, 2).keys() == {"a", "c"} and len(compiled) == 1
     for name in "ac":
-        grammars.advance(name, ids(name)[0])
-    collect(grammars, 2)
+        grammars.advance(name, ids(name))
+        grammars.ask(name, (), grammar.MAX_FORCED)
+    guidance = collect(grammars, 2)
     for name, following in (("a", "b"), ("c", "d")):
-        allowed = [token for token in range(512) if grammars.masks[name][token // 32] >> token % 32 & 1]
+        allowed = [token for token in range(512) if guidance[name].masks[0, token // 32] >> token % 32 & 1]
         assert allowed == ids(following)
 
 
