@@ -79,7 +79,7 @@ class HttpClient(ABC):
         for stream in self.streams:
             stream.cancel()
         if self.streams:
-            self._wait(asyncio.wait(self.streams))
+            self._wait(asyncio.wait(list(self.streams)))  # a copy, since each leaves the set as it ends
         self.finished = []
 
     def close(self) -> None:
