@@ -108,13 +108,13 @@ def released_context(config: Mapping[str, Any]) -> "BuildContext":
     from arc.types.context import BuildContext
     from arc.types.ranks import Ranks
 
-    declared, bits = declared_formats(config), rotated.saved_expert_bits(config)
+    declared, saved = declared_formats(config), rotated.saved_experts(config)
     return BuildContext(
         ranks=msgspec.convert(config.get(RANKS_KEY, {}), Ranks),
         dense_format=declared.usual,
         stored_expert_format=declared.usual,
         rules=declared.rules,
-        requantised=rotated.ROTATED[bits].name if bits else None,
+        requantised=saved.name if saved else None,
     )
 
 
@@ -154,8 +154,8 @@ def _family_init(init: Callable[..., None]) -> Callable[..., None]:
     def with_context(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(config: Mapping[str, Any], context: BuildContext) -> Any:
             added = {RANKS_KEY: msgspec.to_builtins(context.ranks)}
-            if context.requantised:
-                added[EXPERTS_KEY] = {"format": rotated.FORMAT, "bits": METHODS[context.requantised].bits}
+            if isinstance(method := METHODS[context.requantised], rotated.Rotated):
+                added[EXPERTS_KEY] = rotated.config_entry(method)
             with BuildContext().active():  # its blocks are whole and unquantised unless it says otherwise
                 return function({**config, **added})
 

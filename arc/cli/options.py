@@ -64,6 +64,10 @@ model_option = click.option(
 )
 revision_option = _option("revision", "A branch, tag or commit of a hub model. Default main.", "REVISION")
 device_option = _option("device", "auto, the default: a GPU if there is one.")
+expert_code_option = _option(
+    "expert_code",
+    "The code of --expert-bits. Default scalar; trellis loses less, and takes far longer to make.",
+)
 ENGINE_OPTIONS = (
     model_option,
     revision_option,
@@ -100,6 +104,7 @@ ENGINE_OPTIONS = (
         "Requantise the routed experts while loading, which loses accuracy. Default: as stored.",
         "3|2",
     ),
+    expert_code_option,
     _option(
         "quantize",
         "Round 16-bit projections to FP8 while loading, which loses accuracy. Default: as stored.",

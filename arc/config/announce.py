@@ -124,6 +124,7 @@ def settings(config: EngineConfig) -> list[tuple[str, object, str]]:
         ("dtype", config.dtype, config.dtype_reason),
         ("tp", config.ranks.count, "the ranks that torchrun started" if config.launch else ""),
         ("expert_bits", config.expert_bits or "as stored", "the checkpoint's own" if saved else ""),
+        ("expert_code", config.expert_code or "as stored", "the checkpoint's own" if saved else ""),
         ("quantize", config.quantize or "as stored", "the checkpoint is FP8 already" if stored_so else ""),
         ("fp8_activations", show(config.fp8_activations), _fp8_reason(config)),
         ("paged_attn", show(config.paged), ""),

@@ -12,7 +12,7 @@ from arc.plugins.discovery import find_family
 from arc.plugins.family import Family
 from arc.quant import METHODS, QUANTIZE
 from arc.quant.declared import READERS, declared_formats, quant_method_of
-from arc.quant.rotated import ROTATED, saved_expert_bits
+from arc.quant.rotated import EXPERT_CODES, Rotated, saved_experts
 from arc.types.context import BuildContext, Fp8Activations
 from arc.types.errors import ArcError, UsageError
 from arc.types.ranks import ALONE, Ranks
@@ -42,8 +42,24 @@ def family_of(checkpoint: Checkpoint) -> Family:
     return find_family(model_type)
 
 
+def expert_method(options: EngineOptions, checkpoint: Checkpoint) -> Rotated | None:
+    """The format to which the experts are requantised, or were. Refuses options that it contradicts."""
+    bits, code, name = options.expert_bits, options.expert_code, checkpoint.model_id
+    if saved := saved_experts(checkpoint.config, name):
+        for option, asked, held in (("bits", bits, saved.bits), ("code", code, saved.code)):
+            if asked not in (None, held):
+                raise UsageError(
+                    f"--expert-{option} is {asked}, but {name} holds {saved.bits}-bit experts in the "
+                    f"{saved.code} code: start from the original weights"
+                )
+        return saved
+    if code and not bits:
+        raise UsageError("--expert-code needs --expert-bits")
+    return EXPERT_CODES[code or "scalar"][bits] if bits else None
+
+
 def build_context(
-    checkpoint: Checkpoint, flags: FlagSet, ranks: Ranks = ALONE, expert_bits: int | None = None
+    checkpoint: Checkpoint, flags: FlagSet, ranks: Ranks = ALONE, experts: Rotated | None = None
 ) -> BuildContext:
     """The context of a checkpoint under these options. Refuses a weight format that cannot be read."""
     accepted = family_of(checkpoint).quantisations
@@ -54,13 +70,13 @@ def build_context(
             f"supported: {', '.join([*DTYPE_BYTES, *accepted])}"
         )
     declared = declared_formats(checkpoint.config)
-    bits = expert_bits or saved_expert_bits(checkpoint.config, checkpoint.model_id)
+    experts = experts or saved_experts(checkpoint.config, checkpoint.model_id)
     return BuildContext(
         ranks=ranks,
         dense_format=declared.usual,
         stored_expert_format=declared.usual,
         rules=declared.rules,
-        requantised=ROTATED[bits].name if bits else None,
+        requantised=experts.name if experts else None,
         flags={state.name: state.effective for state in flags.states},
     )
 
@@ -68,7 +84,7 @@ def build_context(
 def target_context(machine: MachineConfig, checkpoint: Checkpoint) -> BuildContext:
     """The context of the model that is served, under the options that round its weights and inputs."""
     options = machine.options
-    context = build_context(checkpoint, machine.flags, machine.ranks, options.expert_bits)
+    context = build_context(checkpoint, machine.flags, machine.ranks, expert_method(options, checkpoint))
     if options.quantize and not context.dense_format:
         name = QUANTIZE[options.quantize]
         context = replace(context, dense_format=name, stored_expert_format=name, rules=())
@@ -101,10 +117,6 @@ def describe_share(machine: MachineConfig, checkpoint: Checkpoint, whole: ModelS
     """Describes what this process will hold of the model. Refuses options that do not suit it."""
     bits, name = machine.options.expert_bits, checkpoint.model_id
     _check_ranks(machine, name, whole.rank_counts)
-    if bits and (saved := saved_expert_bits(checkpoint.config)) not in (None, bits):
-        raise UsageError(
-            f"--expert-bits is {bits}, but {name} holds {saved}-bit experts: start from the original weights"
-        )
     context = target_context(machine, checkpoint)
     try:
         spec = family_of(checkpoint).describe(checkpoint.config, context)

@@ -6,7 +6,7 @@ from msgspec import Struct, msgpack
 
 from arc.cache.stores import CACHE_TYPES
 from arc.quant import QUANTIZE
-from arc.quant.rotated import ROTATED
+from arc.quant.rotated import EXPERT_BITS, EXPERT_CODES
 from arc.types.context import Fp8Activations
 from arc.types.errors import UsageError
 from arc.weights.adapter import MAX_RANK
@@ -36,6 +36,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     tp: int | None = None
     expert_bits: int | None = None
+    expert_code: str | None = None
     quantize: str | None = None
     fp8_activations: Fp8Activations = "auto"
     pa_cache_type: str | None = None
@@ -130,7 +131,8 @@ CHOICES: dict[str, tuple[str | int, ...]] = {
         field: get_args(get_type_hints(EngineOptions)[field])
         for field in ("device", "dtype", "fp8_activations", "paged_attn")
     },
-    "expert_bits": tuple(ROTATED),
+    "expert_bits": EXPERT_BITS,
+    "expert_code": tuple(EXPERT_CODES),
     "quantize": tuple(QUANTIZE),
     "pa_cache_type": tuple(CACHE_TYPES),
     "pa_block_size": PAGE_SIZES,

@@ -25,6 +25,7 @@ def origin_of(config: EngineConfig) -> Origin:
     if adapter := checkpoint.own_adapter:
         weights += f", with the adapter {adapter.digest[:16]}"
     chat_hashes = [hash_file(path) for path in _chat_files(config)]
+    code = "" if config.expert_code in (None, "scalar") else f", in the {config.expert_code} code"
     inert = {*config.unused_flags, *(flag.name for flag in CORE_FLAGS)}
     flags = [
         each for each in config.flags.states if each.name not in inert and each.effective != each.default
@@ -34,7 +35,7 @@ def origin_of(config: EngineConfig) -> Origin:
         "config": _digest([checkpoint.config, checkpoint.generation_config]),
         "tokenizer_and_template": _digest([chat_hashes, options.default_chat_template_kwargs]),
         "dtype": config.dtype,
-        "expert_bits": str(config.expert_bits or "as stored"),
+        "expert_bits": f"{config.expert_bits or 'as stored'}{code}",
         "quantize": config.quantize or "as stored",
         "fp8_activations": "on" if config.fp8_activations else "off",
         # A page's size sets that of the exact window.

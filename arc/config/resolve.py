@@ -15,6 +15,7 @@ from arc.config.describe import (
     count_slots,
     describe,
     describe_share,
+    expert_method,
     family_of,
     open_checkpoint,
     rounds_inputs,
@@ -28,7 +29,7 @@ from arc.models.spec import ModelSpec
 from arc.plugins.discovery import all_flags, foreign_flags
 from arc.plugins.family import Family
 from arc.quant import QUANTIZE
-from arc.quant.rotated import ROTATED, saved_expert_bits
+from arc.quant.rotated import EXPERT_BITS, Rotated
 from arc.types.errors import ArcError, UsageError
 from arc.types.ranks import Ranks
 from arc.types.stream import CacheType
@@ -74,8 +75,17 @@ class EngineConfig(MachineConfig):
         return count_slots(self.options, self.checkpoint)
 
     @property
+    def experts(self) -> Rotated | None:
+        """The format of the routed experts, if they are requantised."""
+        return expert_method(self.options, self.checkpoint)
+
+    @property
     def expert_bits(self) -> int | None:
-        return self.options.expert_bits or saved_expert_bits(self.checkpoint.config)
+        return self.experts.bits if self.experts else None
+
+    @property
+    def expert_code(self) -> str | None:
+        return self.experts.code if self.experts else None
 
     @property
     def quantize(self) -> str | None:
@@ -136,7 +146,7 @@ class EngineConfig(MachineConfig):
         """Advice for each format of the experts: the fewest GPUs like this one that it needs."""
         ways, ranks = [], self.ranks.count
         counts = [count for count in self.whole.rank_counts if count >= ranks] if self.gpu else [ranks]
-        for bits in (self.options.expert_bits, *(n for n in ROTATED if n < (self.expert_bits or 16))):
+        for bits in (self.options.expert_bits, *(n for n in EXPERT_BITS if n < (self.expert_bits or 16))):
             for count in counts:
                 if size := self._weights_if_fitting(count, bits):
                     options = f"--tp {count} " if count != ranks else ""

@@ -125,6 +125,7 @@ class Engine:
             max_seqs=config.max_seqs,
             tp=config.ranks.count,
             expert_bits=config.expert_bits,
+            expert_code=config.expert_code,
             quantize=config.quantize,
             fp8_activations=config.fp8_activations,
             routing=config.spec.routing,

@@ -106,6 +106,7 @@ class Status(Struct, frozen=True, kw_only=True):
     max_seqs: int
     tp: int = 1  # the weights, the routing and the cache are those of the first rank
     expert_bits: int | None = None
+    expert_code: str | None = None
     quantize: str | None = None
     fp8_activations: bool = False
     weight_bytes_per_step: int  # with one token's experts

@@ -84,6 +84,7 @@ class Record(Struct, kw_only=True):
     model_commit: str | None
     dummy_weights: bool
     expert_bits: int | None = None
+    expert_code: str | None = None
     quantize: str | None = None
     fp8_activations: bool = False
     hardware: str
@@ -101,7 +102,7 @@ class Record(Struct, kw_only=True):
     def caption(self) -> str:
         weights = ", dummy weights" if self.dummy_weights else ""
         if self.expert_bits:
-            weights += f", {self.expert_bits}-bit experts"
+            weights += f", {self.expert_bits}-bit {self.expert_code or 'scalar'} experts"
         if self.quantize:
             weights += f", rounded to {self.quantize}"
         if self.fp8_activations:
@@ -115,6 +116,7 @@ class Record(Struct, kw_only=True):
             model_commit=config.checkpoint.commit,
             dummy_weights=config.options.dummy_weights,
             expert_bits=config.expert_bits,
+            expert_code=config.expert_code,
             quantize=config.quantize,
             fp8_activations=config.fp8_activations,
             hardware=config.gpu.name if config.gpu else cpu_name(),

@@ -19,7 +19,7 @@ FORMAT = "arc-logprobs/1"
 def save_logprobs(path: Path, logprobs: Tensor, windows: Sequence[list[int]], config: EngineConfig) -> None:
     notes = ["dummy weights", config.dtype] if config.options.dummy_weights else [config.dtype]
     if config.expert_bits:
-        notes.append(f"{config.expert_bits}-bit experts")
+        notes.append(f"{config.expert_bits}-bit {config.expert_code} experts")
     if config.quantize:
         notes.append(f"rounded to {config.quantize}")
     if config.fp8_activations:

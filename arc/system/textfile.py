@@ -70,12 +70,7 @@ def replacing(path: Path) -> Iterator[Path]:
         if path.is_file():
             draft.touch(0o600)
         yield draft
-        if path.exists():
-            with suppress(OSError):  # only root may give a file away, and some file systems have no owners
-                os.chown(draft, path.stat().st_uid, path.stat().st_gid)
-            with suppress(OSError):
-                shutil.copymode(path, draft)
-        draft.replace(path.resolve())
+        publish(draft, path)
     except OSError as error:
         raise ArcError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
@@ -84,6 +79,16 @@ def replacing(path: Path) -> Iterator[Path]:
                 shutil.rmtree(draft)
             else:
                 draft.unlink()
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Renames a draft to `path`, and gives it the owner and the mode of what it replaces."""
+    if path.exists():
+        with suppress(OSError):  # only root may give a file away, and some file systems have no owners
+            os.chown(draft, path.stat().st_uid, path.stat().st_gid)
+        with suppress(OSError):
+            shutil.copymode(path, draft)
+    draft.replace(path.resolve())
 
 
 def draft_prefix(path: Path) -> str:

@@ -7,12 +7,13 @@ from typing import Literal
 # How a quantised matrix is held; `arc.kernels.gemm.weight_layout` defines each. Stored formats may share one.
 WeightLayout = Literal[
     "fp8", "fp8_groups", "fp8_rows", "w8a8_rows", "w8a8_blocks",
-    "int4g128", "int4g64", "int4g32", "nvfp4", "mxfp4", "rotated3", "rotated2",
+    "int4g128", "int4g64", "int4g32", "nvfp4", "mxfp4", "rotated3", "rotated2", "trellis3", "trellis2",
 ]  # fmt: skip
 ROW_MAJOR: tuple[WeightLayout, ...] = ("fp8_rows", "w8a8_rows", "w8a8_blocks")  # the others are in strips
 INT4_GROUPS: dict[WeightLayout, int] = {"int4g128": 128, "int4g64": 64, "int4g32": 32}  # inputs to a scale
 # In 16 bits, their weights are scaled before the product, as those of a dequantised copy are.
 SCALED_FIRST: tuple[WeightLayout, ...] = ("fp8", "fp8_groups", "nvfp4", *INT4_GROUPS)
+TRELLIS: tuple[WeightLayout, ...] = ("trellis3", "trellis2")
 BITS: dict[WeightLayout, int] = {
     "fp8": 8,
     "fp8_groups": 8,
@@ -20,6 +21,8 @@ BITS: dict[WeightLayout, int] = {
     "mxfp4": 4,
     "rotated3": 3,
     "rotated2": 2,
+    "trellis3": 3,
+    "trellis2": 2,
 }
 BITS |= dict.fromkeys(ROW_MAJOR, 8)
 BITS |= dict.fromkeys(INT4_GROUPS, 4)

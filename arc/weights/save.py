@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from arc.weights.checkpoint import INDEX_FILE
+from arc.weights.shard import read_headers
 
 SHARD_BYTES = 2 * 2**30
 
@@ -27,9 +28,9 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
         os.fsync(file.fileno())
 
 
-def save_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Writes shards and their index, holding one shard at a time."""
-    files: dict[str, str] = {}
+def save_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], written: Iterable[Path] = ()) -> None:
+    """Writes shards, holding one at a time, and an index of them and of the shards `written` already."""
+    files = {name: tensor.path.name for name, tensor in read_headers(written).items()}
     for number, shard in enumerate(_shards(tensors), 1):
         name = f"model-{number:05}.safetensors"
         save_tensors(folder / name, shard, {"format": "pt"})

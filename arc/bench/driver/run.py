@@ -234,7 +234,16 @@ def _settings(arm: Arm, status: Status, config: EngineConfig | None) -> dict[str
         settings["max_loras"] = config.max_loras or None
         for name in ("max_seq_len", "max_step_tokens", "max_mixed_tokens"):
             settings[name] = getattr(config, name)
-    for name in ("dummy_weights", "device", "dtype", "max_seqs", "tp", "expert_bits", "quantize"):
+    for name in (
+        "dummy_weights",
+        "device",
+        "dtype",
+        "max_seqs",
+        "tp",
+        "expert_bits",
+        "expert_code",
+        "quantize",
+    ):
         settings[name] = getattr(status, name)
     settings |= {
         "model_id": status.model,

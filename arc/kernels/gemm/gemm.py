@@ -21,9 +21,8 @@ from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
 from arc.kernels.gemm.routes import Routes
 from arc.kernels.gemm.tiling import MULTIPROCESSORS, Tiling, dense_tiling
-from arc.kernels.gemm.weight_codes import GROUP, STRIP, is_scaled, load_group, load_rotated_group
+from arc.kernels.gemm.weight_codes import GROUP, STRIP, is_scaled, level_unit, load_group, load_rotated_group
 from arc.kernels.gemm.weight_layout import Matrix
-from arc.kernels.kv_quant.page_format import codebook
 
 PROGRAMS = 2 * MULTIPROCESSORS
 BAND = tl.constexpr(2048)  # tokens that meet all the weights before the next do, so that they stay in L2
@@ -69,7 +68,7 @@ def _sum_segment(
                 k_mask = k >= 0 if K == GROUPS * GROUP else group * GROUP + k < K
                 x = tl.trans(tl.load(Inputs + group * GROUP, mask[:, None] & k_mask, 0))
                 if x.dtype == tl.int8:
-                    values, scales = load_rotated_group(Weight, Scales, rows, group, GROUPS, BITS)
+                    values, scales = load_rotated_group(Weight, Scales, rows, group, GROUPS, LAYOUT, BITS)
                     acc += tl.dot(values, x, out_dtype=tl.int32).to(tl.float32) * scales[:, None]
                 else:
                     values, scales = load_group(Weight, Scales, rows, group, GROUPS, LAYOUT, x.dtype)
@@ -185,7 +184,7 @@ def _gemm(
     if LAYOUT == "fp8_rows" or LAYOUT == "w8a8_rows":
         acc *= tl.load(Scales + rows)[:, None]
     if XScales is not None and not BLOCKS:
-        acc *= (tl.load(XScales, mask, 0.0) * (codebook(BITS).unit if BITS else 1.0))[None, :]
+        acc *= (tl.load(XScales, mask, 0.0) * (level_unit(LAYOUT, BITS) if BITS else 1.0))[None, :]
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(acc, (2, BLOCK_N // 2, BLOCK_M)), (1, 2, 0)))
         acc = swiglu(gate, up, Out.dtype.element_ty, LIMIT)

@@ -6,9 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
+from arc.kernels.gemm.trellis import decode_runs, trellis_book
 from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
 from arc.kernels.kv_quant.codes import bytes_of, fourth_quarter, look_up_halves
-from arc.types.layouts import INT4_GROUPS, SCALED_FIRST, WeightLayout
+from arc.kernels.kv_quant.page_format import codebook
+from arc.types.layouts import INT4_GROUPS, SCALED_FIRST, TRELLIS, WeightLayout
 
 STRIP, GROUP = tl.constexpr(16), tl.constexpr(128)
 
@@ -227,19 +229,12 @@ def _rows_and_columns(nibbles: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_rotated_group(
-    Weight: tl.tensor, Scales: tl.tensor, strips: tl.tensor, group: tl.tensor,
-    GROUPS: tl.constexpr, BITS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Loads a group as `load_group` does, but as rotated int8 levels. `Scales` points to pairs of scales."""
-    STRIPS: tl.constexpr = strips.shape[0]
-    Plane = Weight + strips[:, None].to(tl.int64) * GROUPS * 64 * BITS + tl.arange(0, 64)[None, :]
-    Plane += group * 64 * BITS
-    a, b = tl.load(Plane).to(tl.uint32), tl.load(Plane + 64).to(tl.uint32)
+def _look_up_levels(a: tl.tensor, b: tl.tensor, c: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """As `decode_runs`, for the scalar code."""
+    STRIPS: tl.constexpr = a.shape[0]
     if BITS == 2:
         c, d = a >> 2, b >> 2
     else:
-        c = tl.load(Plane + 128).to(tl.uint32)
         d = fourth_quarter(a, b, c)
     words = tl.join(
         tl.join(_rows_and_columns(a, BITS), _rows_and_columns(c, BITS)),
@@ -247,10 +242,35 @@ def load_rotated_group(
     )
     # From (strip, lane row, lane column, half of the inputs, half of the rows, quarter).
     words = tl.permute(tl.reshape(words, (STRIPS, 8, 4, 2, 2, 4)), (0, 4, 1, 5, 3, 2))
+    return tl.reshape(words, (STRIPS * STRIP, GROUP // 4))
+
+
+@triton.constexpr_function
+def _is_trellis(layout: str) -> bool:
+    return layout in TRELLIS
+
+
+@triton.constexpr_function
+def level_unit(layout: str, bits: int) -> float:
+    """What one step of a rotated layout's int8 levels is worth."""
+    return float((trellis_book(bits) if layout in TRELLIS else codebook(bits)).unit)
+
+
+@triton.jit
+def load_rotated_group(
+    Weight: tl.tensor, Scales: tl.tensor, strips: tl.tensor, group: tl.tensor,
+    GROUPS: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Loads a group as `load_group` does, but as rotated int8 levels. `Scales` points to pairs of scales."""
+    Plane = Weight + strips[:, None].to(tl.int64) * GROUPS * 64 * BITS + tl.arange(0, 64)[None, :]
+    Plane += group * 64 * BITS
+    a, b = tl.load(Plane).to(tl.uint32), tl.load(Plane + 64).to(tl.uint32)
+    c = tl.load(Plane + 128).to(tl.uint32) if BITS == 3 else b
+    words = decode_runs(a, b, c, BITS) if _is_trellis(LAYOUT) else _look_up_levels(a, b, c, BITS)
     row = _rows_of(strips)
     pairs = tl.load(Scales + (row // STRIP * GROUPS * 8 + row % 8) + group * 8)
     scales = tl.where(row % STRIP < 8, pairs << 16, pairs & -65536).to(tl.float32, bitcast=True)
-    return bytes_of(tl.reshape(words, (STRIPS * STRIP, GROUP // 4))), scales
+    return bytes_of(words), scales
 
 
 @triton.jit

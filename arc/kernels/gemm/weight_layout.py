@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from arc.kernels.gemm.trellis import trellis_levels
 from arc.kernels.kv_quant.page_format import from_planes, hadamard, levels_of, to_planes
-from arc.types.layouts import BITS, BLOCK, INT4_GROUPS, NVFP4_GROUP, ROW_MAJOR, WeightLayout
+from arc.types.layouts import BITS, BLOCK, INT4_GROUPS, NVFP4_GROUP, ROW_MAJOR, TRELLIS, WeightLayout
 
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # Where the bits of four e2m1 codes move in a word; those of its upper half go 16 further round. One shift
@@ -36,6 +37,7 @@ class Matrix(NamedTuple):
     - mxfp4: int32 [strips, groups, 16]. Each byte is the E8M0 scale of 32 e2m1 codes.
     - rotated: bfloat16 [strips, groups, 8, 2], row r at [r % 8, r // 8]. A code picks a level of TurboQuant's
       codebook, and the levels stand for the group times `rotation`.
+    - trellis: as rotated, but `trellis` lays out the codes and gives their levels.
 
     The layouts that FP8 tensor cores and cuBLAS read are not in strips, but e4m3 bytes [rows, inputs]:
 
@@ -56,7 +58,7 @@ class Matrix(NamedTuple):
 
     @property
     def rotated(self) -> bool:
-        return self.layout in ("rotated3", "rotated2")
+        return self.layout in ("rotated3", "rotated2", *TRELLIS)
 
     @property
     def in_strips(self) -> bool:
@@ -91,6 +93,15 @@ def rotation(device: torch.device, dtype: torch.dtype) -> Tensor:
     """A group's rotation times the root of 128: all 1 and -1, which every type holds exactly."""
     signs = torch.tensor([1 - 2 * (_SIGNS >> i & 1) for i in range(BLOCK)], device=device)
     return (signs[:, None] * hadamard(BLOCK, device).sign()).to(dtype)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Cuts [..., inputs] into groups [..., groups, 128], and rotates each, in float32."""
+    return x.float().unflatten(-1, (-1, BLOCK)) @ rotation(x.device, torch.float32) * BLOCK**-0.5
+
+
+def unrotate(groups: Tensor) -> Tensor:
+    return (groups @ rotation(groups.device, torch.float32).T * BLOCK**-0.5).flatten(-2)
 
 
 def _layout(bits: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -166,14 +177,16 @@ def dequantise_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """Dequantises the matrix to plain [rows, inputs]."""
     if matrix.scales is None:
         return matrix.weight.to(dtype)
+    if matrix.rotated:
+        scales = matrix.scales.mT.flatten(2).transpose(1, 2).flatten(0, 1)
+        return unrotate(_rotated_levels(matrix) * scales[..., None]).to(dtype)
     words = move_e2m1_bits(matrix.weight, back=True) if matrix.layout in ("mxfp4", "nvfp4") else matrix.weight
     codes = deinterleave_codes(words, matrix.bits) if matrix.in_strips else words
     if matrix.bits == 8 and matrix.layout != "fp8_groups":
         bands, groups = matrix.scales.shape
         blocks = codes.view(torch.float8_e4m3fn).float().view(bands, -1, groups, matrix.inputs // groups)
         return (blocks * matrix.scales[:, None, :, None]).view(matrix.rows, -1).to(dtype)
-    strips = matrix.scales.mT.flatten(2) if matrix.rotated else matrix.scales
-    scales = strips.transpose(1, 2).flatten(0, 1).contiguous()[..., None]
+    scales = matrix.scales.transpose(1, 2).flatten(0, 1).contiguous()[..., None]
     if matrix.layout in INT4_GROUPS:
         codes = codes.view(len(codes), -1, INT4_GROUPS[matrix.layout])
         values = (codes - (scales & 15)) * (scales & -16).view(torch.float32)
@@ -182,12 +195,15 @@ def dequantise_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     elif matrix.layout == "nvfp4":
         block_scales = scales[:, :-1].contiguous().view(torch.float8_e4m3fn).flatten(1)
         values = nvfp4_values(codes.flatten(1), block_scales, scales[:, -1].view(torch.float32))
-    elif matrix.layout == "mxfp4":
-        values = e2m1_values(codes).unflatten(2, (4, -1)) * powers_of_two(scales)[..., None]
     else:
-        rotated = levels_of(codes, matrix.bits) * scales
-        values = rotated @ rotation(codes.device, torch.float32).T * BLOCK**-0.5
+        values = e2m1_values(codes).unflatten(2, (4, -1)) * powers_of_two(scales)[..., None]
     return values.flatten(1)[:, : matrix.inputs].contiguous().to(dtype)
+
+
+def _rotated_levels(matrix: Matrix) -> Tensor:
+    if matrix.layout in TRELLIS:
+        return trellis_levels(matrix.weight, matrix.bits)
+    return levels_of(deinterleave_codes(matrix.weight, matrix.bits), matrix.bits)
 
 
 def e2m1_values(codes: Tensor) -> Tensor:

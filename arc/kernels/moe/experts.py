@@ -75,6 +75,12 @@ def choose_experts(logits: Tensor, count: int, normalise: bool) -> tuple[Tensor,
     return chosen, weights
 
 
+def gate_reference(y: Tensor, limit: float | None, gelu: bool) -> Tensor:
+    """An expert's activations, from its gate and up projections side by side."""
+    gate, up = y.chunk(2, 1)
+    return gelu_gate_reference(gate, up) if gelu else silu_gate_reference(y, limit)
+
+
 def run_experts_reference(
     x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Tensor | None = None
 ) -> Tensor:
@@ -89,9 +95,7 @@ def run_experts_reference(
     for expert in chosen[chosen < len(used)].unique().tolist():
         tokens, places = torch.where(chosen == expert)
         y = quant_linear_reference(x[tokens], gate_up.part(expert * rows, rows))
-        gate, up = y.chunk(2, 1)
-        y = gelu_gate_reference(gate, up) if gelu else silu_gate_reference(y, limit)
-        y = quant_linear_reference(y, down.part(expert * hidden, hidden))
+        y = quant_linear_reference(gate_reference(y, limit, gelu), down.part(expert * hidden, hidden))
         out.index_add_(0, tokens, y * weights[tokens, places, None].float())
         used[expert] = 1
     return out.to(x.dtype)

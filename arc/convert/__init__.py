@@ -1,0 +1,1 @@
+"""`arc convert`: saving a checkpoint with its routed experts requantised."""
