@@ -41,7 +41,7 @@ def test_mlp(time_layers, device, tokens, weight_format):
 
 
 @pytest.mark.benchmark(group="experts")
-@pytest.mark.parametrize("weight_format", ["mxfp4", "rotated3", "rotated2"])
+@pytest.mark.parametrize("weight_format", ["mxfp4", "rotated3", "rotated2", "trellis3", "trellis2"])
 @pytest.mark.parametrize("tokens", [1, 8, 32, 128, 8192])
 def test_experts(time_layers, device, tokens, weight_format):
     layers = dummy_layers(lambda: Experts(256, 4096, 2048, 10.0), weight_format, device)

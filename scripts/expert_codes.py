@@ -90,7 +90,7 @@ def main(text: Path, model_id: str, layers: tuple[int, ...], bits: int) -> None:
             stack.copy_(original)
     method_text = (
         f"{model_id}, in transformers in float32, with the experts of layers {', '.join(map(str, layers))} "
-        f"(of {len(every)}) at {bits} bits, and their inputs unrounded. KL is against the unchanged model, on "
+        f"(of {len(every)}) at {bits} bits, and unrounded inputs. KL is against the unchanged model, on "
         f"{SCORED_WINDOWS * WINDOW_TOKENS // 2} tokens from the second half of {text.name}. Calibration read "
         f"{CALIBRATION_WINDOWS * WINDOW_TOKENS} tokens from its first half."
     )

@@ -35,7 +35,7 @@ def calibrate(
     rounder: Rounder,
     windows: Sequence[list[int]],
 ) -> None:
-    """Saves each layer that the text reaches. `model` is on the meta device; `others` are not its experts'."""
+    """Saves each layer that the text reaches. `model` is on the meta device; `others` are no experts'."""
     matrices = [(layer.experts.gate_up, layer.experts.down) for layer in layers]
     for layer in layers:
         del layer.experts.gate_up, layer.experts.down

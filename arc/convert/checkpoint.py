@@ -27,7 +27,7 @@ from arc.weights.save import save_shards
 
 @torch.inference_mode()
 def convert(config: EngineConfig, folder: Path, windows: Sequence[list[int]] = ()) -> list[Report]:
-    """Writes `folder`, which appears only once it is whole. With `windows` of tokens, it calibrates on them."""
+    """Writes `folder`, which appears only once it is whole. It calibrates on any `windows` of tokens."""
     checkpoint, model, method = config.checkpoint, build_model(config), config.experts
     assert method
     # transformers saves a model without its MTP block, and leaves the block in config.json.

@@ -24,7 +24,7 @@ def draft_of(folder: Path) -> Path:
 
 @contextmanager
 def resuming(folder: Path, config: EngineConfig, windows: Sequence[list[int]]) -> Iterator[Path]:
-    """Yields the draft of `folder`, with the layers that earlier runs have finished, and then publishes it."""
+    """Yields the draft of `folder`, with the layers that earlier runs finished, and then publishes it."""
     draft, settings = draft_of(folder), _settings(config, windows)
     try:
         draft.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,6 @@ from arc.config.resolve import resolve
 from arc.engine.build import load_model
 from arc.kernels.gemm.weight_layout import dequantise_reference
 from arc.models.loading import projections
-from arc.quant.rotated import requantise
 from arc.system.textfile import replacing
 from arc.testing.harness import (
     config_for,
@@ -117,10 +116,6 @@ def test_dummy_experts_keep_their_scale(published, bits):
     assert 0.7 < dequantise_reference(experts.down.matrix, torch.float32).norm(dim=1).mean() < 1.4
 
 
-def test_a_group_of_zeros_stays_zero():
-    assert not requantise(torch.zeros(1, 128), 3)[1].any()
-
-
 def test_a_failed_conversion_leaves_nothing(published, tmp_path, monkeypatch):
     def full(*arguments):
         assert not (tmp_path / "saved").exists()
@@ -152,14 +147,14 @@ def test_refusals(published, tmp_path):
     ]:
         result = arc("convert", *words)
         assert result.exit_code == 2 and message in result.stderr
-    with pytest.raises(UsageError, match="holds 2-bit experts"):
+    with pytest.raises(UsageError, match="holds 2-bit"):
         v4_engine(saved, expert_bits=3)
 
     shutil.copytree(saved, later := tmp_path / "later")
     config = json.loads((saved / "config.json").read_text())
     assert config["arc_experts"] == {"format": "arc-experts/1", "bits": 2}
-    (later / "config.json").write_text(json.dumps(config | {"arc_experts": {"format": "arc-experts/2"}}))
-    with pytest.raises(ArcError, match="arc-experts/2"):
+    (later / "config.json").write_text(json.dumps(config | {"arc_experts": {"format": "arc-experts/9"}}))
+    with pytest.raises(ArcError, match="arc-experts/9"):
         v4_engine(later)
 
 

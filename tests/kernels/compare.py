@@ -17,7 +17,16 @@ TOLERANCE = 0.01
 PACKED_ATTENTION_TOLERANCE = 0.03  # it rounds its query and probabilities to int8
 ROTATED_EXPERTS_TOLERANCE = 0.025  # they round their inputs to int8, twice over
 FP8_EXPERTS_TOLERANCE = 0.02  # an activation near the edge between two e4m3 codes may fall either way
-EXACT = {"choose_entries", "copy_slots", "look_up", "plan_splits", "put_entries", "sample", "sort_routes"}
+EXACT = {
+    "choose_entries",
+    "copy_slots",
+    "look_up",
+    "plan_splits",
+    "put_entries",
+    "retrace",
+    "sample",
+    "sort_routes",
+}
 
 
 def run_and_compare(op, *args, **kwargs):

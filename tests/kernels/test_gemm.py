@@ -161,9 +161,9 @@ def test_dequantising_changes_no_value(device, layout):
 @pytest.mark.parametrize(
     ("tokens", "experts", "count", "hidden", "width", "layout", "limit", "dtype"),
     [
-        *((1, 25, 3, 128, 128, layout, None, None) for layout in ("fp8", "mxfp4", "rotated2")),
+        *((1, 25, 3, 128, 128, layout, None, None) for layout in ("fp8", "mxfp4", "rotated2", "trellis2")),
         *((3, 4, 2, 128, 256, layout, None, None) for layout in ("w8a8_blocks", "w8a8_rows")),
-        (3, 4, 3, 256, 128, "rotated3", 0.5, None),
+        *((3, 4, 3, 256, 128, layout, 0.5, None) for layout in ("rotated3", "trellis3")),
         (19, 4, 2, 40, 24, None, 0.5, None),
         on_gpu_only(19, 4, 2, 40, 24, None, 0.5, torch.float32),
         on_gpu_only(19, 4, 2, 128, 128, "rotated3", 0.5, torch.float32),
@@ -178,7 +178,7 @@ def test_dequantising_changes_no_value(device, layout):
         *(
             on_gpu_only(n, 64, 6, 4096, 2048, layout, 10.0, None)
             for n in (1, 8, 32, 200, 2000)
-            for layout in ("mxfp4", "rotated3", "rotated2")
+            for layout in ("mxfp4", "rotated3", "rotated2", "trellis3", "trellis2")
         ),
     ],
 )

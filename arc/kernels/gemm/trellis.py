@@ -23,7 +23,7 @@ RUN_WEIGHTS = STEPS * STEP_WEIGHTS
 def trellis_book(bits: int) -> SimpleNamespace:
     """The hash's two factors, and what one int8 step is worth. Saved weights depend on them.
 
-    They left the least error on Gaussian weights, of some thousand that were tried. The numbers stand here
+    They left the least error on Gaussian weights, of the random ones that were tried. The numbers stand here
     because Triton's cache key covers this function's text.
     """
     first, second, unit = {2: (0x3DE23027, 0x0A88DEEB, 0.02), 3: (0xDCA86633, 0xDD3F17AD, 0.0216)}[bits]
