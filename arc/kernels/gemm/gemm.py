@@ -21,7 +21,16 @@ from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.rotate_inputs import rotate_inputs
 from arc.kernels.gemm.routes import Routes
 from arc.kernels.gemm.tiling import MULTIPROCESSORS, Tiling, dense_tiling
-from arc.kernels.gemm.weight_codes import GROUP, STRIP, is_scaled, level_unit, load_group, load_rotated_group
+from arc.kernels.gemm.trellis import pair_steps
+from arc.kernels.gemm.weight_codes import (
+    GROUP,
+    STRIP,
+    is_scaled,
+    is_trellis,
+    level_unit,
+    load_group,
+    load_rotated_group,
+)
 from arc.kernels.gemm.weight_layout import Matrix
 
 PROGRAMS = 2 * MULTIPROCESSORS
@@ -69,6 +78,8 @@ def _sum_segment(
                 x = tl.trans(tl.load(Inputs + group * GROUP, mask[:, None] & k_mask, 0))
                 if x.dtype == tl.int8:
                     values, scales = load_rotated_group(Weight, Scales, rows, group, GROUPS, LAYOUT, BITS)
+                    if is_trellis(LAYOUT) and BLOCK_M < 16:
+                        values, x = pair_steps(values), tl.trans(pair_steps(tl.trans(x)))
                     acc += tl.dot(values, x, out_dtype=tl.int32).to(tl.float32) * scales[:, None]
                 else:
                     values, scales = load_group(Weight, Scales, rows, group, GROUPS, LAYOUT, x.dtype)

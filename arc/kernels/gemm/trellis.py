@@ -128,3 +128,14 @@ def decode_runs(a: tl.tensor, b: tl.tensor, c: tl.tensor, BITS: tl.constexpr) ->
     # From (strip, lane row, lane column, the step's three lower bits, half of the rows).
     words = tl.permute(tl.reshape(words, (STRIPS, 8, 4, 2, 2, 2, 2)), (0, 6, 1, 5, 4, 3, 2))
     return tl.reshape(words, (STRIPS * 16, 32))
+
+
+@triton.jit
+def pair_steps(x: tl.tensor) -> tl.tensor:
+    """Reorders the columns of [rows, 128] so that those of two steps of a run are adjacent.
+
+    With few tokens, the tensor cores' instruction gives a thread eight adjacent columns and not four. Integer
+    sums are exact, so reordering both operands changes no bit.
+    """
+    steps = tl.reshape(x, (x.shape[0], 4, 2, 4, 4))
+    return tl.reshape(tl.permute(steps, (0, 1, 3, 2, 4)), x.shape)

@@ -246,7 +246,7 @@ def _look_up_levels(a: tl.tensor, b: tl.tensor, c: tl.tensor, BITS: tl.constexpr
 
 
 @triton.constexpr_function
-def _is_trellis(layout: str) -> bool:
+def is_trellis(layout: str) -> bool:
     return layout in TRELLIS
 
 
@@ -266,7 +266,7 @@ def load_rotated_group(
     Plane += group * 64 * BITS
     a, b = tl.load(Plane).to(tl.uint32), tl.load(Plane + 64).to(tl.uint32)
     c = tl.load(Plane + 128).to(tl.uint32) if BITS == 3 else b
-    words = decode_runs(a, b, c, BITS) if _is_trellis(LAYOUT) else _look_up_levels(a, b, c, BITS)
+    words = decode_runs(a, b, c, BITS) if is_trellis(LAYOUT) else _look_up_levels(a, b, c, BITS)
     row = _rows_of(strips)
     pairs = tl.load(Scales + (row // STRIP * GROUPS * 8 + row % 8) + group * 8)
     scales = tl.where(row % STRIP < 8, pairs << 16, pairs & -65536).to(tl.float32, bitcast=True)
