@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from arc.chat.calls.json_calls import JsonCalls
 from arc.chat.format import ChatFormat, Conversation
-from arc.chat.json_calls import JsonCalls
 from arc.chat.template import Template, developer_as_system
 from arc.types.errors import RequestError
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs_reference, store_rounded
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs_reference, store_rounded
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -8,7 +8,7 @@ from arc.cache.readers import Readers
 from arc.compat import released
 from arc.kernels.attention.gate import gate_heads
 from arc.kernels.attention.heads import Heads
-from arc.kernels.gemm.fp8_inputs import Fp8Inputs
+from arc.kernels.formats.fp8_inputs import Fp8Inputs
 from arc.layers.linear import ColumnParallelLinear, RowParallelLinear
 from arc.layers.norm import RMSNorm
 from arc.types.context import current_context

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from arc.compat import released
 from arc.distributed.collectives import all_gather_columns, all_reduce_sum
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs
+from arc.kernels.formats.weight_codes import dequantise
+from arc.kernels.formats.weight_layout import Matrix
 from arc.kernels.gemm.activation import silu_gate
-from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.gelu import gelu_gate
 from arc.kernels.gemm.linear import linear
-from arc.kernels.gemm.weight_codes import dequantise
-from arc.kernels.gemm.weight_layout import Matrix
 from arc.layers.lora import LoraLayer
 from arc.quant import METHODS
 from arc.quant.method import QuantMethod

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from arc.kernels.gemm.fp8_inputs import Fp8Inputs
+from arc.kernels.formats.fp8_inputs import Fp8Inputs
 from arc.kernels.norm import add_rms_norm, add_rms_norm_fp8
 from arc.layers.linear import Linear
 

@@ -7,7 +7,7 @@ inputs are correlated. What is minimised is the error of the outputs, given the 
 import torch
 from torch import Tensor
 
-from arc.kernels.gemm.weight_layout import rotate, unrotate
+from arc.kernels.formats.weight_layout import rotate, unrotate
 from arc.quant.rotated import Rotated
 from arc.types.layouts import BLOCK
 

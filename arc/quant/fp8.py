@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm.fp8_inputs import round_inputs
-    from arc.kernels.gemm.weight_layout import Matrix, interleave_codes, interleave_scales
+    from arc.kernels.formats.fp8_inputs import round_inputs
+    from arc.kernels.formats.weight_layout import Matrix, interleave_codes, interleave_scales
     from arc.weights.load import Source
 
 import_on_use(__name__)

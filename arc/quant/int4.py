@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm.weight_layout import interleave_codes, interleave_scales, nibbles_of, pad_columns
+    from arc.kernels.formats.weight_layout import interleave_codes, interleave_scales, nibbles_of, pad_columns
     from arc.weights.load import Source
 
 import_on_use(__name__)

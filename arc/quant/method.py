@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from arc.kernels.formats.fp8_inputs import Fp8Inputs
+    from arc.kernels.formats.weight_codes import dequantise
+    from arc.kernels.formats.weight_layout import Matrix
     from arc.kernels.gemm.activation import silu_gate
-    from arc.kernels.gemm.fp8_inputs import Fp8Inputs
     from arc.kernels.gemm.linear import linear
     from arc.kernels.gemm.narrow_linear import is_narrow, narrow_linear
     from arc.kernels.gemm.quant_linear import quant_linear, sums_as_plain
-    from arc.kernels.gemm.weight_codes import dequantise
-    from arc.kernels.gemm.weight_layout import Matrix
     from arc.weights.load import Source
 
 import_on_use(__name__)

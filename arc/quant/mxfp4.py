@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm.weight_layout import (
+    from arc.kernels.formats.weight_layout import (
         e2m1_values,
         interleave_codes,
         interleave_scales,

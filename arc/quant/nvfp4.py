@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm.weight_layout import (
+    from arc.kernels.formats.weight_layout import (
         interleave_codes,
         interleave_scales,
         move_e2m1_bits,

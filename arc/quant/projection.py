@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from arc.kernels.gemm.weight_layout import Matrix
+from arc.kernels.formats.weight_layout import Matrix
 from arc.quant import METHODS
 from arc.quant.method import QuantMethod
 from arc.types.errors import ArcError

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from arc.kernels.gemm import trellis
-    from arc.kernels.gemm.viterbi import nearest_codes
-    from arc.kernels.gemm.weight_layout import interleave_codes, interleave_scales, rotate
+    from arc.kernels.formats import trellis
+    from arc.kernels.formats.viterbi import nearest_codes
+    from arc.kernels.formats.weight_layout import interleave_codes, interleave_scales, rotate
     from arc.kernels.kv_quant.page_format import levels_of, quantise_reference, regroup
     from arc.weights.load import Source
 

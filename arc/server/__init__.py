@@ -1,1 +1,1 @@
-"""HTTP, SSE, the key, the queue's limit and metrics, in no protocol. Each protocol is a folder here."""
+"""Routes, the key, the limits and metrics, in no protocol. Each protocol is a folder here, beside `http`."""

@@ -25,16 +25,16 @@ from arc.engine.client import EngineClient
 from arc.engine.telemetry import summarise
 from arc.frontend.frontend import Frontend
 from arc.frontend.grammar_check import MAX_SLOW, abandoned
-from arc.server.connections import mark_in_use
-from arc.server.cors import cors_headers, is_preflight
-from arc.server.exchange import Exchange, Places
-from arc.server.memory import Claim, RequestMemory
+from arc.server.http.connections import mark_in_use
+from arc.server.http.cors import cors_headers, is_preflight
+from arc.server.http.exchange import Exchange, Places
+from arc.server.http.memory import Claim, RequestMemory
+from arc.server.http.uploads import Uploads
+from arc.server.http.writer import Writer
 from arc.server.metrics import Metrics
 from arc.server.protocol import ApiError, ApiProtocol, Listing, Query, Responder, Service
 from arc.server.registry import PROTOCOLS
 from arc.server.settings import ServerSettings
-from arc.server.uploads import Uploads
-from arc.server.writer import Writer
 from arc.types.errors import ArcError, RequestError
 
 _LARGE_BODY_BYTES = 1 << 16

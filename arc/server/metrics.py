@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from arc.engine.status import Status
 from arc.frontend.choice import Choice
-from arc.server.memory import RequestMemory
+from arc.server.http.memory import RequestMemory
 from arc.system import logs
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]

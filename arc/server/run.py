@@ -22,7 +22,7 @@ from arc.engine.client import EngineClient
 from arc.engine.telemetry import log_lines
 from arc.frontend.frontend import Frontend, load_codec
 from arc.server.app import App
-from arc.server.connections import Connections
+from arc.server.http.connections import Connections
 from arc.server.settings import ServerSettings
 from arc.system import logs
 from arc.types.errors import ArcError, UsageError

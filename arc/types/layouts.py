@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-# How a quantised matrix is held; `arc.kernels.gemm.weight_layout` defines each. Stored formats may share one.
+# How a quantised matrix is held; `arc.kernels.formats.weight_layout` has each. Stored formats share them.
 WeightLayout = Literal[
     "fp8", "fp8_groups", "fp8_rows", "w8a8_rows", "w8a8_blocks",
     "int4g128", "int4g64", "int4g32", "nvfp4", "mxfp4", "rotated3", "rotated2", "trellis3", "trellis2",

@@ -8,11 +8,11 @@ import pytest
 from jsonschema import Draft202012Validator
 from llguidance import LLMatcher
 
+from arc.chat.calls.json_calls import JsonCalls
+from arc.chat.calls.json_text import repaired
 from arc.chat.format import ToolUse
 from arc.chat.generic import TAGGED_CALLS
 from arc.chat.grammar import reply_grammar
-from arc.chat.json_calls import JsonCalls
-from arc.chat.json_text import repaired
 from arc.chat.parser import ReplyParser
 from arc.chat.tokenizer import Tokenizer
 from arc.frontend.events import fold

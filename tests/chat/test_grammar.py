@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from arc.chat.calls.json_calls import JsonCalls
 from arc.chat.format import ToolUse
 from arc.chat.generic import TAGGED_CALLS
 from arc.chat.grammar import reply_grammar
-from arc.chat.json_calls import JsonCalls
 from arc.chat.tokenizer import Tokenizer
 from tests.chat.support import accepts
 from tests.chat.tiny_tokenizer import EOS, TOKENIZER

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from arc.chat.calls.json_calls import JsonCalls
 from arc.chat.format import ToolUse
 from arc.chat.generic import TAGGED_CALLS
-from arc.chat.json_calls import JsonCalls
 from arc.chat.parser import ReplyParser, pending_reasoning
 from arc.chat.reader import Reader
 from arc.frontend.events import Call, fold

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from arc.kernels.gemm.weight_layout import dequantise_reference, unrotate
+from arc.kernels.formats.weight_layout import dequantise_reference, unrotate
 from arc.quant.rotated import EXPERT_CODES
 from arc.testing.harness import engine_for, prompts_of, requests_for, worst_error
 from arc.types.errors import UsageError

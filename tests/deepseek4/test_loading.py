@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
-from arc.kernels.gemm.weight_layout import dequantise_reference
+from arc.kernels.formats.weight_layout import dequantise_reference
 from arc.models.loading import checkpoint_tensors, hold_as_stored, plan_loads, projections
 from arc.testing.harness import prompts_of, requests_for, worst_error
 from arc.types.errors import ArcError, UsageError

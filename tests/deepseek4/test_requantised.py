@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from arc.config.options import EngineOptions
 from arc.config.resolve import resolve
 from arc.engine.build import load_model
-from arc.kernels.gemm.weight_layout import dequantise_reference
+from arc.kernels.formats.weight_layout import dequantise_reference
 from arc.models.loading import projections
 from arc.system.textfile import replacing
 from arc.testing.harness import (

@@ -15,7 +15,7 @@ from arc.config.describe import rounds_inputs
 from arc.config.machine import resolve_machine
 from arc.config.resolve import resolve_model
 from arc.engine.build import load_model
-from arc.kernels.gemm.weight_layout import dequantise_reference
+from arc.kernels.formats.weight_layout import dequantise_reference
 from arc.models.loading import projections
 from arc.quant import projection
 from arc.quant.nvfp4 import check_range

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from arc.kernels.attention.slots import widen
-from arc.kernels.gemm.fp8_inputs import Fp8Inputs
+from arc.kernels.formats.fp8_inputs import Fp8Inputs
 from arc.kernels.kv_quant.page_format import decode, levels_of
 from arc.kernels.kv_quant.vectors import gather_packed
 

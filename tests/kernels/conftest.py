@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from arc.kernels.attention.heads import finish_heads
 from arc.kernels.dispatch import Op
-from arc.kernels.gemm import weight_codes
+from arc.kernels.formats import weight_codes
 from arc.kernels.kv_quant import codes
 from tests.kernels.compare import run_and_compare
 

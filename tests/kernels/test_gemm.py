@@ -4,17 +4,17 @@ import pytest
 import torch
 
 from arc.kernels.dispatch import is_hopper
+from arc.kernels.formats.fp8_inputs import round_inputs
+from arc.kernels.formats.rotate_inputs import rotate_inputs
+from arc.kernels.formats.weight_codes import dequantise
+from arc.kernels.formats.weight_layout import Matrix, interleave_codes, interleave_scales
 from arc.kernels.gemm import cublas
 from arc.kernels.gemm.activation import silu_gate
-from arc.kernels.gemm.fp8_inputs import round_inputs
 from arc.kernels.gemm.linear import linear
 from arc.kernels.gemm.lora import Lora, TokenGroups, add_lora
 from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear, quant_linear
-from arc.kernels.gemm.rotate_inputs import rotate_inputs
 from arc.kernels.gemm.segmented_linear import segmented_linear
-from arc.kernels.gemm.weight_codes import dequantise
-from arc.kernels.gemm.weight_layout import Matrix, interleave_codes, interleave_scales
 from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
 from arc.kernels.norm import add_rms_norm_fp8
 from arc.layers.lora import AdapterPool, PackedAdapter

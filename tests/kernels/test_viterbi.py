@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from arc.kernels.gemm.trellis import run_levels
-from arc.kernels.gemm.viterbi import advance, carries_of, nearest_codes, retrace
+from arc.kernels.formats.trellis import run_levels
+from arc.kernels.formats.viterbi import advance, carries_of, nearest_codes, retrace
 from tests.kernels.conftest import on_gpu_only
 
 

@@ -10,7 +10,7 @@ from arc.config.options import EngineOptions
 from arc.config.resolve import resolve, resolve_model
 from arc.distributed.launch import Launch
 from arc.engine.build import load_model
-from arc.kernels.gemm.weight_layout import dequantise_reference
+from arc.kernels.formats.weight_layout import dequantise_reference
 from arc.models.loading import projections
 from arc.testing import checkpoints
 from arc.testing.harness import held_bytes

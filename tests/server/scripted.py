@@ -137,7 +137,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "serve":
         from arc.cli import main
         from arc.engine import client
-        from arc.server import writer
+        from arc.server.http import writer
 
         client.ENGINE_COMMAND = (sys.executable, "-m", "tests.server.scripted")
         writer.KEEP_ALIVE_SECONDS = 0.3

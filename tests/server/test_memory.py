@@ -15,7 +15,7 @@ from tokenizers import normalizers, pre_tokenizers, processors, trainers
 from arc.chat.tokenizer import Tokenizer
 from arc.engine.process import Submit
 from arc.frontend import slices
-from arc.server.memory import RequestMemory
+from arc.server.http.memory import RequestMemory
 from arc.server.protocol import ApiError
 from arc.system.messages import decode, encode
 from arc.types.errors import ContextLimitError

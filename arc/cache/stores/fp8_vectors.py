@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch.nn.functional as F
     from torch import Tensor
 
-    from arc.kernels.gemm.weight_layout import powers_of_two
+    from arc.kernels.formats.weight_layout import powers_of_two
 
 import_on_use(__name__)
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arc.kernels.dispatch import is_hopper
-from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs
+from arc.kernels.formats.weight_layout import Matrix
 from arc.kernels.gemm.gemm import dense_gemm
 from arc.kernels.gemm.tiling import is_one_wave
-from arc.kernels.gemm.weight_layout import Matrix
 from arc.types.layouts import BLOCK
 
 # Fewer tokens are bound by memory, where Arc's own kernels are faster.

@@ -16,13 +16,10 @@ from torch import Tensor
 
 from arc.kernels.attention import slots
 from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wait, prefetch
-from arc.kernels.gemm.activation import swiglu
-from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
-from arc.kernels.gemm.rotate_inputs import rotate_inputs
-from arc.kernels.gemm.routes import Routes
-from arc.kernels.gemm.tiling import MULTIPROCESSORS, Tiling, dense_tiling
-from arc.kernels.gemm.trellis import pair_steps
-from arc.kernels.gemm.weight_codes import (
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs
+from arc.kernels.formats.rotate_inputs import rotate_inputs
+from arc.kernels.formats.trellis import pair_steps
+from arc.kernels.formats.weight_codes import (
     GROUP,
     STRIP,
     is_scaled,
@@ -31,7 +28,10 @@ from arc.kernels.gemm.weight_codes import (
     load_group,
     load_rotated_group,
 )
-from arc.kernels.gemm.weight_layout import Matrix
+from arc.kernels.formats.weight_layout import Matrix
+from arc.kernels.gemm.activation import swiglu
+from arc.kernels.gemm.routes import Routes
+from arc.kernels.gemm.tiling import MULTIPROCESSORS, Tiling, dense_tiling
 
 PROGRAMS = 2 * MULTIPROCESSORS
 BAND = tl.constexpr(2048)  # tokens that meet all the weights before the next do, so that they stay in L2

@@ -16,11 +16,11 @@ from arc.kernels.dispatch import (
     pdl_wait,
     prefetch,
 )
+from arc.kernels.formats.weight_layout import Matrix
 from arc.kernels.gemm import cublas
 from arc.kernels.gemm.activation import silu_gate, silu_gate_reference, swiglu
 from arc.kernels.gemm.cpu import matmul_reference
 from arc.kernels.gemm.gemm import dense_gemm
-from arc.kernels.gemm.weight_layout import Matrix
 
 SKINNY_TOKENS = 32
 PREFETCH = tl.constexpr(128)  # columns of each row; more got in the way of the kernel ahead

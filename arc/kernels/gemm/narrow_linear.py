@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
+from arc.kernels.formats.weight_layout import Matrix
 from arc.kernels.gemm.cpu import matmul_reference
 from arc.kernels.gemm.gemm import dense_gemm, segments_of
-from arc.kernels.gemm.weight_layout import Matrix
 
 
 def is_narrow(weight: Tensor) -> bool:

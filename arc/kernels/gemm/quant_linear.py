@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from arc.kernels.dispatch import is_hopper, kernel_for
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs, round_inputs_reference
+from arc.kernels.formats.weight_codes import dequantise
+from arc.kernels.formats.weight_layout import Matrix, dequantise_reference
 from arc.kernels.gemm import cublas
 from arc.kernels.gemm.activation import silu_gate, silu_gate_reference
-from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs, round_inputs_reference
 from arc.kernels.gemm.gemm import dense_gemm, segments_of
 from arc.kernels.gemm.linear import linear, linear_reference
 from arc.kernels.gemm.segmented_linear import segmented_linear
-from arc.kernels.gemm.weight_codes import dequantise
-from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
 from arc.types.layouts import SCALED_FIRST
 
 MAX_FUSED_TOKENS = 512  # beyond this, cuBLAS repays dequantising one matrix at a time into scratch

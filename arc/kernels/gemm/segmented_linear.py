@@ -7,8 +7,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from arc.kernels.dispatch import kernel_for
+from arc.kernels.formats.weight_codes import GROUP
 from arc.kernels.gemm.gemm import BAND
-from arc.kernels.gemm.weight_codes import GROUP
 
 TILE = tl.constexpr(128)  # tokens, and rows
 

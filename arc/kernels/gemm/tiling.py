@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from arc.kernels.dispatch import has_large_shared_memory
-from arc.kernels.gemm.weight_layout import Matrix
+from arc.kernels.formats.weight_layout import Matrix
 
 MULTIPROCESSORS = 132
 WIDE = 8192  # with more rows, several programs share a multiprocessor and hide each other's waits

@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, sortable_keys
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs
+from arc.kernels.formats.weight_layout import Matrix
 from arc.kernels.gemm.activation import silu_gate, silu_gate_reference
-from arc.kernels.gemm.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.gemm.gelu import gelu_gate, gelu_gate_reference
 from arc.kernels.gemm.gemm import gemm
 from arc.kernels.gemm.quant_linear import quant_linear_reference
 from arc.kernels.gemm.routes import Routes, sort_routes
 from arc.kernels.gemm.tiling import expert_tiling
-from arc.kernels.gemm.weight_layout import Matrix
 
 
 class Mixture(NamedTuple):

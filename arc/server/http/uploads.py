@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import StreamReader, web
 
 from arc.server.body import MAX_BODY_BYTES
-from arc.server.memory import BODY_BYTE, Claim
+from arc.server.http.memory import BODY_BYTE, Claim
 from arc.server.protocol import ApiError
 
 

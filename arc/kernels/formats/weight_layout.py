@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arc.kernels.gemm.trellis import trellis_levels
+from arc.kernels.formats.trellis import trellis_levels
 from arc.kernels.kv_quant.page_format import from_planes, hadamard, levels_of, to_planes
 from arc.types.layouts import BITS, BLOCK, INT4_GROUPS, NVFP4_GROUP, ROW_MAJOR, TRELLIS, WeightLayout
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from arc.chat.calls.json_text import MalformedJson, copy_members, copy_value, decode, repaired
 from arc.chat.format import ToolUse
 from arc.chat.grammar import json_rule
-from arc.chat.json_text import MalformedJson, copy_members, copy_value, decode, repaired
 from arc.chat.reader import Parse, Reader, Reply
 
 # What models put around the calls between two tags: a list, a code fence, or a bracket too many.

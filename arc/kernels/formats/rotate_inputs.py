@@ -7,8 +7,8 @@ from torch import Tensor
 
 from arc.kernels.attention.slots import padded
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.kernels.gemm.weight_codes import GROUP
-from arc.kernels.gemm.weight_layout import rotation
+from arc.kernels.formats.weight_codes import GROUP
+from arc.kernels.formats.weight_layout import rotation
 from arc.types.layouts import BLOCK
 
 

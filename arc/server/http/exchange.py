@@ -10,10 +10,10 @@ from msgspec import json
 from arc.engine.client import EngineClient
 from arc.frontend.choice import Choice
 from arc.frontend.generation import EngineError, Generation
-from arc.server.memory import Claim, reply_token_bytes, starting_bytes
+from arc.server.http.memory import Claim, reply_token_bytes, starting_bytes
+from arc.server.http.writer import Writer
 from arc.server.metrics import Metrics, Timing
 from arc.server.protocol import ApiError, Responder, ServerEvent
-from arc.server.writer import Writer
 from arc.types.errors import RequestError
 
 _LARGE_REPLY_BYTES = 1 << 20  # in memory

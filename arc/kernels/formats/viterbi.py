@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.gemm.trellis import (
+from arc.kernels.formats.trellis import (
     STATES,
     STEP_WEIGHTS,
     STEPS,

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.dispatch import kernel_for
-from arc.kernels.gemm.trellis import decode_runs, trellis_book
-from arc.kernels.gemm.weight_layout import Matrix, dequantise_reference
+from arc.kernels.formats.trellis import decode_runs, trellis_book
+from arc.kernels.formats.weight_layout import Matrix, dequantise_reference
 from arc.kernels.kv_quant.codes import bytes_of, fourth_quarter, look_up_halves
 from arc.kernels.kv_quant.page_format import codebook
 from arc.types.layouts import INT4_GROUPS, SCALED_FIRST, TRELLIS, WeightLayout

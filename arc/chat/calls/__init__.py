@@ -1,0 +1,1 @@
+"""The parts from which syntaxes for tool calls are made."""

@@ -1,0 +1,1 @@
+"""Quantised weights and inputs: their layouts, and coding and decoding them."""

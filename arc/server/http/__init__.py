@@ -1,0 +1,1 @@
+"""Sockets, bodies and replies, within the bounds on time and memory."""
