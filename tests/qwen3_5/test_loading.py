@@ -1,10 +1,19 @@
 """Checkpoints as they are published, what is refused, and the memory that the state takes."""
 
 import json
+import os
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from arc.config.describe import open_checkpoint, target_context
+from arc.config.machine import resolve_machine
+from arc.config.options import EngineOptions
+from arc.config.resolve import resolve_model
+from arc.engine.build import build_model
+from arc.models.loading import checkpoint_tensors, on_meta_device
+from arc.models.stored import usual_name
 from arc.testing import checkpoints
 from arc.testing.conformance import SAME
 from arc.testing.harness import config_for, engine_for, held_bytes, prompts_of, requests_for, worst_error
@@ -43,6 +52,20 @@ def test_a_quantised_mixture_matches_its_twin_and_takes_what_its_config_promises
     with closing(engine_for(as_published(packed, tmp_path), tp=tp, draft="mtp", mtp_depth=1)) as engine:
         assert worst_error(twin, REQUESTS, engine.generate(REQUESTS)) < SAME
     assert held_bytes(engine.model) == pytest.approx(engine.config.budget.weight_bytes, rel=0.04)
+
+
+@pytest.mark.skipif("PUBLISHED_CONFIGS" not in os.environ, reason="Arc does not ship the published index")
+def test_every_name_in_the_published_index_is_loaded_or_of_the_vision_tower():
+    folder = Path(os.environ["PUBLISHED_CONFIGS"]) / "Qwen3.8-27B"
+    options = EngineOptions(model_id=str(folder), dummy_weights=True, device="cpu")
+    config = resolve_model(resolve_machine(options), open_checkpoint(options))
+    model = build_model(config)
+    with on_meta_device(config.dtype), target_context(config, config.checkpoint).active():
+        model.attach_mtp()
+    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    names = {usual_name(model, name) for name in index}
+    vision = {name for name in names if "visual." in name}
+    assert names - vision == checkpoint_tensors(model).keys() and vision and all(map(model.ignores, vision))
 
 
 def test_a_save_that_has_lost_its_mtp_block_converts_but_does_not_draft(tmp_path):
