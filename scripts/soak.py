@@ -140,6 +140,13 @@ async def settled_status(session: aiohttp.ClientSession) -> dict[str, Any]:
     return status
 
 
+async def fill_cache(target: soak_heavy.Target, tokens: int) -> None:
+    """Writes to every page. A CPU's cache becomes resident as it is written, which would look like a leak."""
+    length = min(target.context - 1, 1024)
+    for first in range(-(-tokens // length)):
+        await target.post({"prompt": [5 + first % 200, 5 + first // 200] * (length // 2), "max_tokens": 1})
+
+
 async def soak(url: str, pid: int, queue: int, requests: int, minutes: float, scale: float, seed: int) -> Any:
     rng, outcomes, heavy, memory = random.Random(seed), Counter[str](), Counter[str](), []
     end = time.monotonic() + 60 * minutes
@@ -149,6 +156,8 @@ async def soak(url: str, pid: int, queue: int, requests: int, minutes: float, sc
         status = await settled_status(session)
         target = soak_heavy.Target(session, URL(url), context, status["max_seqs"], scale)
         bystander = Bystander(session, pid)
+        if status["device"] == "cpu":
+            await fill_cache(target, status["cache"]["tokens"])
 
         async def phase(count: int, at_once: int) -> None:
             rngs = iter([random.Random(rng.random()) for _ in range(count)])
@@ -208,7 +217,7 @@ def main(max_growth_mb: float, max_peak_mb: float, **settings: Any) -> None:
     start_mb = round(resident_mb(settings["pid"]), 1)
     report = asyncio.run(soak(**settings))
     memory, seen = report["resident_mb"], set(report["outcomes"])
-    # The first half is for warming up: allocators and the cache's pages fill as they are first used.
+    # The first half is for warming up: allocators' pools fill as they are first used.
     growth = memory[-1] - max(memory[: (len(memory) + 1) // 2])
     failures = [f"outcome: {outcome}" for outcome in sorted(seen - ACCEPTABLE)]
     failures += [f"never provoked: {outcome}" for outcome in sorted(ACCEPTABLE - seen)]

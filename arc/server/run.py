@@ -23,6 +23,7 @@ from arc.engine.telemetry import log_lines
 from arc.frontend.frontend import Frontend, load_codec
 from arc.server.app import App
 from arc.server.http.connections import Connections
+from arc.server.http.memory import return_freed_memory
 from arc.server.settings import ServerSettings
 from arc.system import logs
 from arc.types.errors import ArcError, UsageError
@@ -94,6 +95,7 @@ async def _serve(config: EngineConfig, settings: ServerSettings, listener: socke
     )
     await engine.start(config, settings.log_format == "json")
     working = asyncio.create_task(_open_and_report(app, engine, config, settings, listener))
+    trimming = asyncio.create_task(return_freed_memory())
     try:
         endings: list[asyncio.Future[Any]] = [working, engine.failure, asyncio.create_task(signals.get())]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -111,6 +113,7 @@ async def _serve(config: EngineConfig, settings: ServerSettings, listener: socke
         app.stop_admitting()
         accepting.close()
         working.cancel()
+        trimming.cancel()
         engine.close()
         await runner.cleanup()
         app.close()

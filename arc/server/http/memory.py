@@ -4,6 +4,8 @@ Each request has a claim, which grows before the memory is taken. The sizes here
 Python's objects take at their peak, in this process and the engine's.
 """
 
+import asyncio
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,6 +22,15 @@ LOGPROB = 512  # of a token, and of each alternative to it
 
 _GRAIN = 64 << 10  # so a stream that keeps up never has to ask again
 _SOCKETS_SHARE = 1 / 16
+_TRIM_SECONDS = 2.0
+
+
+async def return_freed_memory() -> None:
+    """Keeps handing free pages back to the system. By itself malloc holds on to those amid its heaps."""
+    trim = ctypes.CDLL(None).malloc_trim
+    while True:
+        await asyncio.sleep(_TRIM_SECONDS)
+        await asyncio.to_thread(trim, 0)
 
 
 def starting_bytes(generation: Generation) -> int:
