@@ -8,7 +8,7 @@ from typing import Literal
 from arc.cache.stores import CACHE_TYPES, stores_for
 from arc.cache.stores.base import CacheSettings
 from arc.config.machine import MachineConfig
-from arc.config.options import DEFAULT_PAGE_SIZE, PAGE_SIZES, EngineOptions
+from arc.config.options import DEFAULT_PAGE_SIZE, PAGE_SIZES
 from arc.models.spec import ModelSpec
 from arc.types.errors import UsageError
 from arc.types.stream import CacheType, Stream
@@ -22,18 +22,30 @@ class CacheChoice:
     reason: str
 
 
-def choose_page_size(options: EngineOptions, spec: ModelSpec) -> tuple[int, str]:
-    """A page size that suits the model's strides, with the reason if that is not the usual one."""
-    asked = options.pa_block_size or DEFAULT_PAGE_SIZE
+def choose_page_size(machine: MachineConfig, spec: ModelSpec) -> tuple[int, str]:
+    """A page size that suits the model and the GPU, with the reason if that is not the usual one."""
+    given = machine.options.pa_block_size
     multiple = math.lcm(*(stream.page_multiple for stream in spec.streams))
-    if asked % multiple == 0:
+    most = _largest_page(machine, spec)
+    asked, sizes = given or DEFAULT_PAGE_SIZE, [n for n in PAGE_SIZES if n % multiple == 0 and n <= most]
+    if asked in sizes:
         return asked, ""
-    sizes = [size for size in PAGE_SIZES if size % multiple == 0]
     reason = f"a page must hold whole groups of {multiple} tokens, which this model compresses together"
-    if options.pa_block_size or not sizes:
+    if asked > most:
+        reason = "this GPU has too little shared memory for TurboQuant to pack more of this model's heads"
+    if given or not sizes:
         accepted = ", ".join(map(str, sizes)) or "none"
         raise UsageError(f"--pa-block-size is {asked}, but {reason}; it accepts {accepted}")
-    return sizes[0], reason
+    return min(sizes, key=lambda size: abs(size - asked)), reason
+
+
+def _largest_page(machine: MachineConfig, spec: ModelSpec) -> int:
+    """Packing rotates a page of one head in shared memory, in float32."""
+    wanted = CACHE_TYPES[machine.options.pa_cache_type or "turboquant"]
+    widest = max((stream.head_dim for stream in spec.streams if stream.row == "heads"), default=1)
+    if machine.gpu and wanted.packed and 4 * widest * DEFAULT_PAGE_SIZE > machine.gpu.shared_bytes:
+        return machine.gpu.shared_bytes // (4 * widest)
+    return max(PAGE_SIZES)
 
 
 def cache_obstacle(cache_type: CacheType, streams: Sequence[Stream], page_size: int) -> str | None:

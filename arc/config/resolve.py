@@ -191,7 +191,7 @@ def resolve_model(machine: MachineConfig, checkpoint: Checkpoint) -> EngineConfi
     if drafting and (draft := drafting.plan.checkpoint) and draft.adapters:
         raise UsageError(f"--draft {options.draft} has an adapter, and a drafter takes none: {MERGE}")
     spec = with_drafter(spec, drafting)
-    page_size, page_size_reason = choose_page_size(options, spec)
+    page_size, page_size_reason = choose_page_size(machine, spec)
     cache = choose_cache(machine, spec, page_size)
     rollback = drafting.rollback if drafting else 0
     budget = Budget(machine, spec, CacheSettings(cache.type, page_size, DTYPE_BYTES[dtype], rollback))

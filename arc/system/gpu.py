@@ -30,6 +30,12 @@ class Gpu(Struct, frozen=True, kw_only=True):
     visible: int = 1  # how many GPUs this process could use
     reports_memory: bool = True  # if not, its memory is taken to be the host's
 
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that one program of a kernel may use."""
+        kibibytes = 227 if (9, 0) <= self.capability < (12, 0) else 163 if self.capability == (8, 0) else 99
+        return kibibytes << 10
+
 
 class TorchBuild(Struct, frozen=True):
     version: str

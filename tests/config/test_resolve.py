@@ -10,6 +10,7 @@ from arc.system import gpu
 from arc.types.errors import ArcError, UsageError
 from flags import CORE_FLAGS, CUDA_GRAPHS, TURBOQUANT_KV
 from tests.config.support import QWEN3_8B, SMALL, arc, install_driver, model_folder
+from tests.families.test_gemma4 import LARGE
 
 EAGER_TURBOQUANT = {"ARC_TURBOQUANT_KV": "1"}
 QWEN3_32B = QWEN3_8B | {
@@ -188,3 +189,25 @@ def test_doctor_fails_on_a_problem(monkeypatch, tmp_path, driver, problem):
     result = arc("doctor", "-m", model_folder(tmp_path, QWEN3_8B))
     assert result.exit_code == 1
     assert any(line.startswith("Problem:") and problem in line for line in result.stdout.splitlines())
+
+
+def test_the_widest_heads_get_smaller_pages_where_shared_memory_is_small(resolved, monkeypatch):
+    wide = (
+        SMALL
+        | LARGE
+        | {
+            "model_type": "gemma4_text",
+            "num_hidden_layers": 2,
+            "global_head_dim": 512,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+        }
+    )
+    assert resolved(config=wide).page_size == 64
+    install_driver(monkeypatch, capability=(8, 9))
+    config = resolved(config=wide)
+    assert (config.page_size, config.cache_type.name) == (32, "turboquant")
+    assert "shared memory" in config.page_size_reason
+    assert resolved(config=wide, pa_cache_type="auto").page_size == resolved().page_size == 64
+    with pytest.raises(UsageError, match=r"--pa-block-size is 64, but .* shared memory"):
+        resolved(config=wide, pa_block_size=64)

@@ -34,7 +34,8 @@ def without_references(monkeypatch):
 @pytest.mark.parametrize("dim", HEAD_DIMS if EVERY_SHAPE else [128])
 def test_attention_with_the_deepest_drafts(cache_type, dim):
     stream = Stream(query_heads=32, kv_heads=4, head_dim=dim)
-    settings = CacheSettings(CACHE_TYPES[cache_type], 64, 2, rollback=17)
+    page = 64 if 4 * 64 * dim <= SHARED_BYTES[TARGET] else 32  # as start-up chooses
+    settings = CacheSettings(CACHE_TYPES[cache_type], page, 2, rollback=17)
     cache = Cache([stream], lambda _: torch.ones(4, dim), settings, 2, 512, 1024, HALF, torch.device("cpu"))
     for fed in (16, 17):  # only an even number is shared out in full tiles
         batch = batch_of(cache, [0], torch.arange(fed)[None], [(1, 0, 200)])

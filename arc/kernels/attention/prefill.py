@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from arc.kernels.attention.slots import channels, without_repeats
 from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
-from arc.kernels.dispatch import LOG2_E, is_hopper, kernel_for
+from arc.kernels.dispatch import LOG2_E, has_large_shared_memory, is_hopper, kernel_for
 from arc.types.layouts import EXACT_GRID
 
 GRID = tl.constexpr(EXACT_GRID)
@@ -53,7 +53,7 @@ def prefill_tilings(dim: int, group: int, dtype: torch.dtype, window: int | None
     if dtype == torch.float32:
         tiling = Tiling(32, 16, 4, 1)
     elif dim > 256:
-        tiling = Tiling(64, 32, 8, 2)
+        tiling = Tiling(64, 32, 8, 2) if has_large_shared_memory() else Tiling(32, 16, 4, 2)
     elif dim > 128:
         tiling = Tiling(128, 64, 8, 2) if is_hopper() else Tiling(64, 32, 4, 2)
     else:  # two programs fit a multiprocessor, and one's softmax runs while the other multiplies
