@@ -10,20 +10,23 @@ import pytest
 import torch
 
 from arc.config.options import option_name
+from arc.server.openai.responders import ChatResponder
 from arc.testing.harness import distributions, engine_for
 from tests.chat.tiny_tokenizer import ids
 from tests.server import combinations
 from tests.server.combinations import AXES, options_for, refusal
-from tests.server.harness import Server, user
+from tests.server.harness import Server, local_service, user
 
 SEEDS = range(*map(int, os.environ.get("TOGETHER_SEEDS", "0:3").split(":")))
 LETTERS = "abcdefgh"  # so few that drafts are often right; and each is one token
 SCHEMA = {"type": "string", "pattern": f"^[{LETTERS}]{{60}}$"}
+UNTHINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 CLIENTS, TURNS = 6, 2
 
 
 class Turn(NamedTuple):
     messages: list
+    schema: dict | None
     adapter: str
     text: str
     logprobs: list | None  # only chat has them; the other protocols' answers are greedy
@@ -64,10 +67,11 @@ def converse(server, adapters, seed, number):
         words = "".join(shared * (not turn) + rng.choices(LETTERS, k=rng.randint(1, 60)))
         messages = [*messages, *user(words)]
         body = {"model": adapter or "default", "max_tokens": rng.randint(8, 50), "temperature": 0}
-        body |= {"seed": number, "chat_template_kwargs": {"enable_thinking": False}}
+        body |= {"seed": number} | UNTHINKING
         body["logit_bias"] = dict.fromkeys(ids(LETTERS), 100) | dict.fromkeys(ids('"'), 50)
         protocol = (chat, responses, anthropic)[(number + turn) % 3]
-        path, body, text_of = protocol(body, messages, SCHEMA if rng.random() < 0.3 else None)
+        schema = SCHEMA if rng.random() < 0.3 else None
+        path, body, text_of = protocol(body, messages, schema)
         if rng.random() < 0.3:
             with closing(server.send(path, body | {"stream": True})) as connection:
                 if rng.random() < 0.7:
@@ -76,9 +80,15 @@ def converse(server, adapters, seed, number):
         assert answer.status == 200, answer.body
         scored = protocol is chat and answer.json["choices"][0]["logprobs"]["content"]
         logprobs = [each["logprob"] for each in scored] if scored else None
-        turns.append(Turn(messages, adapter, text_of(answer.json), logprobs))
+        turns.append(Turn(messages, schema, adapter, text_of(answer.json), logprobs))
         messages = [*messages, {"role": "assistant", "content": turns[-1].text}]
     return turns
+
+
+def prompt_of(service, turn):
+    """/tokenize would leave out the schema, which V4 is shown."""
+    _, body, _ = chat(dict(UNTHINKING), turn.messages, turn.schema)
+    return ChatResponder(service, body).prepare().choices[0].request.prompt
 
 
 def gaps(plain, prompt, turn):
@@ -128,13 +138,13 @@ def test_each_answer_is_that_of_a_plain_engine(models, tmp_path, seed):
         clients = [pool.submit(converse, server, adapters, seed, number) for number in range(CLIENTS)]
         turns = [turn for client in clients for turn in client.result()]
         counters = server.wait_idle()["counters"]
-        bodies = (
-            {"messages": turn.messages, "chat_template_kwargs": {"enable_thinking": False}} for turn in turns
-        )
-        prompts = [server.fetch("/tokenize", body).json["tokens"] for body in bodies]
     assert bool(counters.get("draft_tokens")) == bool(choices["drafter"])
 
+    service = local_service(model.plain)
+    prompts = [prompt_of(service, turn) for turn in turns]
     same = {axis: choices[axis] for axis in ("weights", "cache", "adapters")}
+    if "quantize" in options or choices["cache"] == "TurboQuant":  # each rank rounds by its own share
+        same["ranks"] = choices["ranks"]
     with closing(engine_for(**options_for(model, same), prefix_cache_n=0)) as plain:
         found = torch.cat([gaps(plain, *each) for each in zip(prompts, turns, strict=True)])
         wrong = torch.cat([gaps(plain, *each) for each in zip(prompts[1:], turns, strict=False)])
