@@ -25,7 +25,7 @@ pip_install() {
 # Sets driver_cuda to the major version of the newest CUDA that the driver runs; empty without a GPU.
 # Sets blackwell if any GPU is of that generation or a later one, which needs a torch for CUDA 12.8.
 check_driver() {
-    driver_cuda= blackwell=
+    driver_cuda='' blackwell=''
     if ! command -v nvidia-smi >/dev/null; then
         say "no NVIDIA driver found: Arc will run on the CPU"
     elif ! report=$(nvidia-smi 2>&1); then
