@@ -63,10 +63,11 @@ def converse(server, adapters, seed, number):
     rng, turns = random.Random(f"{seed} {number}"), []
     shared = random.Random(seed).choices(LETTERS, k=rng.choice([0, 150, 300]))
     messages, adapter = [], rng.choice(["", *adapters])
+    longest = 50 if len(shared) > 200 else 220  # an answer must outgrow its spare page to preempt another
     for turn in range(TURNS):
         words = "".join(shared * (not turn) + rng.choices(LETTERS, k=rng.randint(1, 60)))
         messages = [*messages, *user(words)]
-        body = {"model": adapter or "default", "max_tokens": rng.randint(8, 50), "temperature": 0}
+        body = {"model": adapter or "default", "max_tokens": rng.randint(8, longest), "temperature": 0}
         body |= {"seed": number} | UNTHINKING
         body["logit_bias"] = dict.fromkeys(ids(LETTERS), 100) | dict.fromkeys(ids('"'), 50)
         protocol = (chat, responses, anthropic)[(number + turn) % 3]
@@ -97,7 +98,7 @@ def gaps(plain, prompt, turn):
     rows = distributions(plain, [prompt + tokens], len(prompt), adapter=turn.adapter)
     chosen = rows[range(len(tokens)), tokens]
     if turn.logprobs:
-        return (chosen - torch.tensor(turn.logprobs)).abs()
+        return (chosen - torch.tensor(turn.logprobs[: len(tokens)])).abs()  # an end token has no text
     return (rows[:, ids(LETTERS)].amax(1) - chosen)[[letter in LETTERS for letter in turn.text]]
 
 
