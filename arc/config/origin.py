@@ -89,8 +89,12 @@ def _chat_files(config: EngineConfig) -> list[Path]:
     return config.checkpoint.tokenizer_files() + own
 
 
+def hash_json(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return hash_json(value)[:16]
 
 
 def _hashes(files: list[Path]) -> list[str]:

@@ -1,6 +1,5 @@
 """The folder in which a conversion works. It outlives an interruption, so that the next run can resume."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import filelock
 
+from arc.config.origin import hash_json
 from arc.config.resolve import EngineConfig
 from arc.system.textfile import draft_prefix, publish
 from arc.types.errors import ArcError, UsageError
@@ -55,15 +55,11 @@ def _settings(config: EngineConfig, windows: Sequence[list[int]]) -> dict[str, o
     files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in checkpoint.weight_files()]
     return {
         "format": FORMAT,
-        "model": _digest([checkpoint.config, checkpoint.commit or files]),
+        "model": hash_json([checkpoint.config, checkpoint.commit or files]),
         "--expert-bits": config.expert_bits,
         "--expert-code": config.expert_code,
-        "calibration": _digest(windows) if windows else None,
+        "calibration": hash_json(windows) if windows else None,
     }
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _check_settings(draft: Path, settings: dict[str, object]) -> None:
