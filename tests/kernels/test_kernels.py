@@ -12,7 +12,9 @@ from arc.kernels.attention.decode_dense import TILE, dense_attention
 from arc.kernels.attention.decode_packed import PackedLayer, packed_attention
 from arc.kernels.attention.decode_plan import Cuts, Reads, plan_splits
 from arc.kernels.attention.heads import Heads, Writes, finish_heads
-from arc.kernels.attention.prefill import FAR, Contexts, prefill_attention, prefill_tilings
+from arc.kernels.attention.prefill import prefill_attention
+from arc.kernels.attention.prefill_far import FAR
+from arc.kernels.attention.prefill_plan import Contexts, prefill_tiling
 from arc.kernels.gemm.linear import linear
 from arc.kernels.kv_quant.pages import PageJobs, pack_pages
 from arc.kernels.norm import add_rms_norm
@@ -23,7 +25,7 @@ from arc.types.layouts import PageLayout
 from arc.types.step import NOT_FINITE
 from arc.types.stream import Stream
 from tests.batches import batch_of
-from tests.kernels.conftest import TARGET, on_gpu_only
+from tests.kernels.conftest import KERNELS_RUN, TARGET, on_gpu_only
 
 
 def random_heads(tokens, stream, dtype, device, normed=True):
@@ -113,24 +115,29 @@ def test_a_lone_sequence_with_more_drafts_than_a_program_takes(device, half):
     assert batch.attend(0, random_heads(4, stream, half, device), 0.125).isfinite().all()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("page", [None, 64])
-def test_a_prompts_queries_have_the_same_bits_wherever_its_chunks_end(page):
-    length, half = FAR + 200, torch.bfloat16
-    queries = torch.randn(length, 8, 128, device="cuda", dtype=half)
-    scratch = torch.randn(2 * length, 2, 2, 128, device="cuda", dtype=half)
-    size = prefill_tilings(128, 4, half, None)[0].queries
+@pytest.mark.skipif(TARGET not in (None, "sm_90"), reason="only Hopper has a kernel for far queries")
+@pytest.mark.parametrize(
+    ("page", "group", "dtype"),
+    [(None, 4, torch.bfloat16), (64, 4, torch.bfloat16), on_gpu_only(32, 7, torch.float16)],
+)
+def test_a_prompts_queries_have_the_same_bits_wherever_its_chunks_end(device, page, group, dtype):
+    length = FAR + 200
+    queries = torch.randn(length, 2 * group, 128, device=device, dtype=dtype)
+    scratch = torch.randn(2 * length + 128, 2, 2, 128, device=device, dtype=dtype)
+    poison(scratch[2 * length if page else length :])
+    size = prefill_tiling(128, group, dtype).queries
 
     def contexts(*edges):
         spans = [(a, b - a, a, 0, length if page else 0) for a, b in pairwise(edges)]
         tiles = [(i, tile) for i, span in enumerate(spans) for tile in range(-(-span[1] // size))]
-        return Contexts(*(torch.tensor(x, device="cuda") for x in (spans, tiles)), None, page, length)
+        return Contexts(*(torch.tensor(x, device=device) for x in (spans, tiles)), None, page, length)
 
-    whole, cut = (contexts(0, *edges, length) for edges in ((), (37, 1001, FAR - 9, FAR + 70)))
+    whole, cut = (contexts(0, *edges, length) for edges in ((), (37, FAR - 99, FAR - 9, FAR + 70)))
     result = prefill_attention(queries, scratch, whole, 0.09)
-    assert torch.equal(result, prefill_attention(queries, scratch, cut, 0.09))
-    expected = prefill_attention.reference(queries, scratch, whole, 0.09)
-    assert (result - expected)[FAR:].norm() < 0.01 * expected[FAR:].norm()
+    if KERNELS_RUN:
+        assert torch.equal(result, prefill_attention(queries, scratch, cut, 0.09))
+        expected = prefill_attention.reference(queries, scratch, whole, 0.09)
+        assert (result - expected)[FAR:].norm() < 0.01 * expected[FAR:].norm()
 
 
 @pytest.mark.parametrize("packed", [True, False])

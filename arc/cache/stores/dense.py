@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from arc.kernels.attention import decode_dense
     from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
     from arc.kernels.attention.heads import Heads, Queries, Writes, finish_heads
-    from arc.kernels.attention.prefill import Contexts, prefill_attention
+    from arc.kernels.attention.prefill import prefill_attention
+    from arc.kernels.attention.prefill_plan import Contexts
     from arc.kernels.attention.slots import copy_slots
 
 import_on_use(__name__)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from arc.kernels.attention import decode_plan
     from arc.kernels.attention.decode_plan import Cuts, Reads
     from arc.kernels.attention.heads import Heads, Queries
-    from arc.kernels.attention.prefill import Contexts, prefill_tilings
+    from arc.kernels.attention.prefill_plan import Contexts, prefill_tiling
 
 import_on_use(__name__)
 
@@ -96,9 +96,7 @@ class HeadStore(Store):
         """Cuts the chunks' queries into tiles, whose contexts lie in scratch from these bases."""
         sizes, bounds = prefills.ends - prefills.starts, prefills.bounds
         group = self.stream.query_heads // self.stream.kv_heads
-        block = prefill_tilings(self.stream.head_dim, group, self.scratch.dtype, self.stream.window)[
-            0
-        ].queries
+        block = prefill_tiling(self.stream.head_dim, group, self.scratch.dtype).queries
         capacity = bounds.tokens // block + bounds.chunks
         tiles = prefills.expand(torch.zeros_like(sizes), (sizes + (block - 1)) // block, capacity)
         spans = torch.stack([prefills.places, sizes, prefills.starts, bases, exact_bases], 1)

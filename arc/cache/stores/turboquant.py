@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from arc.kernels.attention.decode_packed import PackedLayer
     from arc.kernels.attention.decode_plan import Reads, Splits, plan_splits
     from arc.kernels.attention.heads import Heads, Queries, Writes, finish_heads
-    from arc.kernels.attention.prefill import Contexts, exact_start, prefill_attention
+    from arc.kernels.attention.prefill import prefill_attention
+    from arc.kernels.attention.prefill_plan import Contexts, exact_start
     from arc.kernels.attention.slots import copy_slots
     from arc.kernels.kv_quant.pages import PageJobs, pack_pages, unpack_pages
 
