@@ -7,7 +7,7 @@ from torch import Tensor
 
 from arc.cache.inputs import Decodes, Prefills
 from arc.cache.manager import Cache
-from arc.cache.readers import Readers
+from arc.cache.readers import Readers, Wanted
 from arc.cache.stores.heads import HeadStore, Launches
 from arc.cache.stores.recurrent import RecurrentLayer, RecurrentStore
 from arc.cache.stores.ring import RingLayer, RingStore
@@ -27,7 +27,8 @@ class Batch:
         self.rows, self.positions = self.tokens.rows, self.tokens.positions
         self.decodes, self.prefills, self.chunks = decodes, prefills, prefills.chunks if prefills else []
         self._layers = [(store, index) for store, index in cache.layers if store.stream.drafter == drafter]
-        self.on_readers: Callable[[Readers], None] | None = None  # is told when the model narrows to those
+        self.wanted: Wanted | None = None  # set if they are few, and no other hidden state will be read
+        self.on_narrowing: Callable[[Wanted], None] | None = None
         self._decode_plans: dict[HeadStore, Launches] = {}
         self._prefill_plans: dict[HeadStore, Any] = {}
         for store in cache.stores.values():
@@ -46,9 +47,13 @@ class Batch:
     def readers(self) -> Readers:
         """The tokens that need logits, for layers that only read streams. Set `ModelSpec.shares_streams`."""
         readers = Readers(self._layers, self._decode_plans, self.tokens)
-        if self.on_readers and readers.count:
-            self.on_readers(readers)
+        self.narrow(readers)
         return readers
+
+    def narrow(self, wanted: Wanted) -> None:
+        """Says that the rest of the pass runs only on these tokens."""
+        if self.on_narrowing and wanted.count:
+            self.on_narrowing(wanted)
 
     def vectors(self, layer: int) -> VectorLayer:
         """The model's `layer`th stream, which must be one of paged vectors."""

@@ -1,4 +1,4 @@
-"""Attention for layers that have no keys of their own, and only read another layer's stream."""
+"""The tokens that need logits. What leaves nothing in the cache has to run only on these."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,31 +12,27 @@ from arc.cache.tokens import Tokens
 from arc.kernels.attention.heads import Heads
 
 
-class Readers:
-    """The tokens that need logits. Such layers leave nothing for later tokens, so they run only on these.
+class Wanted:
+    """The step's generated tokens, and then those of its chunks that need logits."""
 
-    They attend as decoding queries do, once the stream's owner has written the step's tokens.
-    """
-
-    def __init__(
-        self, layers: Sequence[tuple[Store, int]], plans: Mapping[HeadStore, Launches], tokens: Tokens
-    ) -> None:
-        """`plans` are those of the step's decodes, which serve as they are if it has nothing else."""
-        self._layers, self._plans, self._total = layers, plans, len(tokens.rows)
-        self.count, self._places = self._total, None
+    def __init__(self, tokens: Tokens, count: int | None = None) -> None:
+        """They are padded to `count`, or else to the step's bound."""
+        self.count = self._total = len(tokens.rows)
+        self.queries: Decodes | None = None
+        self._places: Tensor | None = None
         if (prefills := tokens.prefills) is None:
             return
-        owners, positions = prefills.expand(prefills.logits_from, prefills.ends, prefills.bounds.logits)
+        decodes = tokens.decodes.regroup(1) if tokens.decodes else None
+        room = prefills.bounds.logits if count is None else count - (len(decodes.rows) if decodes else 0)
+        owners, positions = prefills.expand(prefills.logits_from, prefills.ends, room)
         places = positions + (prefills.places - prefills.starts)[owners]
         rows, last_prompt = prefills.chunk_rows[owners], positions
-        if tokens.decodes:
-            decodes = tokens.decodes.regroup(1)
+        if decodes:
             places = torch.cat([torch.arange(len(decodes.rows), device=places.device), places])
             rows, last_prompt = torch.cat([decodes.rows, rows]), torch.cat([decodes.last_prompt, last_prompt])
             positions = torch.cat([decodes.positions[:, 0], positions])
         self.count, self._places = len(rows), places.masked_fill_(positions < 0, self._total)
-        queries = Decodes(rows, positions[:, None], last_prompt)
-        self._plans = {store: store.plan_launches(queries) for store in plans}
+        self.queries = Decodes(rows, positions[:, None], last_prompt)
 
     def select(self, x: Tensor) -> Tensor:
         """Picks these tokens from a tensor of all the step's."""
@@ -47,6 +43,22 @@ class Readers:
         if self._places is None:
             return x
         return x.new_zeros(self._total + 1, *x.shape[1:]).index_copy_(0, self._places, x)[:-1]
+
+
+class Readers(Wanted):
+    """For layers that have no keys of their own, and only read another layer's stream.
+
+    They attend as decoding queries do, once the stream's owner has written the step's tokens.
+    """
+
+    def __init__(
+        self, layers: Sequence[tuple[Store, int]], plans: Mapping[HeadStore, Launches], tokens: Tokens
+    ) -> None:
+        """`plans` are those of the step's decodes, which serve as they are if it has nothing else."""
+        super().__init__(tokens)
+        self._layers, self._plans = layers, plans
+        if self.queries:
+            self._plans = {store: store.plan_launches(self.queries) for store in plans}
 
     def attend(self, layer: int, heads: Heads, scale: float) -> Tensor:
         """As `Batch.attend`, for heads that are only queries."""

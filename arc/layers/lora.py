@@ -56,15 +56,15 @@ class AdapterPool:
         self.table[slot, :, 0] += (slot - 1) * self.weights.shape[1]
 
     def begin_pass(self, batch: Batch, row_slots: Tensor) -> None:
-        """Groups the tokens by their rows' slots, and again if the model goes on with the `readers`."""
+        """Groups the tokens by their rows' slots, and again if the model goes on with fewer."""
         slots = row_slots[batch.rows]
 
         def group(picked: Tensor) -> None:
             self.groups = TokenGroups.of(picked, self.slots)
 
         group(slots)
-        if batch.prefills:  # or else every token is a reader
-            batch.on_readers = lambda readers: group(readers.select(slots))
+        if batch.prefills:  # or else every token is wanted
+            batch.on_narrowing = lambda wanted: group(wanted.select(slots))
 
 
 class LoraLayer:

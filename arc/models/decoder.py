@@ -29,8 +29,15 @@ class DecoderLayer(nn.Module):
     def forward(
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
+        return self.feed_forward(*self.attend(x, residual, cos_sin, batch))
+
+    def attend(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
         normed, residual = self.input_layernorm.feeding(_only_reader(self.self_attn), x, residual)
-        x = self.self_attn(normed, cos_sin, batch)
+        return self.self_attn(normed, cos_sin, batch), residual
+
+    def feed_forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         normed, residual = self.post_attention_layernorm.feeding(_only_reader(self.mlp), x, residual)
         return self.mlp(normed), residual
 
@@ -78,9 +85,15 @@ class Decoder(CausalLM):
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x, residual = self.embed(tokens), None
         cos_sin = self.cos_sin(batch.positions)
-        for layer, rotary in zip(self.layers, self.rotaries, strict=True):
+        *earlier, (last, last_rotary) = zip(self.layers, self.rotaries, strict=True)
+        for layer, rotary in earlier:
             x, residual = layer(x, residual, cos_sin[rotary], batch)
-        return self.norm(x, residual)[0]
+        # The last MLP only serves the logits. Experts still see every token, which calibration needs.
+        if (wanted := batch.wanted) and type(last) is DecoderLayer and type(last.mlp) is GatedMLP:
+            attended = last.attend(x, residual, cos_sin[last_rotary], batch)
+            batch.narrow(wanted)
+            return wanted.spread(self.norm(*last.feed_forward(*map(wanted.select, attended)))[0])
+        return self.norm(*last(x, residual, cos_sin[last_rotary], batch))[0]
 
     def residual_stream(self, output: Any) -> Tensor:
         """The residual stream after a layer, from what the layer returns."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from arc.cache.batch import Batch
 from arc.cache.inputs import Chunk, Decodes, Prefills
 from arc.cache.manager import Cache
+from arc.cache.readers import Wanted
 from arc.cache.transfer import upload
 from arc.models.causal_lm import CausalLM
 from arc.models.decoder import Decoder
@@ -112,6 +113,9 @@ class Passes:
             positions = (lengths[rows[:count]] + offsets[:count]).masked_fill_(absent, -1)
             decodes = Decodes(rows[:count], positions[:, None], self.rows.last_prompt[rows[:count]])
         batch = Batch(self.cache, decodes, Prefills(model_chunks, rows, shape.bounds, chunks))
+        wanted = padded_size(shape.generated + shape.bounds.logits)
+        if 2 * wanted <= shape.bounds.tokens and not self.verifier:  # a drafter reads every hidden state
+            batch.wanted = Wanted(batch.tokens, wanted)
         hidden = self._forward(batch, partial(Prefills, drafter_chunks, rows, shape.bounds))
         if decodes:
             self._commit(decodes.rows, positions, positions + (kinds[:count] == GENERATED))
