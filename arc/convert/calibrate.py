@@ -16,6 +16,7 @@ from torch import Tensor
 from arc.config.resolve import EngineConfig, resolve_model
 from arc.convert.layers import Layer, Rounder
 from arc.engine.engine import Engine
+from arc.kernels.moe.experts import Term
 from arc.layers.experts import Experts
 from arc.models.causal_lm import CausalLM
 from arc.models.loading import Stored, plan_loads
@@ -64,13 +65,13 @@ def _for_one_step(config: EngineConfig, windows: Sequence[list[int]]) -> EngineC
     return resolve_model(replace(config, options=options, flags=flags), config.checkpoint)
 
 
-def _skip(x: Tensor, chosen: Tensor, weights: Tensor, plus: Tensor | None = None) -> Tensor:
+def _skip(x: Tensor, chosen: Tensor, weights: Tensor, plus: Term = None) -> Tensor:
     return torch.zeros_like(x)
 
 
 def _round_and_run(
     model: CausalLM, layer: Layer, rounder: Rounder, tokens: int,
-    x: Tensor, chosen: Tensor, weights: Tensor, plus: Tensor | None = None,
+    x: Tensor, chosen: Tensor, weights: Tensor, plus: Term = None,
 ) -> Tensor:  # fmt: skip
     traffic = Traffic(x[:tokens], chosen[:tokens], weights[:tokens])  # the rest is padding
     if not traffic.x.isfinite().all():

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from arc.compat import released
 from arc.distributed.collectives import all_reduce_sum
-from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
+from arc.kernels.moe.experts import Mixture, Term, choose_experts, run_experts
 from arc.layers.linear import Linear
 from arc.types.context import current_context
 
@@ -39,7 +39,7 @@ class Experts(nn.Module):
         self.used: Tensor  # see `track_use`
         self.register_buffer("used", torch.zeros(len(self.held), dtype=torch.int8), persistent=False)
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, plus: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, plus: Term = None) -> Tensor:
         """The sum of each token's `chosen` experts [tokens, k], times their `weights` [tokens, k].
 
         `plus` is this rank's term of another sum, such as a shared expert's, which then needs no exchange.

@@ -3,6 +3,7 @@
 from arc.kernels.attention.paged_vectors import VectorLayout, load_vectors
 from arc.kernels.attention.slots import padded
 from arc.kernels.attention.softmax import attend_tile, init_softmax
+from arc.kernels.branches import Branch
 from arc.kernels.dispatch import (
     LOG2_E,
     NO_SCORE,

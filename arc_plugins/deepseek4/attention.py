@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from arc.plugins import Cut
-from arc.plugins.kernels import diagonal_linear
+from arc.plugins.kernels import Branch, diagonal_linear
 from arc.plugins.layers import Batch, ColumnParallelLinear, Linear, RMSNorm, RowParallelLinear
 from arc_plugins.deepseek4.attend import Memory, attend
 from arc_plugins.deepseek4.compressor import Compressor
@@ -36,21 +36,30 @@ class Attention(nn.Module):
         self.indexer = Indexer(config, stream + 3) if ratio == INDEXED_RATIO else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        config, eps = self.config, self.config.rms_norm_eps
-        cos_sin = cos_sin_of(batch.tokens, config, self.ratio)
-        window, compressed = batch.vectors(self.stream), None
+        config, eps, compressor, indexer = (
+            self.config,
+            self.config.rms_norm_eps,
+            self.compressor,
+            self.indexer,
+        )
+        cos_sin, window = cos_sin_of(batch.tokens, config, self.ratio), batch.vectors(self.stream)
+        # The compressors read only `x`, so they run beside the making of the queries.
+        compressing = compressor and Branch(compressor, x, batch)
+        indexing = indexer and Branch(indexer.prepare, x, batch)
         low_rank, vectors = self.first(x).tensor_split([config.q_lora_rank], 1)
         low_rank = apply_rope(low_rank, None, Norm(eps, self.q_norm.weight))
+        querying = Branch(self._queries, low_rank, cos_sin)
         window.write(apply_rope(vectors, cos_sin, Norm(eps, self.kv_norm.weight)))
-        if self.compressor:
-            self.compressor(x, batch)
-            compressed = batch.vectors(self.compressor.entries)
-        chosen = self.indexer(x, low_rank, cos_sin, batch) if self.indexer else None
+        chosen = indexer(low_rank, indexing, cos_sin, batch) if indexer and indexing else None
+        compressed, queries = compressing.join() if compressing else None, querying.join()
 
-        queries = apply_rope(self.wq_b(low_rank).unflatten(1, (-1, config.head_dim)), cos_sin, Norm(eps))
         store, memory = window.store, Memory(window, config.sliding_window, compressed, chosen)
         heads = store.from_basis(attend(store.to_basis(queries), self.attn_sink, memory))
         # The values were rotated as keys, so their sum is rotated back by the query's position.
         return self.wo_b(
             diagonal_linear(apply_rope(heads, cos_sin, inverse=True).flatten(1), self.wo_a.matrix)
         )
+
+    def _queries(self, low_rank: Tensor, cos_sin: Tensor) -> Tensor:
+        heads = self.wq_b(low_rank).unflatten(1, (-1, self.config.head_dim))
+        return apply_rope(heads, cos_sin, Norm(self.config.rms_norm_eps))

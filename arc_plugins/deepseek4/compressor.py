@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from arc.plugins.kernels import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.plugins.layers import Batch, Linear, RingLayer, RMSNorm
+from arc.plugins.layers import Batch, Linear, RingLayer, RMSNorm, VectorLayer
 from arc_plugins.deepseek4.config import V4Config, xs_window
 from arc_plugins.deepseek4.precision import fp32_linear, fp32_parameter
 from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of
@@ -23,15 +23,17 @@ class Compressor(nn.Module):
         self.ape = fp32_parameter(ratio, width)
         self.norm = RMSNorm(dim, config.rms_norm_eps)
 
-    def forward(self, x: Tensor, batch: Batch) -> None:
-        """Writes an entry for each block that these tokens close."""
+    def forward(self, x: Tensor, batch: Batch) -> VectorLayer:
+        """Writes an entry for each block that these tokens close, and returns all the entries."""
+        entries = batch.vectors(self.entries)
         ring, raw = batch.ring(self.raw), self.proj.adapt(x, fp32_linear(x, self.proj.weight))
         if len(batch.tokens.closing(self.ratio).rows):
             cos_sin = cos_sin_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
             pooled = pool(raw, ring, self.ape, x.dtype)
             norm = Norm(self.norm.eps, self.norm.weight)
-            batch.vectors(self.entries).write(apply_rope(pooled, cos_sin, norm))
+            entries.write(apply_rope(pooled, cos_sin, norm))
         ring.write(raw)
+        return entries
 
 
 def pool_reference(raw: Tensor, ring: RingLayer, ape: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from arc.plugins.kernels import (
     PROGRAMS,
+    Branch,
     dependent_launch,
     kernel_for,
     load_vectors,
@@ -32,13 +33,21 @@ class Indexer(nn.Module):
         self.wq_b = Linear(config.q_lora_rank, self.heads * self.dim, role="dense")
         self.weights_proj = Linear(config.hidden_size, self.heads)
 
-    def forward(self, x: Tensor, low_rank_queries: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
-        """The entries [tokens, index_topk] that each token reads, oldest first, and then -1."""
-        self.compressor(x, batch)
-        keys = batch.vectors(self.compressor.entries)
-        queries = apply_rope(self.wq_b(low_rank_queries).unflatten(1, (self.heads, self.dim)), cos_sin)
+    def prepare(self, x: Tensor, batch: Batch) -> tuple[VectorLayer, Tensor]:
+        """Writes the keys. Returns all of them, and the weight of each of the tokens' heads."""
         # The published scale of these weights is positive, so it cannot change the order.
-        weights = self.weights_proj.adapt(x, fp32_linear(x, self.weights_proj.weight))
+        return self.compressor(x, batch), self.weights_proj.adapt(x, fp32_linear(x, self.weights_proj.weight))
+
+    def forward(
+        self,
+        low_rank_queries: Tensor,
+        prepared: Branch[tuple[VectorLayer, Tensor]],
+        cos_sin: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """The entries [tokens, index_topk] that each token reads, oldest first, and then -1."""
+        queries = apply_rope(self.wq_b(low_rank_queries).unflatten(1, (self.heads, self.dim)), cos_sin)
+        keys, weights = prepared.join()
         chosen = []
         for tile, max_entries in keys.tiles(entry_bytes=4):
             scores = weights.new_empty(tile.stop - tile.start, max_entries + 16 - max_entries % 16)

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from arc.plugins.kernels import (
+    Branch,
     dependent_launch,
     kernel_for,
     pdl_launch_dependents,
@@ -63,7 +64,8 @@ class MixtureOfExperts(nn.Module):
         self.experts = Experts(*shape, config.swiglu_limit, names=("w1", "w3", "w2"))
 
     def forward(self, x: Tensor, tokens: Tensor) -> Tensor:
-        return self.experts(x, *self.gate(x, tokens), plus=self.shared_experts.term(x))
+        shared = Branch(self.shared_experts.term, x)
+        return self.experts(x, *self.gate(x, tokens), plus=shared)
 
 
 def route_reference(

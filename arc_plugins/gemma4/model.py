@@ -2,7 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from arc.plugins import Mlp
-from arc.plugins.kernels import add_rms_norm, choose_experts, gelu_gate
+from arc.plugins.kernels import Branch, add_rms_norm, choose_experts, gelu_gate
 from arc.plugins.layers import Attention, Batch, Experts, GeluMLP, Linear, PleDecoder, Readers, RMSNorm
 from arc_plugins.gemma4.config import Gemma4Config
 from arc_plugins.gemma4.sandwich import sandwich
@@ -79,9 +79,10 @@ class MixtureLayer(Layer):
         self.post_feedforward_layernorm_2 = RMSNorm(hidden, eps)
 
     def feed_forward(self, x: Tensor, stream: Tensor) -> Tensor:
+        routing = Branch(self.router, stream)
         dense, _ = self.post_feedforward_layernorm_1(self.mlp(x), None)
         x, _ = self.pre_feedforward_layernorm_2(stream, None)
-        routed, _ = self.post_feedforward_layernorm_2(self.experts(x, *self.router(stream)), None)
+        routed, _ = self.post_feedforward_layernorm_2(self.experts(x, *routing.join()), None)
         return dense + routed
 
 

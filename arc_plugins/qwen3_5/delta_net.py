@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from arc.plugins import Cut
+from arc.plugins.kernels import Branch
 from arc.plugins.layers import Batch, ColumnParallelLinear, DeltaInputs, RMSNorm, RowParallelLinear
 from arc_plugins.qwen3_5.config import Qwen35Config
 
@@ -43,6 +44,8 @@ class GatedDeltaNet(nn.Module):
         self.out_proj = RowParallelLinear(shape.value_channels, hidden)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        state, ba = batch.state(self.layer), self.ba_proj(x)
+        state, gates = batch.state(self.layer), Branch(self.ba_proj, x)
         weights = (self.conv1d.by_tap, self.A_log, self.dt_bias, self.norm.weight)
-        return self.out_proj(state.advance(DeltaInputs(self.qkvz_proj(x), ba, *weights, self.norm.eps)))
+        return self.out_proj(
+            state.advance(DeltaInputs(self.qkvz_proj(x), gates.join(), *weights, self.norm.eps))
+        )

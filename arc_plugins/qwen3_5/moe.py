@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from arc.plugins.kernels import choose_experts, dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.plugins.kernels import (
+    Branch,
+    choose_experts,
+    dependent_launch,
+    kernel_for,
+    pdl_launch_dependents,
+    pdl_wait,
+)
 from arc.plugins.layers import Experts, GatedMLP, Linear
 from arc_plugins.qwen3_5.config import Qwen35MoeConfig
 
@@ -19,9 +26,12 @@ class Mixture(nn.Module):
         self.shared_expert_gate = nn.Linear(hidden, 1, bias=False)  # `gate_shared` applies it
 
     def forward(self, x: Tensor) -> Tensor:
-        term = self.shared_expert.down_proj.term(self.shared_expert.gate_up_proj(x, gated=True))
-        shared = gate_shared(term, x, self.shared_expert_gate.weight)
+        shared = Branch(self._shared_term, x)
         return self.experts(x, *choose_experts(self.gate(x), self.active, normalise=True), plus=shared)
+
+    def _shared_term(self, x: Tensor) -> Tensor:
+        term = self.shared_expert.down_proj.term(self.shared_expert.gate_up_proj(x, gated=True))
+        return gate_shared(term, x, self.shared_expert_gate.weight)
 
 
 def gate_shared_reference(term: Tensor, x: Tensor, weight: Tensor) -> Tensor:

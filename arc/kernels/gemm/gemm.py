@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.attention import slots
+from arc.kernels.branches import STREAMS, stream_number
 from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wait, prefetch
 from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.formats.rotate_inputs import rotate_inputs
@@ -205,8 +206,8 @@ def _gemm(
 
 @functools.cache
 def _arrivals(device: torch.device) -> Tensor:
-    """One counter per tile. A launch leaves them at zero, and launches on a device never overlap."""
-    return torch.zeros(PROGRAMS, dtype=torch.int32, device=device)
+    """For each `stream_number`, one counter per tile. A launch leaves them at zero."""
+    return torch.zeros(1 + STREAMS, PROGRAMS, dtype=torch.int32, device=device)
 
 
 def gemm(
@@ -235,7 +236,7 @@ def gemm(
     split_k = segments if tiles <= PROGRAMS // 2 else 1
     if split_k > 1:
         size = tiles * split_k * tiling.block_m * tiling.block_n
-        workspace = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device))
+        workspace = (x.new_empty(size, dtype=torch.float32), _arrivals(x.device)[stream_number()])
     _gemm[(tiles * split_k,)](
         x, x_scales, weight, scales, out, *tables, *workspace, tokens, out.shape[1], inputs, matrix.layout,
         matrix.bits if matrix.in_strips else 0, gated, limit, stacked, fan_out, diagonal, tiling.block_m,

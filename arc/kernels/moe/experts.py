@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.branches import Branch
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, sortable_keys
 from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.formats.weight_layout import Matrix
@@ -16,6 +17,8 @@ from arc.kernels.gemm.gemm import gemm
 from arc.kernels.gemm.quant_linear import quant_linear_reference
 from arc.kernels.gemm.routes import Routes, sort_routes
 from arc.kernels.gemm.tiling import expert_tiling
+
+Term = Tensor | Branch[Tensor] | None  # a branch is joined as late as can be
 
 
 class Mixture(NamedTuple):
@@ -81,8 +84,12 @@ def gate_reference(y: Tensor, limit: float | None, gelu: bool) -> Tensor:
     return gelu_gate_reference(gate, up) if gelu else silu_gate_reference(y, limit)
 
 
+def _joined(term: Term) -> Tensor | None:
+    return term.join() if isinstance(term, Branch) else term
+
+
 def run_experts_reference(
-    x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Tensor | None = None
+    x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Term = None
 ) -> Tensor:
     """The weighted sum of each token's chosen experts, and `plus`. One past the last expert is none.
 
@@ -90,7 +97,9 @@ def run_experts_reference(
     """
     gate_up, down, limit, used, _, gelu = mixture
     hidden = x.shape[1]
-    out = torch.zeros_like(x, dtype=torch.float32) if plus is None else plus.to(torch.float32, copy=True)
+    out = torch.zeros_like(x, dtype=torch.float32)
+    if (term := _joined(plus)) is not None:
+        out += term
     rows = gate_up.rows // len(used)
     for expert in chosen[chosen < len(used)].unique().tolist():
         tokens, places = torch.where(chosen == expert)
@@ -124,9 +133,7 @@ def _weighted_sum(
 
 
 @kernel_for(run_experts_reference)
-def run_experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Tensor | None = None
-) -> Tensor:
+def run_experts(x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Term = None) -> Tensor:
     tokens, hidden = x.shape
     top_k, pairs = chosen.shape[1], chosen.numel()
     gate_up, down, limit, used, ranks, gelu = mixture
@@ -149,7 +156,7 @@ def run_experts(
     outputs = gemm(activations, down, tiling, routes=routes)
     out = torch.empty_like(x)
     _weighted_sum[tokens, triton.cdiv(hidden, 1024)](
-        outputs, chosen, weights.contiguous(), plus, out, used, experts, top_k, hidden, 1024,
+        outputs, chosen, weights.contiguous(), _joined(plus), out, used, experts, top_k, hidden, 1024,
         launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out
