@@ -60,7 +60,8 @@ def print_prefill(engine: Engine, batch: int, length: int) -> None:
     for request in requests_for(prompts, 1, logprobs=None):
         engine.submit(request)
     print_kernels(engine, math.ceil(batch * length / engine.config.max_step_tokens))
-    engine.generate([])
+    while not engine.idle:
+        engine.step()
 
 
 @contextmanager
