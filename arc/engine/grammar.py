@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -14,6 +15,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask
 
+from arc.engine.crew import Crew
 from arc.runner.logits import TokenMasks
 from arc.types.errors import RequestError
 from arc.types.request import Limits
@@ -57,7 +59,7 @@ class Grammars:
         self._progress: dict[str, _Progress] = {}
         self._pending: dict[str, _Pending] = {}
         # Separate threads, so that grammars that compile slowly delay no running request's masks.
-        self._compilers, self._maskers = ThreadPoolExecutor(8), ThreadPoolExecutor(4)
+        self._compilers, self._maskers = ThreadPoolExecutor(8), Crew[Guidance]()
 
     def load_tokenizer(self, source: str, size: int) -> None:
         """Builds the tokenizer of a frontend in another process, from the text that it read."""
@@ -75,14 +77,14 @@ class Grammars:
             progress.unconsumed += tokens
 
     def ask(self, request_id: str, drafts: Sequence[int], least_forced: int) -> None:
-        """Starts on the request's next guidance. Forced tokens must be so many more than the drafts give."""
+        """Queues the request's next guidance. Forced tokens must be so many more than the drafts give."""
         progress = self._progress[request_id]
         if progress.matcher is None and not progress.unconsumed:
             self._expect(request_id, progress.compiled)
         else:
             tokens, progress.unconsumed = progress.unconsumed, []
             self._expect(
-                request_id, self._maskers.submit(self._guide, progress, tokens, drafts, least_forced)
+                request_id, self._maskers.add(partial(self._guide, progress, tokens, drafts, least_forced))
             )
 
     def forget(self, request_id: str) -> None:
@@ -92,12 +94,8 @@ class Grammars:
             pending.guidance.cancel()
 
     def await_masks(self, request_ids: Sequence[str]) -> None:
-        """Waits for these requests' guidance, for as long as more of it keeps coming."""
-        missing = {self._pending[request_id].guidance for request_id in request_ids}
-        while missing:
-            came, missing = wait(missing, PATIENCE_SECONDS)
-            if not came:
-                return
+        """Starts on the guidance that was asked for, and waits for these for as long as more keeps coming."""
+        self._maskers.work((self._pending[each].guidance for each in request_ids), PATIENCE_SECONDS)
 
     def await_any(self) -> None:
         wait({pending.guidance for pending in self._pending.values()}, PATIENCE_SECONDS, FIRST_COMPLETED)
@@ -118,8 +116,8 @@ class Grammars:
             yield request_id, result
 
     def close(self) -> None:
-        for pool in (self._compilers, self._maskers):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._compilers.shutdown(wait=False, cancel_futures=True)
+        self._maskers.close()
 
     def _expect(self, request_id: str, guidance: Future[Guidance]) -> None:
         self._pending[request_id] = _Pending(guidance, time.monotonic() + DEADLINE_SECONDS)

@@ -117,6 +117,7 @@ def test_choices_share_one_compilation_and_then_go_their_own_ways(grammars, monk
     for name in "ac":
         grammars.advance(name, ids(name))
         grammars.ask(name, (), grammar.MAX_FORCED)
+    grammars.await_masks("ac")
     guidance = collect(grammars, 2)
     for name, following in (("a", "b"), ("c", "d")):
         allowed = [token for token in range(512) if guidance[name].masks[0, token // 32] >> token % 32 & 1]
