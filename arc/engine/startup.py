@@ -24,7 +24,7 @@ from arc.models.adapters import check_applied
 from arc.models.causal_lm import CausalLM
 from arc.plugins.discovery import all_drafters
 from arc.runner.graphs import buckets, mixed_shapes
-from arc.runner.inputs import Shape, padded_sizes
+from arc.runner.inputs import SIZE_STEP, Shape, padded_sizes
 from arc.runner.passes import Depths, Passes
 from arc.runner.rows import Rows
 from arc.runner.runner import Runner
@@ -162,6 +162,7 @@ def _policy(config: EngineConfig) -> Policy:
         max_seqs=config.max_seqs,
         step_tokens=config.max_step_tokens,
         mixed_tokens=config.max_mixed_tokens,
+        padded_to=SIZE_STEP if config.gpu else 1,
         scratch_tokens=config.budget.context_tokens,
         adapter_slots=config.max_loras,
         ragged=config.flags[RAGGED_ADMISSION],

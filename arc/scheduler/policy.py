@@ -8,6 +8,7 @@ class Policy:
     max_seqs: int
     step_tokens: int
     mixed_tokens: int | None = None  # the most prefill tokens in a step while any sequence is decoding
+    padded_to: int = 1  # a step with chunks costs as much as the next multiple of so many tokens
     scratch_tokens: int  # the most that the contexts of one step's prefill chunks may add up to
     adapter_slots: int = 0
     ragged: bool = True  # off: only sequences of one length decode together

@@ -94,6 +94,9 @@ class Scheduler:
             ready = [sequence for sequence in ready if not sequence.decoding or sequence.scheduled == turn]
         if self.depth.most and (decoding := [sequence for sequence in ready if sequence.decoding]):
             step.drafts = self.depth.choose(len(decoding), sum(each.scheduled for each in decoding))
+        if mixed and self._prefill_left >= 4 * self.policy.padded_to:
+            generated = sum(sequence.decoding for sequence in ready) * (1 + step.drafts)
+            self._prefill_left -= (generated + self._prefill_left) % self.policy.padded_to
         for sequence in ready:
             if sequence.row >= 0:  # an older one may have just taken its pages
                 self._advance(sequence)

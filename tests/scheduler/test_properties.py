@@ -455,12 +455,18 @@ def test_a_cohort_starts_decoding_together_and_lengths_take_turns_only_in_the_co
 
 
 @pytest.mark.parametrize(
-    ("mixed_tokens", "paused", "sizes"),
-    [(None, (), [30, 10]), *((12, ids, [12, 12, 12, 4]) for ids in ((), ["first"]))],
+    ("mixed_tokens", "padded_to", "paused", "sizes"),
+    [
+        (None, 1, (), [30, 10]),
+        *((12, 1, ids, [12, 12, 12, 4]) for ids in ((), ["first"])),
+        (16, 4, (), [15, 15, 10]),  # with the generated token, a step then needs no padding
+    ],
 )
-def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, paused, sizes):
+def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, padded_to, paused, sizes):
     groups = [CacheGroup(PagePool(40), PAGE)]
-    policy = Policy(max_seqs=2, step_tokens=31, mixed_tokens=mixed_tokens, scratch_tokens=99)
+    policy = Policy(
+        max_seqs=2, step_tokens=31, mixed_tokens=mixed_tokens, padded_to=padded_to, scratch_tokens=99
+    )
     scheduler, device, chunks = Scheduler(policy, LIMITS, groups), Device(groups), []
     scheduler.add(Request(id="first", prompt=[1] * 25, max_tokens=20, ignore_eos=True))
     while step := scheduler.schedule():
