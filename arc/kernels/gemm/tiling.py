@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from arc.kernels.dispatch import has_large_shared_memory
+from arc.kernels.dispatch import has_large_shared_memory, is_hopper
 from arc.kernels.formats.weight_layout import Matrix
 
 MULTIPROCESSORS = 132
@@ -49,7 +49,10 @@ def _plain(tokens: int, matrix: Matrix) -> Tiling:
         return Tiling(128, 128, 3, num_warps=8, block_k=64)
     if tokens <= 128:
         return Tiling(64, 64, 6)
-    return Tiling(128, 64, 4) if tokens <= 256 else Tiling(128, 128, 6, num_warps=8, block_k=64)
+    for block_m, block_n in (128, 64), (64, 128):
+        if math.ceil(tokens / block_m) * matrix.rows <= block_n * MULTIPROCESSORS:  # a second wave would idle
+            return Tiling(block_m, block_n, 4)
+    return Tiling(128, 128, 6, num_warps=8, block_k=64)
 
 
 def _quantised(tokens: int, matrix: Matrix) -> Tiling:
@@ -75,6 +78,15 @@ def _fp8_inputs(tokens: int, matrix: Matrix) -> Tiling:
     return Tiling(64, 64, 4) if tokens <= 128 else Tiling(128, 128, 4, num_warps=8)
 
 
+def has_skinny_kernel(matrix: Matrix) -> bool:
+    return matrix.layout == "w8a8_blocks" and is_hopper()
+
+
+def is_skinny(tokens: int, matrix: Matrix) -> bool:
+    """Whether `skinny_fp8` is the faster."""
+    return has_skinny_kernel(matrix) and (tokens <= 32 or is_one_wave(tokens, matrix))
+
+
 def is_one_wave(tokens: int, matrix: Matrix) -> bool:
     """Whether each 64 x 64 tile has a multiprocessor to itself. cuBLAS's larger tiles leave some idle."""
     return math.ceil(tokens / 64) * matrix.rows <= 64 * MULTIPROCESSORS
@@ -91,7 +103,11 @@ def expert_tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) 
         if tokens_per_expert > 12:
             return Tiling(32 if tokens_per_expert <= 28 else 64, 128, 3)
         if matrix.rotated:  # a group of its codes is few bytes, so an iteration takes two
-            return Tiling(8 if tokens_per_expert <= 2 else 16, 128, 3, block_k=256)
+            if tokens_per_expert < 1 / 16:
+                return Tiling(8, 64, 4, block_k=256)
+            return (
+                Tiling(8, 128, 4, block_k=256) if tokens_per_expert <= 4 else Tiling(16, 128, 3, block_k=256)
+            )
         if tokens_per_expert > 1 / 8:
             return Tiling(16, 128, 3, max_registers=128)
     if tokens_per_expert > 64:
