@@ -14,6 +14,7 @@ from arc.cache.stores.ring import RingLayer, RingStore
 from arc.cache.stores.vectors import VectorLayer, VectorStore
 from arc.cache.tokens import Tokens
 from arc.kernels.attention.heads import Heads
+from arc.kernels.branches import Branch
 
 
 class Batch:
@@ -40,9 +41,14 @@ class Batch:
         """Caches the keys and values in the model's `layer`th stream, and attends: [tokens, heads, dim]."""
         store, index = self._layers[layer]
         assert isinstance(store, HeadStore)
-        prefilled = store.prefill(index, heads, self._prefill_plans[store], scale) if self.prefills else None
-        decoded = store.decode_all(index, heads, self._decode_plans[store], scale) if self.decodes else None
-        return self.tokens.overlay(prefilled, decoded)
+        if not self.prefills:
+            return store.decode_all(index, heads, self._decode_plans[store], scale)
+        decoding = None
+        if self.decodes:  # that is bound by memory, and the chunks by arithmetic
+            launches, generated = self._decode_plans[store], heads.qkv[: self.decodes.positions.numel()]
+            decoding = Branch(lambda _: store.decode_all(index, heads, launches, scale), generated)
+        prefilled = store.prefill(index, heads, self._prefill_plans[store], scale)
+        return self.tokens.overlay(prefilled, decoding.join() if decoding else None)
 
     def readers(self) -> Readers:
         """The tokens that need logits, for layers that only read streams. Set `ModelSpec.shares_streams`."""

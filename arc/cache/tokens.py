@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from arc.cache.inputs import Decodes, Prefills
-from arc.kernels.branches import on_trunk
 
 T = TypeVar("T")
 
@@ -49,7 +48,7 @@ class Tokens:
     def once(self, key: Hashable, plan: Callable[[], T]) -> T:
         """The result of `plan`, which runs only at the step's first call with this key."""
         if key not in self._plans:
-            self._plans[key] = on_trunk(plan)
+            self._plans[key] = plan()
         return self._plans[key]
 
     def parts(self, limit: int) -> list[tuple[range, int]]:

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 R = TypeVar("R", covariant=True)
-T = TypeVar("T")
 
 STREAMS = 4  # that branches take in turn
-MAX_TOKENS = 256  # with more, kernels fill the GPU, and each stream would hold much memory of its own
+MAX_TOKENS = 512  # with more, kernels fill the GPU, and each stream would hold much memory of its own
 _turns = itertools.cycle(range(1, STREAMS + 1))
-_launching: list[tuple[int, torch.cuda.Stream]] = []  # within a branch: its stream's number, and its trunk
+_launching: list[int] = []  # within a branch, the number of its stream
 
 
 @cache
@@ -26,7 +25,8 @@ class Branch(Generic[R]):
     """Launches `run(x, ...)` beside what the caller launches until `join`. `x` has a row for each token.
 
     Pass as an argument every tensor that it reads and the caller might drop: those are kept until the join.
-    It must exchange nothing between ranks.
+    It must exchange nothing between ranks. What it is the first to plan with `Tokens.once` is one of its
+    results, which nothing else may read before the join.
     """
 
     def __init__(self, run: Callable[..., R], x: Tensor, *arguments: object) -> None:
@@ -34,10 +34,10 @@ class Branch(Generic[R]):
         if not x.is_cuda or len(x) > MAX_TOKENS or _launching:
             self._result = run(x, *arguments)
             return
-        number, trunk = next(_turns), torch.cuda.current_stream()
-        stream = _stream(number)
-        stream.wait_stream(trunk)  # which may also still read the memory of this stream's earlier results
-        _launching.append((number, trunk))
+        stream = _stream(number := next(_turns))
+        # Besides making the inputs, the caller may still read the memory of this stream's earlier results.
+        stream.wait_stream(torch.cuda.current_stream())
+        _launching.append(number)
         try:
             with torch.cuda.stream(stream):
                 self._result = run(x, *arguments)
@@ -55,18 +55,4 @@ class Branch(Generic[R]):
 
 def stream_number() -> int:
     """The stream on which a branch is being launched, or 0. Kernels under one number never overlap."""
-    return _launching[0][0] if _launching else 0
-
-
-def on_trunk(plan: Callable[[], T]) -> T:
-    """Launches `plan` so that all later kernels can read its result, in whichever branch."""
-    if not _launching:
-        return plan()
-    number, trunk = _launching.pop()
-    try:
-        with torch.cuda.stream(trunk):
-            result = plan()
-    finally:
-        _launching.append((number, trunk))
-    _stream(number).wait_stream(trunk)
-    return result
+    return _launching[0] if _launching else 0

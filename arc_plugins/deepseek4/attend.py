@@ -10,7 +10,6 @@ from torch import Tensor
 from arc.plugins.kernels import (
     LOG2_E,
     NO_SCORE,
-    VectorLayout,
     attend_tile,
     dependent_launch,
     init_softmax,
@@ -22,6 +21,7 @@ from arc.plugins.kernels import (
     pdl_wait,
 )
 from arc.plugins.layers import VectorLayer
+from arc_plugins.deepseek4 import attend_hopper as hopper
 
 REFERENCE_TOKENS = 32  # whose entries the reference gathers at once
 MAX_SPLITS = tl.constexpr(8)
@@ -116,23 +116,6 @@ def _merge(Parts: tl.tensor, Lse: tl.tensor, Out: tl.tensor, splits: int, DIM: t
     tl.store(Out + query * DIM + channel, acc / tl.sum(tl.exp2(lse - row_max)), channel < DIM)
 
 
-class Tiling(NamedTuple):
-    block_m: int  # heads
-    block_n: int  # entries
-    num_warps: int
-    num_stages: int
-
-
-def _tiling(queries: Tensor, layout: VectorLayout) -> Tiling:
-    # Entries that are wider or must be unpacked leave registers and shared memory for fewer of them.
-    if queries.dtype == torch.float32 or layout.bits or layout.fp8_channels:
-        return Tiling(16, 16, 8, 2)
-    # As measured on an H200: with tokens enough, a program reads each entry once for all of the heads.
-    if len(queries) >= 24 and queries.shape[1] % 64 == 0 and is_hopper():
-        return Tiling(64, 32, 8, 3)
-    return Tiling(16, 32, 8 if len(queries) <= 4 else 4, 3)
-
-
 @kernel_for(attend_reference)
 def attend(queries: Tensor, sinks: Tensor, memory: Memory) -> Tensor:
     """A generated token is always split in the same way, however large its batch, and a prompt's never."""
@@ -152,20 +135,27 @@ def _launch(queries: Tensor, sinks: Tensor, memory: Memory, positions: Tensor, s
     tokens, heads, dim = queries.shape
     window, size, compressed, chosen = memory
     layout, out = window.store.layout, torch.empty_like(queries)
-    tiling = _tiling(queries, layout)
     top_k = 0 if chosen is None else chosen.shape[1]
-    programs = tokens * triton.cdiv(heads, tiling.block_m)
     parts, lse = out, None
     if splits > 1:
         parts, lse = out.new_empty(tokens, heads, splits, dim), sinks.new_empty(tokens, heads, splits)
     store = compressed.store if compressed else None
-    _attend[programs, splits](
+    arguments = (
         queries, sinks, window.tokens.rows, positions, window.pages, window.store.table,
         compressed and compressed.pages, store and store.table, chosen, parts, lse,
         window.store.table.stride(0), heads, size, store and store.stride, top_k, layout,
-        store and store.layout, tiling.block_m, tiling.block_n,
-        num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=dependent_launch(),
+        store and store.layout,
     )  # fmt: skip
+    plain = queries.itemsize == 2 and not (layout.bits or layout.fp8_channels)
+    if plain and is_hopper() and dim == hopper.DIM.value and heads % hopper.BLOCK.value == 0:
+        grid = (tokens * heads // hopper.BLOCK.value, splits)
+        hopper.attend_split[grid](*arguments, num_warps=8, launch_pdl=True)
+    else:
+        # Entries that are wider or must be unpacked leave registers and shared memory for fewer of them.
+        block_n, warps, stages = (32, 8 if tokens <= 4 else 4, 3) if plain else (16, 8, 2)
+        _attend[tokens * triton.cdiv(heads, 16), splits](
+            *arguments, 16, block_n, num_warps=warps, num_stages=stages, launch_pdl=dependent_launch()
+        )
     if splits > 1:
         _merge[(tokens * heads,)](parts, lse, out, splits, dim, num_warps=2, launch_pdl=dependent_launch())
     return out

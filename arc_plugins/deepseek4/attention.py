@@ -3,14 +3,14 @@
 from torch import Tensor, nn
 
 from arc.plugins import Cut
-from arc.plugins.kernels import Branch, diagonal_linear
+from arc.plugins.kernels import Branch, Fp8Inputs, diagonal_linear
 from arc.plugins.layers import Batch, ColumnParallelLinear, Linear, RMSNorm, RowParallelLinear
 from arc_plugins.deepseek4.attend import Memory, attend
 from arc_plugins.deepseek4.compressor import Compressor
 from arc_plugins.deepseek4.config import INDEXED_RATIO, V4Config
 from arc_plugins.deepseek4.indexer import Indexer
 from arc_plugins.deepseek4.precision import fp32_parameter
-from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of
+from arc_plugins.deepseek4.rotary import Norm, apply_rope, cos_sin_of, rope_feeding
 
 
 class Attention(nn.Module):
@@ -46,9 +46,10 @@ class Attention(nn.Module):
         # The compressors read only `x`, so they run beside the making of the queries.
         compressing = compressor and Branch(compressor, x, batch)
         indexing = indexer and Branch(indexer.prepare, x, batch)
-        low_rank, vectors = self.first(x).tensor_split([config.q_lora_rank], 1)
-        low_rank = apply_rope(low_rank, None, Norm(eps, self.q_norm.weight))
-        querying = Branch(self._queries, low_rank, cos_sin)
+        queries, vectors = self.first(x).tensor_split([config.q_lora_rank], 1)
+        readers = [self.wq_b, *([indexer.wq_b] if indexer else [])]
+        low_rank = rope_feeding(readers, queries, None, Norm(eps, self.q_norm.weight))
+        querying = Branch(self._queries, cos_sin, low_rank)
         window.write(apply_rope(vectors, cos_sin, Norm(eps, self.kv_norm.weight)))
         chosen = indexer(low_rank, indexing, cos_sin, batch) if indexer and indexing else None
         compressed, queries = compressing.join() if compressing else None, querying.join()
@@ -56,10 +57,9 @@ class Attention(nn.Module):
         store, memory = window.store, Memory(window, config.sliding_window, compressed, chosen)
         heads = store.from_basis(attend(store.to_basis(queries), self.attn_sink, memory))
         # The values were rotated as keys, so their sum is rotated back by the query's position.
-        return self.wo_b(
-            diagonal_linear(apply_rope(heads, cos_sin, inverse=True).flatten(1), self.wo_a.matrix)
-        )
+        turned_back = rope_feeding([self.wo_a], heads, cos_sin, inverse=True)
+        return self.wo_b(diagonal_linear(turned_back, self.wo_a.matrix))
 
-    def _queries(self, low_rank: Tensor, cos_sin: Tensor) -> Tensor:
+    def _queries(self, cos_sin: Tensor, low_rank: Tensor | Fp8Inputs) -> Tensor:
         heads = self.wq_b(low_rank).unflatten(1, (-1, self.config.head_dim))
         return apply_rope(heads, cos_sin, Norm(self.config.rms_norm_eps))

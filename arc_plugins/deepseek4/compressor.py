@@ -23,6 +23,11 @@ class Compressor(nn.Module):
         self.ape = fp32_parameter(ratio, width)
         self.norm = RMSNorm(dim, config.rms_norm_eps)
 
+    def plan(self, batch: Batch) -> tuple[object, ...]:
+        """Makes the step's plans that `forward` reads. Compressors share them, and run side by side."""
+        cos_sin = cos_sin_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
+        return cos_sin, batch.ring(self.raw).plan, batch.vectors(self.entries).write_slots
+
     def forward(self, x: Tensor, batch: Batch) -> VectorLayer:
         """Writes an entry for each block that these tokens close, and returns all the entries."""
         entries = batch.vectors(self.entries)

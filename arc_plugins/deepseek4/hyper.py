@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from arc.plugins.kernels import (
     dependent_launch,
     kernel_for,
-    ordered_sum,
     padded,
     pdl_launch_dependents,
     pdl_wait,
@@ -80,14 +79,16 @@ def _sum_mixes(
     # As two terms of the streams' type, it keeps twice their precision on the tensor cores.
     high = fn.to(Streams.dtype.element_ty)
     low = (fn - high.to(tl.float32)).to(high.dtype)
+    lane = tl.arange(0, BLOCK_M)
     pdl_wait()
     pdl_launch_dependents()
     for start in range(tl.program_id(1) * BLOCK_M, tokens, tl.num_programs(1) * BLOCK_M):
-        token = (start + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+        token = (start + lane).to(tl.int64)[:, None]
         x = tl.load(Streams + token * WIDTH + k[None, :], (token < tokens) & (k[None, :] < WIDTH), 0.0)
         acc = tl.dot(x, high, input_precision="ieee") + tl.dot(x, low, input_precision="ieee")
-        wide = x.to(tl.float32)
-        acc = tl.where(mix == MIXES, ordered_sum(wide * wide)[:, None], acc)
+        products = tl.dot(x, tl.trans(x), input_precision="ieee")
+        squares = tl.sum(tl.where(lane[:, None] == lane[None, :], products, 0.0), 1)
+        acc = tl.where(mix == MIXES, squares[:, None], acc)
         Part = Parts + (token * tl.num_programs(0) + tl.program_id(0)) * mix.shape[1]
         tl.store(Part + mix, acc, token < tokens)
 

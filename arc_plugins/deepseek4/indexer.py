@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from arc.plugins.kernels import (
     PROGRAMS,
     Branch,
+    Fp8Inputs,
     dependent_launch,
     kernel_for,
     load_vectors,
@@ -40,7 +41,7 @@ class Indexer(nn.Module):
 
     def forward(
         self,
-        low_rank_queries: Tensor,
+        low_rank_queries: Tensor | Fp8Inputs,
         prepared: Branch[tuple[VectorLayer, Tensor]],
         cos_sin: Tensor,
         batch: Batch,

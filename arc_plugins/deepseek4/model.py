@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from arc.plugins import Step
+from arc.plugins.kernels import Branch
 from arc.plugins.layers import Batch, CausalLM, Head, Linear, RMSNorm
 from arc_plugins.deepseek4.attention import Attention
+from arc_plugins.deepseek4.compressor import Compressor
 from arc_plugins.deepseek4.config import V4Config
 from arc_plugins.deepseek4.hyper import Collapse, HyperConnection
 from arc_plugins.deepseek4.moe import MixtureOfExperts, Router
@@ -86,6 +88,7 @@ class DeepseekV4(CausalLM):
             self.hc_head = Collapse(config)
             self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
             self.head = Head(config.hidden_size, config.vocab_size)
+        self._compressors = [module for module in self.modules() if isinstance(module, Compressor)]
         self.pinned = config.context.flag(XS_PIN_WINDOW) and any(config.ratios)
 
     def attach_mtp(self) -> None:
@@ -97,8 +100,12 @@ class DeepseekV4(CausalLM):
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         streams = self.embed(tokens)[:, None].repeat(1, self.config.hc_mult, 1)
-        for layer in self.layers:
+        planning = Branch(lambda _: [each.plan(batch) for each in self._compressors], tokens)
+        for layer, ratio in zip(self.layers, self.config.ratios, strict=False):
+            if ratio:
+                planning.join()
             streams = layer(streams, tokens, batch)
+        planning.join()
         return streams.flatten(1)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from arc.plugins.kernels import (
     kernel_for,
     pdl_launch_dependents,
     pdl_wait,
+    round_inputs,
     silu_gate,
     top_k_ranks,
 )
@@ -53,7 +54,8 @@ class SharedExpert(nn.Module):
         self.w2 = RowParallelLinear(width, hidden)
 
     def term(self, x: Tensor) -> Tensor:
-        return self.w2.term(silu_gate(self.gate_up(x), self.limit))
+        y, group = self.gate_up(x), self.w2.input_group
+        return self.w2.term(round_inputs(y, group, True, self.limit) if group else silu_gate(y, self.limit))
 
 
 class MixtureOfExperts(nn.Module):

@@ -1,5 +1,6 @@
 """V4's rotary embedding: adjacent pairs of a vector's last channels. The norm before it is fused in."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -7,9 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.plugins.kernels import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.plugins.layers import Tokens, rotary_cos_sin
+from arc.plugins.kernels import (
+    Fp8Inputs,
+    dependent_launch,
+    kernel_for,
+    pdl_launch_dependents,
+    pdl_wait,
+    round_inputs,
+    store_rounded,
+)
+from arc.plugins.layers import Linear, Tokens, rotary_cos_sin
 from arc_plugins.deepseek4.config import V4Config
+
+GROUP = tl.constexpr(128)  # of the inputs that share a scale in FP8
 
 
 class Norm(NamedTuple):
@@ -46,7 +57,8 @@ def apply_rope_reference(
 
 @triton.jit
 def _apply_rope(
-    X: tl.tensor, CosSin: tl.tensor, Weight: tl.tensor, Out: tl.tensor, STRIDE: tl.constexpr,
+    X: tl.tensor, CosSin: tl.tensor, Weight: tl.tensor, Out: tl.tensor, Scales: tl.tensor,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, EPS: tl.constexpr, SIGN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -68,17 +80,60 @@ def _apply_rope(
             partner *= tl.load(Weight + (channel ^ 1), is_rotary, 0.0).to(tl.float32)
         sin = tl.load(Cos + 1, is_rotary, 0.0) * tl.where(channel % 2 == 0, -SIGN, SIGN)
         x = x * tl.load(Cos, is_rotary, 1.0) + partner * sin
-    tl.store(Out + (token * HEADS + head) * DIM + channel, x * inv_rms, mask)
+    if Scales is None:
+        tl.store(Out + (token * HEADS + head) * DIM + channel, x * inv_rms, mask)
+    else:
+        flat = tl.reshape(x * inv_rms, (BLOCK * DIM,)).to(X.dtype.element_ty)
+        store_rounded(Out, Scales, flat, tl.program_id(1) * BLOCK * DIM, HEADS * DIM, GROUP)
+
+
+def _launch(
+    x: Tensor,
+    cos_sin: Tensor | None,
+    norm: Norm | None,
+    inverse: bool,
+    out: Tensor,
+    scales: Tensor | None = None,
+) -> None:
+    heads, (eps, weight) = x.shape[1] if x.dim() == 3 else 1, norm or (None, None)
+    block = min(4, heads & -heads)
+    _apply_rope[len(x), heads // block](
+        x, cos_sin, weight, out, scales, x.stride(0), heads, x.shape[-1],
+        0 if cos_sin is None else 2 * cos_sin.shape[1], eps, -1 if inverse else 1, block,
+        launch_pdl=dependent_launch(),
+    )  # fmt: skip
 
 
 @kernel_for(apply_rope_reference)
 def apply_rope(x: Tensor, cos_sin: Tensor | None, norm: Norm | None = None, inverse: bool = False) -> Tensor:
-    out, heads = x.new_empty(x.shape), x.shape[1] if x.dim() == 3 else 1
-    eps, weight = norm or (None, None)
-    block = min(4, heads & -heads)
-    _apply_rope[len(x), heads // block](
-        x, cos_sin, weight, out, x.stride(0), heads, x.shape[-1],
-        0 if cos_sin is None else 2 * cos_sin.shape[1], eps, -1 if inverse else 1, block,
-        launch_pdl=dependent_launch(),
-    )  # fmt: skip
+    out = x.new_empty(x.shape)
+    _launch(x, cos_sin, norm, inverse, out)
     return out
+
+
+def apply_rope_fp8_reference(
+    x: Tensor, cos_sin: Tensor | None, norm: Norm | None, inverse: bool
+) -> Fp8Inputs:
+    """As `apply_rope`, flattened and then rounded by `round_inputs`."""
+    return round_inputs.reference(apply_rope_reference(x, cos_sin, norm, inverse).flatten(1), GROUP.value)
+
+
+@kernel_for(apply_rope_fp8_reference)
+def apply_rope_fp8(x: Tensor, cos_sin: Tensor | None, norm: Norm | None, inverse: bool) -> Fp8Inputs:
+    out = Fp8Inputs.empty(x, x.shape[1:].numel(), GROUP.value)
+    _launch(x, cos_sin, norm, inverse, out.codes, out.scales)
+    return out
+
+
+def rope_feeding(
+    readers: Iterable[Linear],
+    x: Tensor,
+    cos_sin: Tensor | None,
+    norm: Norm | None = None,
+    inverse: bool = False,
+) -> Tensor | Fp8Inputs:
+    """As `apply_rope`, flattened. If all its readers take FP8 in groups, the same kernel rounds it."""
+    fills_groups = x.shape[-1] >= GROUP.value and x.shape[-1].bit_count() == 1
+    if fills_groups and all(each.input_group == GROUP.value < each.inputs for each in readers):
+        return apply_rope_fp8(x, cos_sin, norm, inverse)
+    return apply_rope(x, cos_sin, norm, inverse).flatten(1)

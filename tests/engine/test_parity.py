@@ -51,3 +51,15 @@ def test_the_check_notices_a_different_model(tmp_path, tiny_llama):
     scaled = checkpoints.write(tmp_path, "llama", rope_parameters=LLAMA3_ROPE)
     requests = requests_for(prompts_of())
     assert worst_error(scaled, requests, engine_for(tiny_llama).generate(requests)) > 0.01
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_long_steps_last_mlp_runs_only_on_the_tokens_that_need_logits(tiny_llama, device):
+    model = tiny_llama
+    engine = engine_for(model, {"ARC_CUDA_GRAPHS": "0"}, device=device, dtype="float32", pa_cache_type="auto")
+    seen = {layer.mlp: [] for layer in engine.model.layers}
+    for mlp in seen:
+        mlp.register_forward_hook(lambda mlp, inputs, output: seen[mlp].append(len(output)))
+    requests = requests_for(prompts_of([100, 28]), 2)
+    assert worst_error(model, requests, engine.generate(requests)) < 1e-3
+    assert [sizes[0] for sizes in seen.values()] == [128] * (len(seen) - 1) + [32]

@@ -13,9 +13,10 @@ from arc_plugins.deepseek4.attention import Attention
 from arc_plugins.deepseek4.hyper import Collapse, HyperConnection
 from arc_plugins.deepseek4.indexer import choose_entries
 from arc_plugins.deepseek4.moe import Router
+from arc_plugins.deepseek4.rotary import Norm, apply_rope, apply_rope_fp8
 from tests.batches import batch_of
 from tests.deepseek4.support import FLASH, TINY, randomise, read_config, stores_of
-from tests.kernels.conftest import TARGET, on_gpu_only
+from tests.kernels.conftest import TARGET, needs_fp8_arithmetic, on_gpu_only
 
 SMALL = TINY | {"sliding_window": 40, "hidden_size": 160, "head_dim": 128}
 # The interpreter checks small shapes; the real ones are compiled without a GPU, and run on one.
@@ -48,6 +49,15 @@ def test_router(device, half, hashed):
     x = (torch.randn(4, config.hidden_size) * torch.tensor([[1], [1], [9], [30]])).to(device, half)
     _, weights = router(x, torch.tensor([3, 49, 0, 7], dtype=torch.int32, device=device))
     torch.testing.assert_close(weights.sum(1), torch.full((4,), 1.5, device=device))
+
+
+@pytest.mark.parametrize("shape", [(3, 256), (3, 8, 128), on_gpu_only((300, 64, 512))])
+def test_rope_that_rounds_to_fp8(device, half, shape):
+    needs_fp8_arithmetic("w8a8_blocks")
+    x, angles = torch.randn(shape, device=device).to(half), torch.rand(shape[0], 32, device=device)
+    cos_sin = torch.stack([angles.cos(), angles.sin()], -1)
+    rounded, exact = (op(x, cos_sin, Norm(1e-6), True) for op in (apply_rope_fp8, apply_rope))
+    assert 0.01 < (rounded.widen() - exact.flatten(1)).norm() / exact.float().norm() < 0.04
 
 
 @pytest.mark.parametrize("top", [8, on_gpu_only(512)])

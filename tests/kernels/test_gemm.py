@@ -127,7 +127,7 @@ def test_rounding_hides_no_nan(device, half):
 def test_a_token_has_the_same_bits_at_every_size(layout, rows, inputs, gated):
     needs_fp8_arithmetic(layout)
     matrix, x = random_matrix(rows, inputs, layout, torch.bfloat16, "cuda"), torch.randn(2304, inputs)
-    x, sizes = x.to("cuda", torch.bfloat16), (1, 32, 64, 128, 256, 640, 2304)
+    x, sizes = x.to("cuda", torch.bfloat16), (1, 24, 32, 64, 128, 256, 640, 2304)
     cublas.compare(matrix, sizes, x.dtype)
     results = [
         quant_linear(x[:n], matrix, gated) if layout else linear(x[:n], matrix.weight, gated) for n in sizes

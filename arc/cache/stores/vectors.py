@@ -91,14 +91,17 @@ class VectorLayer:
         """The layer's pages, which `load_vectors` reads with `store.table` and `store.layout`."""
         return self.store.pages[self.layer]
 
-    def write(self, vectors: Tensor) -> None:
-        """Caches one vector for each of `tokens.closing(stride)`."""
+    @property
+    def write_slots(self) -> Tensor:
         store, last = self.store, self.tokens.closing(self.store.stride)
-        slots = self.tokens.once(
+        return self.tokens.once(
             store, lambda: store.slots(last.rows, last.positions // store.stride, DISCARD)
         )
+
+    def write(self, vectors: Tensor) -> None:
+        """Caches one vector for each of `tokens.closing(stride)`."""
         if len(vectors):
-            put_entries(store.encode(vectors), Writes(self.pages, slots))
+            put_entries(self.store.encode(vectors), Writes(self.pages, self.write_slots))
 
     def read(self, tile: slice, entries: Tensor) -> Tensor:
         """Gathers entries [tokens, n] of each token's sequence, in the store's basis; zeros if negative."""

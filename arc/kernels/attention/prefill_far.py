@@ -15,7 +15,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from arc.kernels.attention.prefill_plan import Contexts, exact_from, tile_span
 from arc.kernels.dispatch import LOG2_E, NO_SCORE
 
-FAR = 3072  # from this position on, a query has keys enough to repay the longer start
+FAR = 512  # from this position on, a query has keys enough to repay the longer start
 DIM, KEYS, ROWS = gl.constexpr(128), gl.constexpr(128), gl.constexpr(64)  # ROWS: of a group of warps
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 OPERAND = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 2))

@@ -25,6 +25,13 @@ class Fp8Inputs(NamedTuple):
         codes = x.new_empty(len(x), inputs, dtype=torch.uint8)
         return cls(codes, x.new_empty(inputs // group, len(x), dtype=torch.float32), x.dtype)
 
+    def split(self, inputs: int) -> list["Fp8Inputs"]:
+        """Cuts it into parts of so many inputs, which must be whole groups."""
+        parts = self.codes.split(inputs, 1)
+        return [
+            Fp8Inputs(*each, self.dtype) for each in zip(parts, self.scales.chunk(len(parts)), strict=True)
+        ]
+
     def widen(self) -> Tensor:
         groups = slots.widen(self.codes, torch.float32).unflatten(1, (len(self.scales), -1))
         return (groups * self.scales.T[..., None]).flatten(1)

@@ -11,6 +11,8 @@ from arc.kernels.formats.weight_codes import GROUP
 from arc.kernels.formats.weight_layout import rotation
 from arc.types.layouts import BLOCK
 
+PROGRAMS = 2048  # at most: each loads the rotation, which is larger than a token
+
 
 def rotate_inputs_reference(x: Tensor) -> tuple[Tensor, Tensor]:
     """Rotates each group of inputs, and quantises each token to int8. Returns those, and their scales."""
@@ -19,24 +21,27 @@ def rotate_inputs_reference(x: Tensor) -> tuple[Tensor, Tensor]:
     return (rotated / scales[:, None] + 0.5).floor().to(torch.int8), scales * BLOCK**-0.5
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _rotate_inputs(
-    X: tl.tensor, Rotation: tl.tensor, Out: tl.tensor, Scales: tl.tensor, GROUPS: tl.constexpr
+    X: tl.tensor, Rotation: tl.tensor, Out: tl.tensor, Scales: tl.tensor, tokens: int, GROUPS: tl.constexpr
 ) -> None:
     group, k = tl.arange(0, padded(GROUPS))[:, None], tl.arange(0, GROUP)
-    offsets = (tl.program_id(0).to(tl.int64) * GROUPS + group) * GROUP + k[None, :]
     signs = tl.load(Rotation + k[:, None] * GROUP + k[None, :])
     pdl_wait()
     pdl_launch_dependents()
-    rotated = tl.dot(tl.load(X + offsets, group < GROUPS, 0.0), signs, input_precision="ieee")
-    scale = tl.maximum(tl.max(tl.max(tl.abs(rotated), 1), 0), 1e-20) / 127
-    tl.store(Out + offsets, tl.floor(rotated / scale + 0.5).to(tl.int8), group < GROUPS)
-    tl.store(Scales + tl.program_id(0), scale * GROUP**-0.5)
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        offsets = (tl.cast(token, tl.int64) * GROUPS + group) * GROUP + k[None, :]
+        rotated = tl.dot(tl.load(X + offsets, group < GROUPS, 0.0), signs, input_precision="ieee")
+        scale = tl.maximum(tl.max(tl.max(tl.abs(rotated), 1), 0), 1e-20) / 127
+        tl.store(Out + offsets, tl.floor(rotated / scale + 0.5).to(tl.int8), group < GROUPS)
+        tl.store(Scales + token, scale * GROUP**-0.5)
 
 
 @kernel_for(rotate_inputs_reference)
 def rotate_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
     out, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
     signs, groups = rotation(x.device, x.dtype), x.shape[1] // BLOCK
-    _rotate_inputs[(len(x),)](x, signs, out, scales, groups, launch_pdl=dependent_launch())
+    _rotate_inputs[(min(len(x), PROGRAMS),)](
+        x, signs, out, scales, len(x), groups, num_stages=1, launch_pdl=dependent_launch()
+    )
     return out, scales

@@ -32,7 +32,8 @@ from arc.kernels.formats.weight_codes import (
 from arc.kernels.formats.weight_layout import Matrix
 from arc.kernels.gemm.activation import swiglu
 from arc.kernels.gemm.routes import Routes
-from arc.kernels.gemm.tiling import MULTIPROCESSORS, Tiling, dense_tiling
+from arc.kernels.gemm.skinny_fp8 import skinny_fp8
+from arc.kernels.gemm.tiling import MULTIPROCESSORS, Tiling, dense_tiling, has_skinny_kernel, is_skinny
 
 PROGRAMS = 2 * MULTIPROCESSORS
 BAND = tl.constexpr(2048)  # tokens that meet all the weights before the next do, so that they stay in L2
@@ -207,7 +208,9 @@ def _gemm(
 @functools.cache
 def _arrivals(device: torch.device) -> Tensor:
     """For each `stream_number`, one counter per tile. A launch leaves them at zero."""
-    return torch.zeros(1 + STREAMS, PROGRAMS, dtype=torch.int32, device=device)
+    return torch.zeros(1 + STREAMS, PROGRAMS, dtype=torch.int32).to(
+        device
+    )  # which waits, for every stream's sake
 
 
 def gemm(
@@ -260,7 +263,7 @@ def _operands(x: Tensor | Fp8Inputs, matrix: Matrix) -> tuple[Tensor, Tensor | N
 
 def segments_of(matrix: Matrix) -> int:
     """Into how many segments K is cut, so that one token fills the GPU. Each must repay storing its sums."""
-    if matrix.input_group and matrix.rows >= 4096:
+    if matrix.input_group and matrix.rows >= (1024 if has_skinny_kernel(matrix) else 4096):
         return 1  # as cuBLAS sums, which is worth more on many tokens than the split is on few
     tiles = triton.cdiv(matrix.rows, dense_tiling(1, matrix, torch.bfloat16).block_n)
     return max(1, min(PROGRAMS // tiles, matrix.inputs // 512))
@@ -274,5 +277,7 @@ def dense_gemm(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `gemm`, for a matrix that every token meets."""
-    tiling = dense_tiling(len(x if isinstance(x, Tensor) else x.codes), matrix, x.dtype)
-    return gemm(x, matrix, tiling, gated, dtype=dtype, segments=segments)
+    tokens = len(x if isinstance(x, Tensor) else x.codes)
+    if segments == 1 and is_skinny(tokens, matrix):
+        return skinny_fp8(round_inputs(x, GROUP.value) if isinstance(x, Tensor) else x, matrix)
+    return gemm(x, matrix, dense_tiling(tokens, matrix, x.dtype), gated, dtype=dtype, segments=segments)

@@ -55,16 +55,16 @@ def quant_linear(x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool = False) -> 
     return dense_gemm(x, matrix, segments_of(matrix), gated)
 
 
-def diagonal_linear_reference(x: Tensor, matrix: Matrix) -> Tensor:
+def diagonal_linear_reference(x: Tensor | Fp8Inputs, matrix: Matrix) -> Tensor:
     """Multiplies each nth of the rows by its own nth of `x`, which is n times as wide as the matrix."""
-    parts = x.split(matrix.inputs, 1)
+    parts = x.split(matrix.inputs) if isinstance(x, Fp8Inputs) else x.split(matrix.inputs, 1)
     rows = matrix.rows // len(parts)
     return torch.cat([quant_linear_reference(p, matrix.part(i * rows, rows)) for i, p in enumerate(parts)], 1)
 
 
 @kernel_for(diagonal_linear_reference)
-def diagonal_linear(x: Tensor, matrix: Matrix) -> Tensor:
-    if matrix.in_strips or matrix.layout == "w8a8_blocks":
+def diagonal_linear(x: Tensor | Fp8Inputs, matrix: Matrix) -> Tensor:
+    if isinstance(x, Fp8Inputs) or matrix.in_strips or matrix.layout == "w8a8_blocks":
         return dense_gemm(x, matrix, segments_of(matrix))
     parts = [part.contiguous() for part in x.split(matrix.inputs, 1)]  # these need not be whole tiles
     rows = matrix.rows // len(parts)

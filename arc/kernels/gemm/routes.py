@@ -68,7 +68,9 @@ def sort_routes(chosen: Tensor, stacked: int, block_m: int) -> Routes:
     pairs = len(chosen)
     blocks = pairs // block_m + stacked + 1
     owners, spans, order = (chosen.new_empty(n, dtype=torch.int32) for n in (blocks, (blocks, 2), pairs))
+    block = 1024 if pairs <= 2048 else 8192
     _sort_pairs[(stacked + 1,)](
-        chosen, owners, spans, order, pairs, block_m, 1024, launch_pdl=dependent_launch()
-    )
+        chosen, owners, spans, order, pairs, block_m, block, num_warps=min(16, block // 256),
+        launch_pdl=dependent_launch(),
+    )  # fmt: skip
     return Routes(owners, spans, order, stacked)

@@ -79,12 +79,12 @@ def _pack_pages(
     Pages += layer * pages_stride + head * LAYOUT.size
     Exact += layer * exact_stride
     Gains += (layer * HEADS + head) * 2 * LAYOUT.dim
-    for job in range(start, tl.minimum(start + JOBS, count)):
+    for job in range(start, start + 1 if JOBS == 1 else tl.minimum(start + JOBS, count)):
         first = tl.load(Firsts + job)
         if first >= 0:
             Row, base = Table + tl.load(Rows + job) * table_width, tl.load(Bases + job)
             page = tl.load(Row + 1 + first // LAYOUT.tokens).to(tl.int64)
-            slots = base + (first + tl.arange(0, LAYOUT.tokens)) % period
+            slots = base + (first.to(tl.int32) + tl.arange(0, LAYOUT.tokens)) % period
             Keys = keys_at(Exact, slots, head, HEADS, LAYOUT.dim)
             _pack_page(Pages + page * HEADS * LAYOUT.size, Keys, Gains, first, LAYOUT)
             if first == 0:
@@ -107,6 +107,7 @@ def pack_pages(
     _pack_pages[triton.cdiv(count, per_program), heads, layers](
         pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, count, jobs.period, pages.stride(0),
         exact.stride(0), table.stride(0), heads, layout, per_program, num_warps=16 if layout.dim > 256 else 8,
+        maxnreg=128 if layout.dim <= 128 else None,  # so that two programs share a multiprocessor
     )  # fmt: skip
 
 
@@ -152,14 +153,15 @@ def _unpack_pages(
 
     HeadPage = Pages + (tl.load(Row).to(tl.int64) * HEADS + head) * LAYOUT.size
     Sinks = codes.sinks(HeadPage, Exact.dtype.element_ty)
-    slot = tl.load(Bases + job) + (first + token) % period
-    is_sink = first + token < SINKS
+    slot = tl.load(Bases + job) + (first.to(tl.int32) + token) % period
     rotated = (keys, values)
     for kind in tl.static_range(2):
-        x = rotated[kind] * LAYOUT.dim**-0.5 / tl.load(Gains + (2 * head + kind) * LAYOUT.dim + channel)
-        sinks = tl.load(Sinks + (2 * token + kind) * LAYOUT.dim + channel, is_sink).to(tl.float32)
-        Target = Exact + ((slot * HEADS + head) * 2 + kind) * LAYOUT.dim + channel
-        tl.store(Target, tl.where(is_sink, sinks, x))
+        factors = LAYOUT.dim**-0.5 / tl.load(Gains + (2 * head + kind) * LAYOUT.dim + channel)
+        x = (rotated[kind] * factors).to(Exact.dtype.element_ty)
+        if first == 0:
+            sinks = tl.load(Sinks + (2 * token + kind) * LAYOUT.dim + channel, token < SINKS)
+            x = tl.where(token < SINKS, sinks.to(x.dtype), x)
+        tl.store(Exact + ((slot * HEADS + head) * 2 + kind) * LAYOUT.dim + channel, x)
 
 
 @kernel_for(unpack_pages_reference)

@@ -18,7 +18,7 @@ from arc.kernels.gemm.quant_linear import quant_linear_reference
 from arc.kernels.gemm.routes import Routes, sort_routes
 from arc.kernels.gemm.tiling import expert_tiling
 
-Term = Tensor | Branch[Tensor] | None  # a branch is joined as late as can be
+Term = Tensor | Branch[Tensor] | None
 
 
 class Mixture(NamedTuple):
@@ -146,6 +146,7 @@ def run_experts(x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, pl
         routes = sort_routes(chosen, experts, tiling.block_m)
     fused = not (gelu or gate_up.input_group)
     y = gemm(x, gate_up, tiling, fused, limit, routes._replace(fan_out=top_k))
+    plus = _joined(plus)  # a kernel that waits for a branch cannot start early, and this next one hardly does
     activations: Tensor | Fp8Inputs = y
     if gelu:
         gate, up = y.chunk(2, 1)
@@ -156,7 +157,7 @@ def run_experts(x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, pl
     outputs = gemm(activations, down, tiling, routes=routes)
     out = torch.empty_like(x)
     _weighted_sum[tokens, triton.cdiv(hidden, 1024)](
-        outputs, chosen, weights.contiguous(), _joined(plus), out, used, experts, top_k, hidden, 1024,
+        outputs, chosen, weights.contiguous(), plus, out, used, experts, top_k, hidden, 1024,
         launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out
