@@ -5,6 +5,7 @@ scores; its lower level, Gluon, lets them share those out too.
 """
 
 import triton.experimental.gluon.language as gl
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
@@ -97,7 +98,7 @@ def attend_split(
     for tile in range(tiles):
         async_copy.wait_group(0)
         hopper.fence_async_shared()
-        gl.thread_barrier()
+        tl.debug_barrier()
         kv = vectors.index(tile % 2)
         started = hopper.warpgroup_mma(
             queries, kv.permute([1, 0]), gl.zeros_like(sums), use_acc=False, is_async=True
@@ -115,7 +116,7 @@ def attend_split(
         shared_probs.store(probs.to(dtype))
         hopper.fence_async_shared()
         acc *= gl.convert_layout(alpha, gl.SliceLayout(1, SUMS))[:, None]
-        gl.thread_barrier()
+        tl.debug_barrier()
         acc = hopper.warpgroup_mma(shared_probs, kv, acc)
 
     async_copy.wait_group(0)

@@ -6,6 +6,7 @@ cores. Each also starts a tile's scores before it multiplies the last tile's val
 """
 
 import triton.experimental.gluon.language as gl
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
@@ -156,7 +157,7 @@ def _attend(
     )[None, :]
     held.store(gl.load(Queries + offsets, row // BLOCK_H < end - first, 0.0))
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    tl.debug_barrier()
     queries = held
 
     acc, number = gl.zeros([ROWS, DIM], gl.float32, PRODUCT), gl.to_tensor(0)

@@ -7,6 +7,7 @@ Triton's lower level, lets several run at once, while the copy engine (TMA) fetc
 import torch
 import triton
 import triton.experimental.gluon.language as gl
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
@@ -71,7 +72,7 @@ def _skinny_fp8(
         _fetch(X, inputs, filled, step, first_token, first_group)
     flat_scales = gl.allocate_shared_memory(gl.float32, [PADDED * BLOCK_M], FLAT, x_scales * weight_scales)
     scales = flat_scales._reinterpret(gl.float32, [PADDED, BLOCK_M], FLAT)
-    gl.thread_barrier()
+    tl.debug_barrier()
 
     acc = gl.zeros([ROWS, BLOCK_M], gl.float32, PRODUCT)
     for step in range(GROUPS // AT_ONCE):
@@ -89,7 +90,7 @@ def _skinny_fp8(
             product, factors = started[i]
             acc += hopper.warpgroup_mma_wait(AT_ONCE - 1 - i, [product]) * factors[None, :]
         if step + STAGES < GROUPS // AT_ONCE:
-            gl.thread_barrier()
+            tl.debug_barrier()
             mbarrier.expect(filled.index(stage), STAGE_BYTES)
             _fetch(Weight, weights, filled, step + STAGES, row, 0)
             _fetch(X, inputs, filled, step + STAGES, first_token, first_group)
