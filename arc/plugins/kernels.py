@@ -21,5 +21,6 @@ from arc.kernels.gemm.gelu import gelu_gate
 from arc.kernels.gemm.gemm import PROGRAMS
 from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear
+from arc.kernels.gluon import async_load
 from arc.kernels.moe.experts import choose_experts, top_k_ranks
 from arc.kernels.norm import add_rms_norm, rms_norm

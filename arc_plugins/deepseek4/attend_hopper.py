@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from arc.plugins.kernels import LOG2_E, NO_SCORE, pdl_launch_dependents, pdl_wait
+from arc.plugins.kernels import LOG2_E, NO_SCORE, async_load, pdl_launch_dependents, pdl_wait
 
 BLOCK, DIM = gl.constexpr(64), gl.constexpr(512)  # BLOCK: a tile's heads, and its entries
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
@@ -50,7 +50,7 @@ def _fetch(tile: gl.shared_memory_descriptor, Vectors: gl.tensor, count: gl.tens
     """Starts to copy the first `count` vectors, and zeros after them."""
     lane = gl.arange(0, BLOCK, gl.SliceLayout(1, COALESCED))[:, None]
     channel = gl.arange(0, DIM, gl.SliceLayout(0, COALESCED))[None, :]
-    async_copy.async_copy_global_to_shared(tile, gl.multiple_of(Vectors, 16)[:, None] + channel, lane < count)
+    async_load(tile, gl.multiple_of(Vectors, 16)[:, None] + channel, lane < count)
     async_copy.commit_group()
 
 

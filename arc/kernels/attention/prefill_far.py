@@ -15,6 +15,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from arc.kernels.attention.prefill_plan import Contexts, exact_from, tile_span
 from arc.kernels.dispatch import LOG2_E, NO_SCORE
+from arc.kernels.gluon import tma_load
 
 FAR = 512  # from this position on, a query has keys enough to repay the longer start
 DIM, KEYS, ROWS = gl.constexpr(128), gl.constexpr(128), gl.constexpr(64)  # ROWS: of a group of warps
@@ -55,7 +56,7 @@ def _put(
     mbarrier.wait(free.index(stage), lap & 1 ^ 1)
     mbarrier.expect(filled.index(stage), Scratch.block_type.nbytes)
     corner = [slot + count - KEYS, KEYS - count, column]
-    tma.async_copy_global_to_shared(Scratch, corner, filled.index(stage), tiles.index(stage))
+    tma_load(Scratch, corner, filled.index(stage), tiles.index(stage))
 
 
 @gluon.jit

@@ -19,6 +19,7 @@ from arc.kernels.formats.fp8_inputs import Fp8Inputs
 from arc.kernels.formats.weight_codes import GROUP
 from arc.kernels.formats.weight_layout import Matrix
 from arc.kernels.gemm.tiling import MULTIPROCESSORS
+from arc.kernels.gluon import reinterpret, tma_load
 
 ROWS = gl.constexpr(64)
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -32,7 +33,7 @@ def _fetch(
 ) -> None:  # fmt: skip
     """Starts to copy one operand's groups of a step."""
     stage, corner = step % tiles.shape[0], [first_group + step * tiles.shape[1], row, 0]
-    tma.async_copy_global_to_shared(Source, corner, filled.index(stage), tiles.index(stage))
+    tma_load(Source, corner, filled.index(stage), tiles.index(stage))
 
 
 @gluon.jit
@@ -71,7 +72,7 @@ def _skinny_fp8(
     for step in range(STAGES):
         _fetch(X, inputs, filled, step, first_token, first_group)
     flat_scales = gl.allocate_shared_memory(gl.float32, [PADDED * BLOCK_M], FLAT, x_scales * weight_scales)
-    scales = flat_scales._reinterpret(gl.float32, [PADDED, BLOCK_M], FLAT)
+    scales = reinterpret(flat_scales, gl.float32, [PADDED, BLOCK_M], FLAT)
     tl.debug_barrier()
 
     acc = gl.zeros([ROWS, BLOCK_M], gl.float32, PRODUCT)
