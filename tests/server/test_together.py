@@ -22,6 +22,7 @@ LETTERS = "abcdefgh"  # so few that drafts are often right; and each is one toke
 SCHEMA = {"type": "string", "pattern": f"^[{LETTERS}]{{60}}$"}
 UNTHINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 CLIENTS, TURNS = 6, 2
+TIGHT = 1024  # tokens of cache, for which the clients must compete
 
 
 class Turn(NamedTuple):
@@ -58,16 +59,16 @@ def anthropic(body, messages, schema):
     return "/v1/messages", body, lambda reply: reply["content"][-1]["text"]
 
 
-def converse(server, adapters, seed, number):
+def converse(server, adapters, seed, number, tight):
     """One client's turns. Before some it sends the same request as a stream, and hangs up."""
     rng, turns = random.Random(f"{seed} {number}"), []
-    shared = random.Random(seed).choices(LETTERS, k=rng.choice([0, 150, 300]))
+    shared = random.Random(seed).choices(LETTERS, k=rng.choice([0, 70] if tight else [0, 150, 300]))
     messages, adapter = [], rng.choice(["", *adapters])
-    longest = 50 if len(shared) > 200 else 220  # an answer must outgrow its spare page to preempt another
+    lengths = (180, 260) if tight else (8, 60)  # an answer must outgrow its spare page to preempt another
     for turn in range(TURNS):
         words = "".join(shared * (not turn) + rng.choices(LETTERS, k=rng.randint(1, 60)))
         messages = [*messages, *user(words)]
-        body = {"model": adapter or "default", "max_tokens": rng.randint(8, longest), "temperature": 0}
+        body = {"model": adapter or "default", "max_tokens": rng.randint(*lengths), "temperature": 0}
         body |= {"seed": number} | UNTHINKING
         body["logit_bias"] = dict.fromkeys(ids(LETTERS), 100) | dict.fromkeys(ids('"'), 50)
         protocol = (chat, responses, anthropic)[(number + turn) % 3]
@@ -107,10 +108,11 @@ def draw(models, rng):
     while True:
         family = rng.choice(list(models))
         choices = {axis: rng.choice(list(each)) for axis, each in AXES.items()}
+        tight = rng.random() < 0.5
         options = options_for(models[family], choices) | {
-            "pa_context_len": rng.choice([1024, 8192]),
+            "pa_context_len": TIGHT if tight else 8192,
             "max_step_tokens": rng.choice([128, 512]),
-            "max_seqs": rng.choice([3, 8]),
+            "max_seqs": 8 if tight else rng.choice([3, 8]),
         }
         if choices["adapters"]:
             options["max_loras"] = rng.choice([1, 2])
@@ -136,7 +138,8 @@ def test_each_answer_is_that_of_a_plain_engine(models, tmp_path, seed):
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         server.ready()
-        clients = [pool.submit(converse, server, adapters, seed, number) for number in range(CLIENTS)]
+        tight = options["pa_context_len"] == TIGHT
+        clients = [pool.submit(converse, server, adapters, seed, number, tight) for number in range(CLIENTS)]
         turns = [turn for client in clients for turn in client.result()]
         counters = server.wait_idle()["counters"]
     assert bool(counters.get("draft_tokens")) == bool(choices["drafter"])
