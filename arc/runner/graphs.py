@@ -13,6 +13,7 @@ Replay = Callable[[], Tensor]
 
 MAX_TOKENS = 2560
 MAX_CHUNKS = 16
+LONG_STEP = 1024  # tokens. Launching so many from Python costs little, if they all need logits
 HISTORY = 16384  # the most tokens ahead of a replayed step's chunks; each costs every replay a little
 # Rough, by arithmetic for an H100 or H200: launching a pass from Python takes about 55 ms, which is as long
 # as multiplying one token by so many bytes of weights.
@@ -37,8 +38,8 @@ def mixed_shapes(
     for tokens in padded_sizes(step_tokens):
         if tokens <= most:
             context = min(HISTORY + tokens, scratch_tokens)
-            # Layers that only read streams run on every place that might need logits.
-            logits = MAX_CHUNKS if readers else tokens
+            # What runs only on `Wanted` tokens runs on every place that might need logits.
+            logits = MAX_CHUNKS if readers or tokens >= LONG_STEP else tokens
             bounds = Bounds(tokens, MAX_CHUNKS, context, longest=context, logits=logits)
             shapes.append(Shape(min(tokens, max_generated), bounds))
     return shapes
