@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from arc.plugins import RequestError
 from arc.plugins.chat import (
     Parse,
     Reader,
@@ -16,7 +15,7 @@ from arc.plugins.chat import (
     json_rule,
     raw_string,
     repaired,
-    signatures,
+    signature_rules,
 )
 
 DSML = "｜DSML｜"
@@ -27,7 +26,6 @@ _KINDS = {True: ' string="true">', False: ' string="false">'}
 _OPENERS = (CALLS, f"<{DSML}toolcalls>", f"<{DSML}function_calls>")  # the right one; a known slip; V3.2's
 _CLOSERS = tuple(opener.replace("<", "</") for opener in _OPENERS)
 _AFTER_PARAMETER = (PARAMETER, END_INVOKE, INVOKE, *_CLOSERS)
-MAX_GRAMMAR_BYTES = 16 << 20  # each parameter's rule repeats the definitions that it refers to
 
 
 def to_json(value: Any) -> str:
@@ -75,16 +73,9 @@ class DsmlCalls:
 
     def grammar(self, use: ToolUse, literal: Callable[[str], str]) -> str:
         """The calls' Lark rules. Parameters come in their schema's order, each held to its part of it."""
-        rules, names, size = list[str](), list[str](), 0
-        for tool, schema in use.schemas.items():
-            for signature in signatures(dict(schema)):
-                names.append(name := f"call_{len(names)}")
-                for rule in _call_rules(name, tool, signature, literal):
-                    rules.append(rule)
-                    if (size := size + len(rule)) > MAX_GRAMMAR_BYTES:
-                        raise RequestError(f"the tools' grammar has more than {MAX_GRAMMAR_BYTES} bytes")
-        calls = rf'calls: "\n" (call "\n"){"+" if use.parallel else ""} {literal(END_CALLS)}'
-        return "\n".join([calls, "call: " + " | ".join(names), *rules])
+        rules = signature_rules(use.schemas, lambda name, tool, own, _: _call_rules(name, tool, own, literal))
+        calls = rf'calls: "\n" (signature "\n"){"+" if use.parallel else ""} {literal(END_CALLS)}'
+        return "\n".join([calls, *rules])
 
 
 def _call_rules(call: str, tool: str, signature: Signature, literal: Callable[[str], str]) -> Iterator[str]:

@@ -13,6 +13,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from arc.plugins import RequestError
@@ -25,6 +26,7 @@ from arc.plugins.chat import (
     json_rule,
     raw_string,
     repaired,
+    signature_rules,
     signatures,
     value_types,
 )
@@ -34,7 +36,7 @@ FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 _AFTER_PARAMETER = (PARAMETER, END_FUNCTION, END_CALL)
 _UNCLOSED = f"\n{END_FUNCTION}\n{END_CALL}"  # ends a value whose own tag the model left out
-MAX_GRAMMAR_BYTES = 16 << 20  # each parameter's rule repeats the definitions that it refers to
+
 
 # For each type but strings: the characters that a value can start with, and a pattern for how it starts.
 # Qwen3.5's template writes past calls' constants as Python does, so its models may too.
@@ -108,21 +110,15 @@ class XmlCalls:
 
     def grammar(self, use: ToolUse, literal: Callable[[str], str]) -> str:
         """The calls' Lark rules. Parameters come in their schema's order, each held to its part of it."""
-        rules, names, size = list[str](), list[str](), 0
-        for tool, schema in use.schemas.items():
-            choices = list(signatures(dict(schema)))
-            for signature in choices:
-                names.append(name := f"call_{len(names)}")
-                for rule in _call_rules(name, literal(f"\n{FUNCTION}{tool}>\n"), signature, choices):
-                    rules.append(rule)
-                    if (size := size + len(rule)) > MAX_GRAMMAR_BYTES:
-                        raise RequestError(f"the tools' grammar has more than {MAX_GRAMMAR_BYTES} bytes")
+        rules = signature_rules(use.schemas, partial(_call_rules, literal))
         end, separator = literal(f"{END_FUNCTION}\n{END_CALL}"), literal(f"\n{CALL}")
         calls = f"calls: call ({separator} call)*" if use.parallel else "calls: call"
-        return "\n".join([calls, f"call: ({' | '.join(names)}) {end}", *rules])
+        return "\n".join([calls, f"call: signature {end}", *rules])
 
 
-def _call_rules(call: str, head: str, signature: Signature, choices: list[Signature]) -> Iterator[str]:
+def _call_rules(
+    literal: Callable[[str], str], call: str, tool: str, signature: Signature, choices: list[Signature]
+) -> Iterator[str]:
     steps, tags = [], [_to_json(f"{PARAMETER}{key}>\n") for key in signature.parameters]
     for at, (key, schema) in enumerate(signature.parameters.items()):
         yield from _parameter_rules(name := f"{call}_{at}", tags[at], schema, Reading.of(key, choices))
@@ -132,6 +128,7 @@ def _call_rules(call: str, head: str, signature: Signature, choices: list[Signat
         yield rf"{name.upper()}_TAG: /{PARAMETER}[^<>\s]+>\n/" + "".join(f" & ~{tag}" for tag in tags)
         yield from _parameter_rules(name, f"{name.upper()}_TAG", signature.others, Reading.of(None, choices))
         steps.append(f"{name}*")
+    head = literal(f"\n{FUNCTION}{tool}>\n")
     yield f"{call}: {head} {' '.join(steps)}"
 
 

@@ -1,7 +1,7 @@
 """Takes a tool's schema apart, for call syntaxes that write each parameter by itself and strings raw."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from arc.chat.schema import Schema, part_of, simplify
 from arc.types.errors import RequestError
 
 MAX_DEPTH = 64  # schemas that one value must satisfy at once, through references and combinations
+MAX_GRAMMAR_BYTES = 16 << 20  # each parameter's rule repeats the definitions that it refers to
 
 _TOO_COMPLEX = "its anyOf, allOf and $ref combine in too many ways"
 _STRUCTURAL = {
@@ -214,3 +215,23 @@ def _whole_match(pattern: str) -> str | None:
         if "^" in atoms or "$" in atoms:
             return None
     return regex_rule("|".join(f"(?:{''.join(atoms)})" for atoms in branches))
+
+
+def signature_rules(
+    schemas: Mapping[str, Mapping[str, Any]],
+    rules_of: Callable[[str, str, Signature, list[Signature]], Iterable[str]],
+) -> list[str]:
+    """The Lark rule `signature`, which takes any of any tool's, and the rules that it needs.
+
+    `rules_of(name, tool, signature, all of the tool's)` gives those of one, which is to have that name.
+    """
+    rules, names, size = list[str](), list[str](), 0
+    for tool, schema in schemas.items():
+        choices = list(signatures(dict(schema)))
+        for signature in choices:
+            names.append(name := f"call_{len(names)}")
+            for rule in rules_of(name, tool, signature, choices):
+                rules.append(rule)
+                if (size := size + len(rule)) > MAX_GRAMMAR_BYTES:
+                    raise RequestError(f"the tools' grammar has more than {MAX_GRAMMAR_BYTES} bytes")
+    return [f"signature: {' | '.join(names)}", *rules]
