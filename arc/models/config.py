@@ -64,8 +64,11 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         context = context or released_context(raw)
         try:
             given.setdefault("num_key_value_heads", given.get("num_attention_heads"))
-            if "head_dim" not in given and given.get("num_attention_heads"):
-                given["head_dim"] = given.get("hidden_size", 0) // given["num_attention_heads"]
+            hidden, heads = given.get("hidden_size"), given.get("num_attention_heads")
+            if (
+                isinstance(hidden, int) and isinstance(heads, int) and heads
+            ):  # or else `convert` names the key
+                given.setdefault("head_dim", hidden // heads)
             # A subclass with such a field applies the factor itself.
             own = {"partial_rotary_factor": None} if "partial_rotary_factor" in cls.__struct_fields__ else {}
             rope = read_rope(given | own)
