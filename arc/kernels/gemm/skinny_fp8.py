@@ -102,7 +102,7 @@ def _skinny_fp8(
 
 def _tiling(tokens: int, rows: int, groups: int) -> tuple[int, int, int]:
     """Chooses a tile's tokens, the groups that run at once, and the stages: all programs must be resident."""
-    block_m = 16 if tokens <= 16 or rows <= 32 * MULTIPROCESSORS else 32
+    block_m = 16 if tokens <= 16 or triton.cdiv(tokens, 16) * rows <= ROWS.value * MULTIPROCESSORS else 32
     sharing = min(5, triton.cdiv(triton.cdiv(tokens, block_m) * rows // ROWS.value, MULTIPROCESSORS))
     room = SHARED_BYTES // sharing - 4 * block_m * triton.next_power_of_2(groups)
     held = max(2, room // ((ROWS.value + block_m) * GROUP.value))

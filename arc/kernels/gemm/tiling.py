@@ -84,12 +84,12 @@ def has_skinny_kernel(matrix: Matrix) -> bool:
 
 def is_skinny(tokens: int, matrix: Matrix) -> bool:
     """Whether `skinny_fp8` is the faster."""
-    return has_skinny_kernel(matrix) and (tokens <= 32 or is_one_wave(tokens, matrix))
+    return has_skinny_kernel(matrix) and (tokens <= 32 or is_one_wave(tokens, matrix, block_m=32))
 
 
-def is_one_wave(tokens: int, matrix: Matrix) -> bool:
-    """Whether each 64 x 64 tile has a multiprocessor to itself. cuBLAS's larger tiles leave some idle."""
-    return math.ceil(tokens / 64) * matrix.rows <= 64 * MULTIPROCESSORS
+def is_one_wave(tokens: int, matrix: Matrix, block_m: int = 64) -> bool:
+    """Whether each tile of 64 rows has a multiprocessor to itself. cuBLAS's larger tiles leave some idle."""
+    return math.ceil(tokens / block_m) * matrix.rows <= 64 * MULTIPROCESSORS
 
 
 def expert_tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
