@@ -82,6 +82,8 @@ class Scheduler:
         for sequence in self.running:
             if sequence.awaited and self.host and sequence.awaited <= self.host.done:
                 self._arrive(sequence)
+            if self._is_held(sequence):  # or it would keep its whole last chunk from the rest of its cohort
+                self._slide(sequence)
         ready = [sequence for sequence in self.running if self._is_ready(sequence)]
         offered = [sequence for sequence in ready if sequence.decoding]
         # Not only those that are ready: one that is paused for a mask waits for this step too.
@@ -200,10 +202,12 @@ class Scheduler:
         tokens = min(self._tokens_left, self._prefill_left, self._scratch_left)
         return tokens >= self.policy.chunk_multiple and self._rows.can_take(1) and not self._short_of_pages
 
+    def _is_held(self, sequence: Sequence) -> bool:
+        return self._cohorts.holds(sequence.request) and sequence.decoding
+
     def _is_ready(self, sequence: Sequence) -> bool:
-        held = self._cohorts.holds(sequence.request) and sequence.decoding
         aside = sequence.awaited or sequence.request.id in self.paused
-        return sequence.length < sequence.limit and not held and not aside
+        return sequence.length < sequence.limit and not self._is_held(sequence) and not aside
 
     def _advance(self, sequence: Sequence) -> None:
         if sequence.decoding:
@@ -257,9 +261,8 @@ class Scheduler:
 
     def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
         """Preempts the newest until there are pages. False if that was this one, or they are not free yet."""
+        self._slide(sequence)
         for number, (group, block_table) in enumerate(zip(self.groups, sequence.block_tables, strict=True)):
-            if group.window and not self.policy.eager:
-                group.slide(block_table, sequence.scheduled - self.policy.lookback)
             if (missing := group.columns(tokens) - block_table.end) <= 0:
                 continue
             while not group.pool.can_take(missing):
@@ -271,6 +274,12 @@ class Scheduler:
                     return False
             self._map(number, sequence, group.grow(block_table, tokens))
         return True
+
+    def _slide(self, sequence: Sequence) -> None:
+        """Frees the pages that its windows have left behind."""
+        for group, block_table in zip(self.groups, sequence.block_tables, strict=True):
+            if group.window and not self.policy.eager:
+                group.slide(block_table, sequence.scheduled - self.policy.lookback)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Sends it back to the queue: swapped out whole if the host tier has room, or else to start anew."""

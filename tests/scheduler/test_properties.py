@@ -478,6 +478,18 @@ def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, padd
     assert chunks == [25, *sizes]
 
 
+def test_a_cohort_needs_only_its_windows_and_one_chunk():
+    groups = [CacheGroup(PagePool(4 * 3 + 8), PAGE, window=PAGE)]
+    policy = Policy(max_seqs=4, step_tokens=8 * PAGE, scratch_tokens=200)
+    scheduler, device, decoded = Scheduler(policy, LIMITS, groups), Device(groups), set()
+    for i in range(4):
+        scheduler.add(Request(id=str(i), prompt=[i] * 8 * PAGE, max_tokens=3, ignore_eos=True, cohort="all"))
+    while step := scheduler.schedule():
+        scheduler.record(step, device.run(step))
+        decoded.add(step.counts["decoded_sequences"])
+    assert decoded == {0, 4}
+
+
 def test_a_paused_request_holds_up_none_behind_it():
     groups = [CacheGroup(PagePool(20), PAGE)]
     scheduler, device = (
