@@ -101,9 +101,9 @@ def _skinny_fp8(
 
 
 def _tiling(tokens: int, rows: int, groups: int) -> tuple[int, int, int]:
-    """Chooses a tile's tokens, the groups that run at once, and the stages: all programs must be resident."""
+    """Chooses a tile's tokens, the groups that run at once, and the stages, as measured on an H100."""
     block_m = 16 if tokens <= 16 or triton.cdiv(tokens, 16) * rows <= ROWS.value * MULTIPROCESSORS else 32
-    sharing = min(5, triton.cdiv(triton.cdiv(tokens, block_m) * rows // ROWS.value, MULTIPROCESSORS))
+    sharing = min(3, triton.cdiv(triton.cdiv(tokens, block_m) * rows // ROWS.value, MULTIPROCESSORS))
     room = SHARED_BYTES // sharing - 4 * block_m * triton.next_power_of_2(groups)
     held = max(2, room // ((ROWS.value + block_m) * GROUP.value))
     at_once = min(groups & -groups, 4 if held >= 12 else 2 if held >= 4 else 1)
