@@ -87,7 +87,7 @@ class Scheduler:
         ready = [sequence for sequence in self.running if self._is_ready(sequence)]
         offered = [sequence for sequence in ready if sequence.decoding]
         # Not only those that are ready: one that is paused for a mask waits for this step too.
-        mixed = any(s.decoding and not self._cohorts.holds(s.request) for s in self.running)
+        mixed = any(s.decoding and s.length < s.limit and not self._is_held(s) for s in self.running)
         self._prefill_left = (self.policy.mixed_tokens if mixed else None) or self.policy.step_tokens
         buckets = 1
         if offered and not self.policy.ragged:

@@ -478,6 +478,16 @@ def test_prompts_take_smaller_chunks_only_while_others_decode(mixed_tokens, padd
     assert chunks == [25, *sizes]
 
 
+def test_a_request_whose_last_token_is_in_flight_shortens_no_chunk():
+    groups = [CacheGroup(PagePool(40), PAGE)]
+    scheduler = Scheduler(
+        Policy(max_seqs=2, step_tokens=20, mixed_tokens=5, scratch_tokens=99), LIMITS, groups
+    )
+    for i in range(2):
+        scheduler.add(Request(id=str(i), prompt=[i] * 20, max_tokens=1))
+    assert [scheduler.schedule().counts["prefill_tokens"] for _ in range(2)] == [20, 20]
+
+
 def test_a_cohort_needs_only_its_windows_and_one_chunk():
     groups = [CacheGroup(PagePool(4 * 3 + 8), PAGE, window=PAGE)]
     policy = Policy(max_seqs=4, step_tokens=8 * PAGE, scratch_tokens=200)
