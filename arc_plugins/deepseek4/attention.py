@@ -36,19 +36,14 @@ class Attention(nn.Module):
         self.indexer = Indexer(config, stream + 3) if ratio == INDEXED_RATIO else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        config, eps, compressor, indexer = (
-            self.config,
-            self.config.rms_norm_eps,
-            self.compressor,
-            self.indexer,
-        )
+        config, eps, indexer = self.config, self.config.rms_norm_eps, self.indexer
         cos_sin, window = cos_sin_of(batch.tokens, config, self.ratio), batch.vectors(self.stream)
         # The compressors read only `x`, so they run beside the making of the queries.
-        compressing = compressor and Branch(compressor, x, batch)
+        compressing = self.compressor and Branch(self.compressor, x, batch)
         indexing = indexer and Branch(indexer.prepare, x, batch)
-        queries, vectors = self.first(x).tensor_split([config.q_lora_rank], 1)
+        unnormed, vectors = self.first(x).tensor_split([config.q_lora_rank], 1)
         readers = [self.wq_b, *([indexer.wq_b] if indexer else [])]
-        low_rank = rope_feeding(readers, queries, None, Norm(eps, self.q_norm.weight))
+        low_rank = rope_feeding(readers, unnormed, None, Norm(eps, self.q_norm.weight))
         querying = Branch(self._queries, cos_sin, low_rank)
         window.write(apply_rope(vectors, cos_sin, Norm(eps, self.kv_norm.weight)))
         chosen = indexer(low_rank, indexing, cos_sin, batch) if indexer and indexing else None

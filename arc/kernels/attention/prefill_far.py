@@ -21,10 +21,8 @@ FAR = 512  # from this position on, a query has keys enough to repay the longer 
 DIM, KEYS, ROWS = gl.constexpr(128), gl.constexpr(128), gl.constexpr(64)  # ROWS: of a group of warps
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 OPERAND = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 2))
-BY_ROW, BY_COLUMN = (
-    gl.constexpr(gl.SliceLayout(1, PRODUCT.value)),
-    gl.constexpr(gl.SliceLayout(0, PRODUCT.value)),
-)
+BY_ROW = gl.constexpr(gl.SliceLayout(1, PRODUCT.value))
+BY_COLUMN = gl.constexpr(gl.SliceLayout(0, PRODUCT.value))
 COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 STAGES = gl.constexpr(2)
 
@@ -43,13 +41,9 @@ def _open_queue(Scratch: tma.tensor_descriptor) -> gl.tuple:
 
 @gluon.jit
 def _put(
-    queue: gl.tuple,
-    number: gl.tensor,
-    Scratch: tma.tensor_descriptor,
-    slot: gl.tensor,
-    count: gl.tensor,
+    queue: gl.tuple, number: gl.tensor, Scratch: tma.tensor_descriptor, slot: gl.tensor, count: gl.tensor,
     column: gl.tensor,
-) -> None:
+) -> None:  # fmt: skip
     """Fetches `count` slots as the queue's tile of this number, and zeros after them."""
     tiles, filled, free = queue
     stage, lap = number % STAGES, number // STAGES
@@ -132,9 +126,8 @@ def _attend_between(
         _release(keys, number)
         if ends is not None:
             position = start + gl.arange(0, KEYS, BY_COLUMN)[None, :]
-            scores = gl.where(
-                (position >= begins[:, None]) & (position < ends[:, None]), scores, float("-inf")
-            )
+            visible = (position >= begins[:, None]) & (position < ends[:, None])
+            scores = gl.where(visible, scores, float("-inf"))
         probs, alpha, row_max, row_sum = _softmax(scores, scale, row_max, row_sum)
         _take(values, number - 1)  # its loop keeps the assembler from moving the next wait above the softmax
         acc, last_probs, probs = hopper.warpgroup_mma_wait(0, [sums, last_probs, probs])
@@ -146,27 +139,28 @@ def _attend_between(
 
 @gluon.jit
 def _attend(
-    tile: gl.tuple, held: gl.shared_memory_descriptor, queues: gl.tuple, turns: gl.tuple, ROW: gl.constexpr,
-    HEADS: gl.constexpr, BLOCK_H: gl.constexpr, PAGE: gl.constexpr,
+    tile: gl.tuple, queries: gl.shared_memory_descriptor, queues: gl.tuple, turns: gl.tuple,
+    ROW: gl.constexpr, HEADS: gl.constexpr, BLOCK_H: gl.constexpr, PAGE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Attends the tile's rows from ROW on. It waits at the first of the `turns`, and opens the second."""
+    """Attends the tile's rows from ROW on. It waits at the first of the `turns`, and opens the second.
+
+    `queries` is its own buffer, through which the results leave too.
+    """
     Queries, Out, first, end, last_exact, scale = tile
     keys, values = queues
     row = ROW + gl.arange(0, ROWS, gl.SliceLayout(1, COALESCED))[:, None]
-    offsets = (row // BLOCK_H * HEADS + row % BLOCK_H) * DIM + gl.arange(
-        0, DIM, gl.SliceLayout(0, COALESCED)
-    )[None, :]
-    held.store(gl.load(Queries + offsets, row // BLOCK_H < end - first, 0.0))
+    channel = gl.arange(0, DIM, gl.SliceLayout(0, COALESCED))[None, :]
+    offsets = (row // BLOCK_H * HEADS + row % BLOCK_H) * DIM + channel
+    queries.store(gl.load(Queries + offsets, row // BLOCK_H < end - first, 0.0))
     hopper.fence_async_shared()
     tl.debug_barrier()
-    queries = held
 
     acc, number = gl.zeros([ROWS, DIM], gl.float32, PRODUCT), gl.to_tensor(0)
     scores = hopper.warpgroup_mma(queries, _take(keys, number).permute([1, 0]), acc, use_acc=False)
     _release(keys, number)
     row_max, row_sum = gl.full([ROWS], NO_SCORE, gl.float32, BY_ROW), gl.zeros([ROWS], gl.float32, BY_ROW)
     probs, _, row_max, row_sum = _softmax(scores, scale, row_max, row_sum)
-    state = (number + 1, acc, _pairs(probs, held.dtype), row_max, row_sum)
+    state = (number + 1, acc, _pairs(probs, queries.dtype), row_max, row_sum)
     if ROW > 0:
         mbarrier.arrive(turns[1])
 
@@ -182,9 +176,9 @@ def _attend(
     number, acc, pairs, _, row_sum = _attend_between(
         queries, keys, values, turns, scale, state, done, end, begins, positions + 1
     )
-    acc = hopper.warpgroup_mma(_operand(pairs, held.dtype), _take(values, number - 1), acc)
-    held.store((acc * (1 / row_sum)[:, None]).to(held.dtype))
-    gl.store(Out + offsets, held.load(COALESCED), row // BLOCK_H < end - first)
+    acc = hopper.warpgroup_mma(_operand(pairs, queries.dtype), _take(values, number - 1), acc)
+    queries.store((acc * (1 / row_sum)[:, None]).to(queries.dtype))
+    gl.store(Out + offsets, queries.load(COALESCED), row // BLOCK_H < end - first)
 
 
 @gluon.jit
@@ -203,7 +197,7 @@ def _attend_far(
         exact = (gl.load(Span + 4).to(gl.int32), exact_from(first, PAGE) // KEYS * KEYS, end)
         runs = ((base, zero, exact_from(end - 1, PAGE)), exact)
     keys, values = _open_queue(Scratch), _open_queue(Scratch)
-    held = gl.allocate_shared_memory(Scratch.dtype, [2, ROWS, DIM], gl.NVMMASharedLayout(128, 16))
+    queries = gl.allocate_shared_memory(Scratch.dtype, [2, ROWS, DIM], gl.NVMMASharedLayout(128, 16))
     turns = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     upper, lower = turns.index(0), turns.index(1)
     mbarrier.init(upper, count=1)
@@ -213,8 +207,8 @@ def _attend_far(
     tile = (Queries + origin, Out + origin, first, end, runs[0][2], scale * LOG2_E)
     gl.warp_specialize(
         [
-            (_attend, (tile, held.index(0), queues, (upper, lower), 0, HEADS, BLOCK_H, PAGE)),
-            (_attend, (tile, held.index(1), queues, (lower, upper), ROWS, HEADS, BLOCK_H, PAGE)),
+            (_attend, (tile, queries.index(0), queues, (upper, lower), 0, HEADS, BLOCK_H, PAGE)),
+            (_attend, (tile, queries.index(1), queues, (lower, upper), ROWS, HEADS, BLOCK_H, PAGE)),
             (_fetch, (Scratch, keys, values, runs, head // (HEADS // KV_HEADS) * 2 * DIM)),
         ],
         worker_num_warps=[4, 1], worker_num_regs=[240, 24],
@@ -233,5 +227,5 @@ def attend_far(
     )
     _attend_far[heads // block_h, len(contexts.tiles)](
         queries, windows, contexts.spans, contexts.tiles, out, scale, heads, kv_heads, contexts.page,
-        block_h, FAR, maxnreg=168,
+        block_h, FAR, maxnreg=168,  # a third of the registers for each group of warps, until they trade some
     )  # fmt: skip
