@@ -41,17 +41,25 @@ def test_each_cache_type_agrees_with_the_cpu(tiny_v4, name):
         assert divergence < most and engine.status().counters.graph_chunks
 
 
-@pytest.mark.parametrize(("stored", "bits"), [("fp8", None), ("fp4", None), ("fp4", 3), ("fp4", 2)])
-def test_layers_at_the_real_widths_agree_with_the_references(tmp_path, monkeypatch, stored, bits):
+@pytest.mark.parametrize(
+    ("stored", "bits", "activations"),
+    [("fp8", None, "off"), *(("fp4", bits, "off") for bits in (None, 3, 2)), ("fp4", 3, "on")],
+)
+def test_layers_at_the_real_widths_agree_with_the_references(
+    tmp_path, monkeypatch, stored, bits, activations
+):
     """One of each kind, with fewer experts, and so far into a sequence that the indexer must choose.
 
-    Rounding to 16 bits now and then changes a token's experts, so the median has the tighter limit.
+    Rounding to 16 bits now and then changes a token's experts, so the median has the tighter limit. With FP8
+    activations, a slightly different input may round to the next code. That makes the KL some 20 times as
+    large, even between two runs of the references.
     """
+    limit = 10 * AGREE if activations == "on" else AGREE
     layers = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
     shapes = FLASH | layers | {"vocab_size": 512, "n_routed_experts": 24, "expert_dtype": stored}
     (tmp_path / "config.json").write_text(json.dumps(shapes))
     options = {"device": "cuda", "dummy_weights": True, "expert_bits": bits, "prefix_cache_n": 0}
-    options |= {"max_seqs": 1, "max_seq_len": 4096, "max_step_tokens": 1024}
+    options |= {"max_seqs": 1, "max_seq_len": 4096, "max_step_tokens": 1024, "fp8_activations": activations}
     tuned = Engine(config_for(tmp_path, **options))
     plain = Engine(config_for(tmp_path, {"ARC_CUDA_GRAPHS": "0"}, **options), tuned.model)
 
@@ -66,10 +74,11 @@ def test_layers_at_the_real_widths_agree_with_the_references(tmp_path, monkeypat
     def divergences():
         return [(a.exp() * (a - b)).sum(1) for a, b in zip(expected, run(tuned), strict=True)]
 
-    for kind, each in zip(("prefill", "decoding"), divergences(), strict=True):
+    intact = divergences()
+    for kind, each in zip(("prefill", "decoding"), intact, strict=True):
         print(f"{stored} {bits} {kind}: KL has median {each.median():.1e} and mean {each.mean():.1e}")
-        assert 0 < each.median() < AGREE and each.mean() < 5 * AGREE
+        assert 0 < each.median() < limit and each.mean() < 5 * limit
     assert tuned.status().counters.graph_chunks
     with torch.inference_mode():
         tuned.model.layers[1].ffn.experts.down.weight.zero_()
-    assert min(each.median() for each in divergences()) > 2 * AGREE
+    assert all(a.median() > 2 * max(AGREE, b.median()) for a, b in zip(divergences(), intact, strict=True))
