@@ -14,7 +14,7 @@ Replay = Callable[[], Tensor]
 MAX_TOKENS = 2560
 MAX_CHUNKS = 16
 LONG_STEP = 1024  # tokens. Launching so many from Python costs little, if they all need logits
-HISTORY = 16384  # the most tokens ahead of a replayed step's chunks; each costs every replay a little
+HISTORY = 32768  # the most tokens ahead of a replayed step's chunks; each costs every replay a little
 # Rough, by arithmetic for an H100 or H200: launching a pass from Python takes about 55 ms, which is as long
 # as multiplying one token by so many bytes of weights.
 LAUNCH_AS_BYTES = 35 * 10**12
