@@ -29,8 +29,8 @@ def doctor(folder, *options):
     [
         ("qwen3-8b", "default", QWEN3_8B, "--gpu h200", 0.02),
         ("qwen3-32b", "bf16", QWEN3_32B, "--gpu H100 --max-seqs 32", 0.04),
-        ("v4-flash", "served", V4, "--gpu h200 --expert-bits 3", 0.02),
-        ("v4-flash", "mtp", V4, "--gpu h200 --expert-bits 3 --mtp-depth 2", 0.1),
+        ("v4-flash", "scalar", V4, "--gpu h200 --expert-bits 3", 0.02),
+        ("v4-flash-served", "mtp", V4, "--gpu h200 --expert-bits 3 --mtp-depth 2", 0.1),
     ],
 )
 def test_the_promise_is_near_what_start_up_got(tmp_path, record, arm, config, options, tolerance):
