@@ -151,8 +151,9 @@ class Conformance(Parity):
         [shared] = prompts_of([new_tokens + 9])
         engine = engine_for(checkpoint, pa_context_len=len(shared) + new_tokens + size, **options)
         blocks = record_drafts(engine)
-        # So hot that a random drafter, which draws with the same noise, is often right.
-        requests = requests_for([shared] * 2, new_tokens, sampling=Sampling(temperature=15))
+        # So hot that a random drafter, which draws with the same noise, is often right. With one seed the
+        # two advance alike, and so need their last pages at the same time.
+        requests = requests_for([shared] * 2, new_tokens, sampling=Sampling(temperature=15, seed=0))
         assert worst_error(twin, requests, engine.generate(requests)) < SAME
         counters = engine.status().counters
         assert counters.prefix_hit_tokens and counters.preemptions, counters
