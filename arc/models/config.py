@@ -65,9 +65,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         try:
             given.setdefault("num_key_value_heads", given.get("num_attention_heads"))
             hidden, heads = given.get("hidden_size"), given.get("num_attention_heads")
-            if (
-                isinstance(hidden, int) and isinstance(heads, int) and heads
-            ):  # or else `convert` names the key
+            # Sizes of another type are left to `convert`, whose error names the key.
+            if isinstance(hidden, int) and isinstance(heads, int) and heads:
                 given.setdefault("head_dim", hidden // heads)
             # A subclass with such a field applies the factor itself.
             own = {"partial_rotary_factor": None} if "partial_rotary_factor" in cls.__struct_fields__ else {}

@@ -208,9 +208,8 @@ def _gemm(
 @functools.cache
 def _arrivals(device: torch.device) -> Tensor:
     """For each `stream_number`, one counter per tile. A launch leaves them at zero."""
-    return torch.zeros(1 + STREAMS, PROGRAMS, dtype=torch.int32).to(
-        device
-    )  # which waits, for every stream's sake
+    # A copy from the host is waited for, so no stream can see the counters before they are zero.
+    return torch.zeros(1 + STREAMS, PROGRAMS, dtype=torch.int32).to(device)
 
 
 def gemm(

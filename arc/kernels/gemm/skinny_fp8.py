@@ -18,7 +18,7 @@ from arc.kernels.dispatch import pdl_launch_dependents, pdl_wait
 from arc.kernels.formats.fp8_inputs import Fp8Inputs
 from arc.kernels.formats.weight_codes import GROUP
 from arc.kernels.formats.weight_layout import Matrix
-from arc.kernels.gemm.tiling import MULTIPROCESSORS
+from arc.kernels.gemm.tiling import MULTIPROCESSORS, is_one_wave
 from arc.kernels.gluon import reinterpret, tma_load
 
 ROWS = gl.constexpr(64)
@@ -100,10 +100,10 @@ def _skinny_fp8(
     gl.store(Out + out_token * gl.num_programs(1) * ROWS + column, acc, out_token < tokens)
 
 
-def _tiling(tokens: int, rows: int, groups: int) -> tuple[int, int, int]:
+def _tiling(tokens: int, matrix: Matrix, groups: int) -> tuple[int, int, int]:
     """Chooses a tile's tokens, the groups that run at once, and the stages, as measured on an H100."""
-    block_m = 16 if tokens <= 16 or triton.cdiv(tokens, 16) * rows <= ROWS.value * MULTIPROCESSORS else 32
-    sharing = min(3, triton.cdiv(triton.cdiv(tokens, block_m) * rows // ROWS.value, MULTIPROCESSORS))
+    block_m = 16 if tokens <= 16 or is_one_wave(tokens, matrix, 16, ROWS.value) else 32
+    sharing = min(3, triton.cdiv(triton.cdiv(tokens, block_m) * matrix.rows // ROWS.value, MULTIPROCESSORS))
     room = SHARED_BYTES // sharing - 4 * block_m * triton.next_power_of_2(groups)
     held = max(2, room // ((ROWS.value + block_m) * GROUP.value))
     at_once = min(groups & -groups, 4 if held >= 12 else 2 if held >= 4 else 1)
@@ -119,7 +119,7 @@ def _by_group(codes: Tensor, groups: int, rows: int) -> TensorDescriptor:
 def skinny_fp8(x: Fp8Inputs, matrix: Matrix) -> Tensor:
     """As `gemm`. It is tested through `quant_linear` and `diagonal_linear`."""
     tokens, groups = len(x.codes), matrix.inputs // GROUP.value
-    block_m, at_once, stages = _tiling(tokens, matrix.rows, groups)
+    block_m, at_once, stages = _tiling(tokens, matrix, groups)
     out = x.codes.new_empty(tokens, matrix.rows, dtype=x.dtype)
     _skinny_fp8[triton.cdiv(tokens, block_m), matrix.rows // ROWS.value](
         _by_group(x.codes, at_once, block_m), x.scales, _by_group(matrix.weight, at_once, ROWS.value),

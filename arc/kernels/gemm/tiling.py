@@ -50,7 +50,7 @@ def _plain(tokens: int, matrix: Matrix) -> Tiling:
     if tokens <= 128:
         return Tiling(64, 64, 6)
     for block_m, block_n in (128, 64), (64, 128):
-        if math.ceil(tokens / block_m) * matrix.rows <= block_n * MULTIPROCESSORS:  # a second wave would idle
+        if is_one_wave(tokens, matrix, block_m, block_n):  # a second wave would idle
             return Tiling(block_m, block_n, 4)
     return Tiling(128, 128, 6, num_warps=8, block_k=64)
 
@@ -87,9 +87,9 @@ def is_skinny(tokens: int, matrix: Matrix) -> bool:
     return has_skinny_kernel(matrix) and (tokens <= 32 or is_one_wave(tokens, matrix, block_m=32))
 
 
-def is_one_wave(tokens: int, matrix: Matrix, block_m: int = 64) -> bool:
-    """Whether each tile of 64 rows has a multiprocessor to itself. cuBLAS's larger tiles leave some idle."""
-    return math.ceil(tokens / block_m) * matrix.rows <= 64 * MULTIPROCESSORS
+def is_one_wave(tokens: int, matrix: Matrix, block_m: int = 64, block_n: int = 64) -> bool:
+    """Whether each tile has a multiprocessor to itself. cuBLAS's larger tiles leave some idle."""
+    return math.ceil(tokens / block_m) * matrix.rows <= block_n * MULTIPROCESSORS
 
 
 def expert_tiling(tokens_per_expert: float, matrix: Matrix, dtype: torch.dtype) -> Tiling:
