@@ -1,7 +1,8 @@
 """The config.json fields that pre-norm decoders with rotary grouped-query attention have in common."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -21,6 +22,17 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 LayerCount = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Epsilon = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Config = TypeVar("Config", bound="DecoderConfig")
+
+
+@contextmanager
+def reading_config() -> Iterator[None]:
+    """Refuses a config.json whose values raise an error while they are read."""
+    try:
+        yield
+    except KeyError as error:
+        raise ArcError(f"Arc cannot serve this config.json: {error} is missing or unknown") from None
+    except (msgspec.ValidationError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise ArcError(f"Arc cannot serve this config.json: {error}") from None
 
 
 class Mlp(NamedTuple):
@@ -62,7 +74,7 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         """Reads a config.json, or refuses it with the reason."""
         given = {key: value for key, value in raw.items() if value is not None}
         context = context or released_context(raw)
-        try:
+        with reading_config():
             given.setdefault("num_key_value_heads", given.get("num_attention_heads"))
             hidden, heads = given.get("hidden_size"), given.get("num_attention_heads")
             # Sizes of another type are left to `convert`, whose error names the key.
@@ -73,8 +85,6 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             rope = read_rope(given | own)
             given |= {"rope": rope, "rope_notices": overruled_settings(given | own, rope)}
             config = msgspec.convert(given | {"build_context": context}, cls)
-        except (msgspec.ValidationError, TypeError, ValueError, ArithmeticError) as error:
-            raise ArcError(f"Arc cannot serve this config.json: {error}") from None
         if config.num_attention_heads % config.num_key_value_heads:
             raise ArcError("config.json: num_attention_heads must be a multiple of num_key_value_heads")
         if given.get("is_causal") is False:

@@ -4,7 +4,17 @@ The rest of the public surface is `arc.plugins.layers`, `arc.plugins.kernels`, `
 """
 
 from arc.cache.stores.vectors import TILE_BYTES
-from arc.models.config import Count, DecoderConfig, Epsilon, LayerCount, Mlp, Rotary, Size, SlidingConfig
+from arc.models.config import (
+    Count,
+    DecoderConfig,
+    Epsilon,
+    LayerCount,
+    Mlp,
+    Rotary,
+    Size,
+    SlidingConfig,
+    reading_config,
+)
 from arc.models.ple_config import PleConfig
 from arc.models.rope import read_rope
 from arc.models.shapes import Shape, mlp_shapes, weights_of

@@ -9,7 +9,6 @@ import msgspec
 from arc.plugins import (
     BLOCK,
     TILE_BYTES,
-    ArcError,
     BuildContext,
     Epsilon,
     LayerCount,
@@ -23,6 +22,7 @@ from arc.plugins import (
     Weights,
     rank_counts,
     read_rope,
+    reading_config,
 )
 from arc_plugins.deepseek4.pin import XS_PIN_WINDOW
 
@@ -89,20 +89,15 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
     def read(cls, raw: Mapping[str, Any], context: BuildContext) -> "V4Config":
         """Reads a config.json, or refuses it with the reason."""
         given = {key: value for key, value in raw.items() if value is not None}
-        try:
-            if dtype := given.get("quantization_config", {}).get(
-                "expert_dtype"
-            ):  # where transformers puts it
+        with reading_config():
+            # transformers moves it there.
+            if dtype := given.get("quantization_config", {}).get("expert_dtype"):
                 given["expert_dtype"] = dtype
             config = msgspec.convert(
                 given | _layer_kinds(given) | _rotaries(given) | {"context": context}, cls
             )
-        except KeyError as error:
-            raise ArcError(f"Arc cannot serve this config.json: {error} is missing or unknown") from None
-        except (msgspec.ValidationError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            raise ArcError(f"Arc cannot serve this config.json: {error}") from None
-        if obstacle := next(config._obstacles(given), None):
-            raise ArcError(f"Arc cannot serve this config.json: {obstacle}")
+            if obstacle := next(config._obstacles(given), None):
+                raise ValueError(obstacle)
         # Weights whose sides are not whole blocks are dequantised while loading.
         dense = context.dense_format if config._in_blocks(1) else None
         experts = "mxfp4" if dense == "fp8" and config.expert_dtype == "fp4" else dense

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from arc.plugins import (
-    ArcError,
     BuildContext,
     LayerCount,
     Mlp,
@@ -14,6 +13,7 @@ from arc.plugins import (
     Rotary,
     Size,
     read_rope,
+    reading_config,
 )
 
 STREAMS = 4  # AltUp's parallel residual streams; the layers work on the first
@@ -55,7 +55,7 @@ class Gemma3nConfig(PleConfig, frozen=True, kw_only=True):
 
 def read_config(raw: Mapping[str, Any], context: BuildContext) -> Gemma3nConfig:
     multimodal = raw.get("model_type") == "gemma3n"
-    try:
+    with reading_config():
         text = {"final_logit_softcapping": 30.0, **(raw["text_config"] if multimodal else raw)}
         widths, layers = text["intermediate_size"], msgspec.convert(text["num_hidden_layers"], LayerCount)
         widths = widths if isinstance(widths, list) else [widths] * layers
@@ -77,13 +77,4 @@ def read_config(raw: Mapping[str, Any], context: BuildContext) -> Gemma3nConfig:
             | (ropes.get("full_attention") or {}),
             "local_rope": read_rope(text | local | {"rope_scaling": None}),
         }
-    except (
-        msgspec.ValidationError,
-        AttributeError,
-        KeyError,
-        TypeError,
-        ValueError,
-        ArithmeticError,
-    ) as error:
-        raise ArcError(f"Arc cannot serve this config.json: {error!r}") from None
     return Gemma3nConfig.read(text, context)

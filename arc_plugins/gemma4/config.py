@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from arc.plugins import (
-    ArcError,
     BuildContext,
     Count,
     LayerCount,
@@ -18,6 +17,7 @@ from arc.plugins import (
     Stream,
     mlp_shapes,
     read_rope,
+    reading_config,
 )
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -104,7 +104,7 @@ class Gemma4Config(PleConfig, frozen=True, kw_only=True):
 def read_config(raw: Mapping[str, Any], context: BuildContext) -> Gemma4Config:
     model_type = str(raw.get("model_type"))
     multimodal = not model_type.endswith("_text")
-    try:
+    with reading_config():
         text = {"head_dim": 256, **(raw["text_config"] if multimodal else raw), "multimodal": multimodal}
         if "unified" in model_type:
             text.setdefault("sliding_window", 1024)
@@ -117,8 +117,6 @@ def read_config(raw: Mapping[str, Any], context: BuildContext) -> Gemma4Config:
             raise ValueError("rope_parameters needs an entry for each of the layer_types")
         text["ropes"] = {kind: _rope(text, ropes[kind]) for kind in set(text["layer_types"])}
         text["per_layer_config"] = _head_shapes(text)
-    except (msgspec.ValidationError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ArcError(f"Arc cannot serve this config.json: {error!r}") from None
     return Gemma4Config.read(text, context)
 
 
