@@ -1,7 +1,7 @@
 """A step as a model sees it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -16,6 +16,8 @@ from arc.cache.tokens import Tokens
 from arc.kernels.attention.heads import Heads
 from arc.kernels.branches import Branch
 
+W = TypeVar("W", bound=Wanted)
+
 
 class Batch:
     """The step's tokens in one flat list, the generated ones first, and the way to their caches."""
@@ -28,7 +30,9 @@ class Batch:
         self.rows, self.positions = self.tokens.rows, self.tokens.positions
         self.decodes, self.prefills, self.chunks = decodes, prefills, prefills.chunks if prefills else []
         self._layers = [(store, index) for store, index in cache.layers if store.stream.drafter == drafter]
-        self.wanted: Wanted | None = None  # set if they are few, and no other hidden state will be read
+        self.few_wanted: int | None = (
+            None  # a bound on the `Wanted` tokens, if no other is read and it is low
+        )
         self.on_narrowing: Callable[[Wanted], None] | None = None
         self._decode_plans: dict[HeadStore, Launches] = {}
         self._prefill_plans: dict[HeadStore, Any] = {}
@@ -52,14 +56,16 @@ class Batch:
 
     def readers(self) -> Readers:
         """The tokens that need logits, for layers that only read streams. Set `ModelSpec.shares_streams`."""
-        readers = Readers(self._layers, self._decode_plans, self.tokens)
-        self.narrow(readers)
-        return readers
+        return self._narrowed(Readers(self._layers, self._decode_plans, self.tokens))
 
-    def narrow(self, wanted: Wanted) -> None:
-        """Says that the rest of the pass runs only on these tokens."""
+    def wanted(self) -> Wanted:
+        """The tokens that need logits, for a model that runs the rest of the pass only on those."""
+        return self._narrowed(Wanted(self.tokens, self.few_wanted))
+
+    def _narrowed(self, wanted: W) -> W:
         if self.on_narrowing and wanted.count:
             self.on_narrowing(wanted)
+        return wanted
 
     def vectors(self, layer: int) -> VectorLayer:
         """The model's `layer`th stream, which must be one of paged vectors."""

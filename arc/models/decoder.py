@@ -89,9 +89,9 @@ class Decoder(CausalLM):
         for layer, rotary in earlier:
             x, residual = layer(x, residual, cos_sin[rotary], batch)
         # The last MLP only serves the logits. Experts still see every token, which calibration needs.
-        if (wanted := batch.wanted) and type(last) is DecoderLayer and type(last.mlp) is GatedMLP:
+        if batch.few_wanted and type(last) is DecoderLayer and type(last.mlp) is GatedMLP:
             attended = last.attend(x, residual, cos_sin[last_rotary], batch)
-            batch.narrow(wanted)
+            wanted = batch.wanted()
             return wanted.spread(self.norm(*last.feed_forward(*map(wanted.select, attended)))[0])
         return self.norm(*last(x, residual, cos_sin[last_rotary], batch))[0]
 

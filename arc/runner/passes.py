@@ -11,7 +11,6 @@ from torch import Tensor
 from arc.cache.batch import Batch
 from arc.cache.inputs import Chunk, Decodes, Prefills
 from arc.cache.manager import Cache
-from arc.cache.readers import Wanted
 from arc.cache.transfer import upload
 from arc.models.causal_lm import CausalLM
 from arc.models.decoder import Decoder
@@ -115,7 +114,7 @@ class Passes:
         batch = Batch(self.cache, decodes, Prefills(model_chunks, rows, shape.bounds, chunks))
         wanted = padded_size(shape.generated + shape.bounds.logits)
         if 2 * wanted <= shape.bounds.tokens and not self.verifier:  # a drafter reads every hidden state
-            batch.wanted = Wanted(batch.tokens, wanted)
+            batch.few_wanted = wanted
         hidden = self._forward(batch, partial(Prefills, drafter_chunks, rows, shape.bounds))
         if decodes:
             self._commit(decodes.rows, positions, positions + (kinds[:count] == GENERATED))
