@@ -70,7 +70,7 @@ def main(options: EngineOptions, batch: int, tokens: int, repeats: int) -> None:
     if (tokenizer := config.checkpoint.file("tokenizer.json")) is None:
         raise click.ClickException(f"{options.model_id} has no tokenizer.json")
     engine = Engine(config)
-    engine._grammars.load_tokenizer(tokenizer.read_text(), engine.limits.vocab_size)
+    engine.grammars.load_tokenizer(tokenizer.read_text(), engine.limits.vocab_size)
     rates: dict[str, list[float]] = {"free": [], "schema": []}
     for _ in range(repeats):
         for name, grammar in (("free", None), ("schema", reply_grammar(str, SCHEMA))):

@@ -20,9 +20,7 @@ class Means:
 
     words: str
     note: str = ""
-    convert: Callable[[str], list[str]] | None = (
-        None  # gives the words itself; `words` is then for the manual
-    )
+    convert: Callable[[str], list[str]] | None = None  # gives the words; `words` is then for the manual
 
     def apply(self, value: str) -> list[str]:
         if self.convert:

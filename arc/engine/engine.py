@@ -48,8 +48,8 @@ class Engine:
                 self._world.abandon()
             raise
         self.model, self.limits = self.runner.model, self.scheduler.limits
-        self._grammars = Grammars(config.checkpoint, self.limits)
-        self._constraints = Constraints(self._grammars, self.scheduler)
+        self.grammars = Grammars(config.checkpoint, self.limits)
+        self._constraints = Constraints(self.grammars, self.scheduler)
         self._overlap = config.flags[OVERLAP]
         self._in_flight: deque[tuple[Step, Readback]] = deque()  # oldest first
         self._launching = False  # stays set if a launch is interrupted
@@ -143,7 +143,7 @@ class Engine:
 
     def close(self) -> None:
         """Frees the cache and the graphs, and ends any other ranks. The model stays, for another engine."""
-        self._grammars.close()
+        self.grammars.close()
         if self._world and self._launching:  # the ranks are out of step, and any wait might never end
             self._world.abandon()
             return

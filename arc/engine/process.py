@@ -168,7 +168,7 @@ def _serve(link: Link) -> None:
         engine = Engine(start.config)
         tokenizer: UseTokenizer = next_message()
         if tokenizer.source is not None:
-            engine._grammars.load_tokenizer(tokenizer.source, tokenizer.size)
+            engine.grammars.load_tokenizer(tokenizer.source, tokenizer.size)
         link.send(Ready(engine.limits, Raw(encode(engine.status()))))
         _step_for_ever(engine, link)
     except EOFError:

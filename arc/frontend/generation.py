@@ -29,7 +29,7 @@ class InProcessClient:
 
     def use_tokenizer(self, tokenizer: Tokenizer | None) -> None:
         """Gives the engine the frontend's tokenizer, which grammars need."""
-        self.engine._grammars.tokenizer = tokenizer.guidance if tokenizer else None
+        self.engine.grammars.tokenizer = tokenizer.guidance if tokenizer else None
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         for request in requests:

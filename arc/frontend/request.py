@@ -51,9 +51,8 @@ class ChatRequest(Struct, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None  # the one tool that a required call must name
     allowed_tools: list[str] | None = None  # the model is shown every tool, and may call only these
-    tool_schemas: dict[
-        str, dict[str, Any]
-    ] = {}  # by name; calls are held to these in full, whatever is shown
+    # By name. Calls are held to these in full, whatever is shown.
+    tool_schemas: dict[str, dict[str, Any]] = {}
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     effort_param: str = "reasoning_effort"  # the field that a refusal of the effort names

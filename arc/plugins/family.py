@@ -30,6 +30,4 @@ class Family:
     quantisations: tuple[str, ...] | None = None  # if given, every other `quant_method` is refused
     parallel: bool = False  # all its modules can be split among ranks; if not, `--tp` is refused
     chat: Callable[[Template], ChatFormat] = generic_format  # given the checkpoint's template, if any
-    adjust_flags: Callable[[FlagSet], FlagSet] | None = (
-        None  # overrides those of its flags that others decide
-    )
+    adjust_flags: Callable[[FlagSet], FlagSet] | None = None  # overrides its flags that others decide

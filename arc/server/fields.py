@@ -35,9 +35,8 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
         {"user", "metadata", "service_tier", "safety_identifier", "cache_prompt", "cache_control"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
-    neutral: ClassVar[
-        Mapping[str, tuple[object, ...]]
-    ] = {}  # features that Arc lacks: values that ask for none
+    # For each feature that Arc lacks, the values that do not ask for it.
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     instead: ClassVar[Mapping[str, str]] = {}  # what a refusal of each field advises
     verbatim: ClassVar[frozenset[str]] = frozenset({"chat_template_kwargs"})  # keys whose values are data
 

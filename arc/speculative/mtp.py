@@ -64,9 +64,8 @@ class MtpDrafter(AutoregressiveDrafter):
             # A prompt's last position gets a wrong next token here; `propose` feeds it again.
             self.run(Batch(self.cache, None, chunks, drafter=True), hidden)
             _, ends = batch.tokens.extents(len(self.states))
-            rows = rows.masked_fill(
-                batch.positions < ends - self.ring_slots, self.rows.padding
-            )  # it would lap
+            lapped = batch.positions < ends - self.ring_slots
+            rows = rows.masked_fill(lapped, self.rows.padding)
         self.states[rows, batch.positions % self.ring_slots] = hidden
 
     def run(self, batch: Batch, hidden: Tensor | None) -> Tensor:

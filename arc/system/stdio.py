@@ -25,9 +25,9 @@ class _Stdout(io.FileIO):
 
 def guard_streams() -> None:
     """Makes a stdout that is full or closed raise ArcError, whoever writes to it."""
-    # A closed stream's number would go to the next file that is opened. Writes to this stdout still fail.
     if sys.stdout is not sys.__stdout__:
         return  # the caller's own
+    # A closed stream's number would go to the next file that is opened. Writes to this stdout still fail.
     if sys.stdin is None:
         sys.stdin = _reopened(0, os.O_RDONLY, "r")
     stdout = sys.stdout or _reopened(1, os.O_RDONLY, "w")

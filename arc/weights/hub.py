@@ -126,12 +126,8 @@ def list_folder(model_id: str, commit: str, folder: str) -> list[str]:
         try:
             entries = list(list_repo_tree(model_id, folder, revision=commit))
         except errors.HfHubHTTPError as error:
-            if error.response.status_code not in (
-                403,
-                404,
-                405,
-                501,
-            ):  # as mirrors answer, which list nothing
+            # A mirror that lists nothing may answer with any of these.
+            if error.response.status_code not in (403, 404, 405, 501):
                 raise
             _note_absence(model_id, commit, folder, error)
             return []

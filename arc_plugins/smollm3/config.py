@@ -17,12 +17,12 @@ class SmolLM3Config(DecoderConfig, frozen=True, kw_only=True):
             raise ValueError("no_rope_layers must have an entry for each layer")
 
     def layer_rotary(self, layer: int) -> Rotary:
-        turns = (
+        has_rope = (
             self.no_rope_layers[layer] if self.no_rope_layers else (layer + 1) % self.no_rope_layer_interval
         )
-        return (
-            Rotary(self.rope, self.head_dim) if turns else Rotary(Rope(rope_theta=1), self.head_dim, share=0)
-        )
+        if has_rope:
+            return Rotary(self.rope, self.head_dim)
+        return Rotary(Rope(rope_theta=1), self.head_dim, share=0)
 
 
 def read_config(raw: Mapping[str, Any], context: BuildContext) -> SmolLM3Config:

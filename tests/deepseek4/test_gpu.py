@@ -31,10 +31,8 @@ def test_logprobs_match_transformers(tiny_v4, graphs, rings):
 def test_each_cache_type_agrees_with_the_cpu(tiny_v4, name):
     prompts = prompts_of((140, 131))
     expected = distributions(v4_engine(tiny_v4, pa_cache_type=name), prompts, 1)
-    for dtype, most in (
-        ("float32", 2e-3),
-        ("bfloat16", 0.1),
-    ):  # 16 bits also flip choices of entries and experts
+    # 16 bits also flip choices of entries and experts.
+    for dtype, most in (("float32", 2e-3), ("bfloat16", 0.1)):
         engine = v4_engine(tiny_v4, device="cuda", pa_cache_type=name, dtype=dtype)
         divergence = kl(expected, distributions(engine, prompts, 1))
         print(f"{name} {dtype}: KL against the CPU {divergence:.1e}")

@@ -31,7 +31,7 @@ def patient(monkeypatch):
 
 
 def guided(engine):
-    engine._grammars.tokenizer = GUIDANCE
+    engine.grammars.tokenizer = GUIDANCE
     return engine
 
 
@@ -114,7 +114,7 @@ def test_a_forced_run_ends_at_a_stop_or_the_limit(tiny_qwen3, expected):
 
 def delay_masks(engine, monkeypatch, every):
     """Holds back every n-th mask until the engine has put its draw off."""
-    guide, defer = engine._grammars._guide, engine.scheduler.defer
+    guide, defer = engine.grammars._guide, engine.scheduler.defer
     calls, deferred = [], threading.Semaphore(0)
 
     def slow(*arguments):
@@ -124,7 +124,7 @@ def delay_masks(engine, monkeypatch, every):
         return guide(*arguments)
 
     monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 0.003)
-    engine._grammars._guide = slow
+    engine.grammars._guide = slow
     engine.scheduler.defer = lambda *arguments: deferred.release() or defer(*arguments)
     return engine
 
@@ -147,8 +147,8 @@ def test_late_masks_among_drafts_and_preemptions(tiny_qwen3, expected, device, h
 def test_a_mask_that_does_not_come_holds_up_no_other_request(tiny_qwen3, expected, monkeypatch):
     engine, released = guided(engine_for(tiny_qwen3)), threading.Event()
     monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 0.003)
-    guide = engine._grammars._guide
-    engine._grammars._guide = lambda *arguments: released.wait(30) and guide(*arguments)
+    guide = engine.grammars._guide
+    engine.grammars._guide = lambda *arguments: released.wait(30) and guide(*arguments)
     ended = []
 
     def on_output(output):

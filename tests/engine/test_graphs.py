@@ -81,11 +81,8 @@ def test_what_no_graph_holds_is_launched_from_python(tiny_qwen3, replaying, monk
     monkeypatch.setattr(graphs, "HISTORY", 128)
     monkeypatch.setattr(graphs, "MAX_CHUNKS", 3)
     engine = replaying(tiny_qwen3, pa_cache_type="auto", max_step_tokens=64, prefix_cache_n=0)
-    for lengths, replayed in (
-        ([300], 3),
-        ([20] * 3, 3),
-        ([15] * 4, 0),
-    ):  # too long a history; too many chunks
+    # The first has too long a history for its last chunks, and the last too many chunks.
+    for lengths, replayed in (([300], 3), ([20] * 3, 3), ([15] * 4, 0)):
         requests, before = requests_for(prompts_of(lengths), 2), engine.status().counters.graph_chunks
         assert worst_error(tiny_qwen3, requests, engine.generate(requests)) < SAME
         assert engine.status().counters.graph_chunks - before == replayed

@@ -126,9 +126,8 @@ class _Call:
 
     def _write_whole(self) -> None:
         arguments = decode(self._arguments) or "{}"
-        text = (
-            repaired(arguments) if isinstance(arguments, str) else self._arguments
-        )  # encoded twice, or once
+        # A string holds arguments that were encoded twice.
+        text = repaired(arguments) if isinstance(arguments, str) else self._arguments
         self._open()
         self._reply.add_arguments(text or arguments)
         self._reply.malformed |= text is None

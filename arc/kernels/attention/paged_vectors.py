@@ -14,7 +14,7 @@ _FP8_GROUP = tl.constexpr(FP8_GROUP)
 
 @dataclass(frozen=True)
 class VectorLayout:
-    """The sizes by which a kernel finds a vector. `arc.cache.stores.vector_formats` defines the bytes."""
+    """The sizes by which a kernel finds a vector. Its store defines the bytes."""
 
     dim: int
     size: int  # in bytes

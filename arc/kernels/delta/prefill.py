@@ -81,9 +81,8 @@ def _convolve(
 ) -> tl.tensor:  # fmt: skip
     """Convolves and activates some channels of a block's tokens. Those that are not `live` give zeros."""
     WIDTH, CHANNELS, SLOTS, ENTRY = SIZES
-    channel = tl.broadcast_to(
-        tl.arange(0, DIM)[None, :], BLOCK, DIM
-    )  # so the taps load in the tokens' layout
+    # Broadcast, so that the taps load in the tokens' layout.
+    channel = tl.broadcast_to(tl.arange(0, DIM)[None, :], BLOCK, DIM)
     total = tl.zeros([BLOCK, DIM], tl.float32)
     for back in tl.static_range(TAPS):
         source = position - back

@@ -53,9 +53,8 @@ class Connection(web.RequestHandler):
             auto_decompress=False,  # aiohttp would inflate even a refused body, on the event loop
         )
         self._connections = connections
-        self._body: StreamReader | None = (
-            None  # of the latest request; the rest of a refused one is discarded
-        )
+        # Of the latest request. The rest of a refused one is discarded.
+        self._body: StreamReader | None = None
         self._idle = True
         self._ahead = 0  # bytes received for requests that have not begun
         self._timer: asyncio.TimerHandle | None = None
