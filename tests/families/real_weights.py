@@ -1,4 +1,4 @@
-"""Checks on published weights, which are too large for CI. docs/models.md has the commands."""
+"""Checks on published weights, which are too large for CI. docs/testing.md has the commands."""
 
 import gc
 import json

@@ -1,6 +1,14 @@
 """Fills the docs' tables of results from the records in docs/measurements/.
 
-A page holds `<!-- bench: RECORD.json view=NAME -->`, then the table, then `<!-- /bench -->`.
+A page holds `<!-- bench: RECORD.json OPTION=VALUE ... -->`, then the table, then `<!-- /bench -->`. The record
+is one of `arc bench` or `arc eval`, or a file of `Figures`. The options are:
+
+- `view`: by default `rates`.
+- `arms`, `cells`: the arms to keep, and a regular expression on the cells' names.
+- `columns`: the titles of the columns to keep, with commas between them.
+- `peer`, `model`: the peer's file, in place of peer.json, and the peer's name for the model.
+- `svg`: adds a plot, which is redrawn only if it is missing or its figures have changed.
+- `command=no`: leaves out the command, where another table shows it.
 """
 
 import re
