@@ -38,10 +38,8 @@ def main(experts: int, hidden: int, width: int, tokens: int, all_bits: list[int]
     randn, batch = partial(torch.randn, device="cuda"), max(1, BATCH_WEIGHTS // (3 * hidden * width))
     gate_up, down = randn(batch, 2 * width, hidden) / hidden**0.5, randn(batch, hidden, width) / width**0.5
     weights, chosen = randn(tokens, experts).softmax(1).topk(6)
-    traffic, gate = (
-        Traffic(randn(tokens, hidden), chosen, weights),
-        partial(gate_reference, limit=None, gelu=False),
-    )
+    traffic = Traffic(randn(tokens, hidden), chosen, weights)
+    gate = partial(gate_reference, limit=None, gelu=False)
     rows = []
     for bits in all_bits:
         method = EXPERT_CODES["trellis"][bits]

@@ -30,9 +30,8 @@ class Batch:
         self.rows, self.positions = self.tokens.rows, self.tokens.positions
         self.decodes, self.prefills, self.chunks = decodes, prefills, prefills.chunks if prefills else []
         self._layers = [(store, index) for store, index in cache.layers if store.stream.drafter == drafter]
-        self.few_wanted: int | None = (
-            None  # a bound on the `Wanted` tokens, if no other is read and it is low
-        )
+        # A bound on the `Wanted` tokens, if no other token is read and the bound is low.
+        self.few_wanted: int | None = None
         self.on_narrowing: Callable[[Wanted], None] | None = None
         self._decode_plans: dict[HeadStore, Launches] = {}
         self._prefill_plans: dict[HeadStore, Any] = {}

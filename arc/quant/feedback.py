@@ -60,10 +60,8 @@ def _round_group(method: Rotated, group: Tensor, factor: Tensor, width: int) -> 
         values = remaining[..., :width]
         codes, levels = (each.view(values.shape) for each in method.round_joint(values.flatten(0, 1)))
         errors = _divide(values - levels, factor[:, :width, :width])
-        remaining, factor = (
-            remaining[..., width:] - errors @ factor[:, :width, width:],
-            factor[:, width:, width:],
-        )
+        remaining = remaining[..., width:] - errors @ factor[:, :width, width:]
+        factor = factor[:, width:, width:]
         parts.append((codes, levels))
     codes, levels = (torch.cat(each, 2) for each in zip(*parts, strict=True))
     return codes, levels

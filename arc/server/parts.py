@@ -67,10 +67,8 @@ class PartsResponder(Responder):
             if isinstance(piece, Call):
                 part, text = self._current("call", piece.name), piece.arguments
             else:
-                part, text = (
-                    self._current("reasoning" if isinstance(piece, Reasoning) else "text"),
-                    piece.text,
-                )
+                part = self._current("reasoning" if isinstance(piece, Reasoning) else "text")
+                text = piece.text
             if text:
                 part.buffer.write(text)
                 self.extend(part, text)

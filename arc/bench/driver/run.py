@@ -121,10 +121,8 @@ class Run:
             result = void.applied_to(empty_result(task))
         if result.passed:
             self.proven.add(arm.name)
-            tok_s, ms_per_step = (
-                round(result.tok_s or 0, 2),
-                result.ms_per_step and round(result.ms_per_step, 2),
-            )
+            tok_s = round(result.tok_s or 0, 2)
+            ms_per_step = result.ms_per_step and round(result.ms_per_step, 2)
             log.info("measured", arm=arm.name, cell=cell.label, tok_s=tok_s, ms_per_step=ms_per_step)
         else:
             log.warning("VOID", arm=arm.name, cell=cell.label, reason=result.reason)

@@ -1,7 +1,7 @@
 """Fills the docs' tables of results from the records in docs/measurements/.
 
-A page holds `<!-- bench: RECORD.json OPTION=VALUE ... -->`, then the table, then `<!-- /bench -->`. The record
-is one of `arc bench` or `arc eval`, or a file of `Figures`. The options are:
+A page holds `<!-- bench: RECORD.json OPTION=VALUE ... -->`, then the table, then `<!-- /bench -->`. The
+record is one of `arc bench` or `arc eval`, or a file of `Figures`. The options are:
 
 - `view`: by default `rates`.
 - `arms`, `cells`: the arms to keep, and a regular expression on the cells' names.

@@ -59,10 +59,10 @@ def as_regex(grammar: str) -> str:
         )
         pattern = ""
         for kind, text in rules[name]:
-            if kind in ("repeat", "bracket"):
-                pattern += _BRACKETS.get(text) or re.sub("~(.*)", r"{\1}", text.replace("..", ",")).replace(
-                    " ", ""
-                )
+            if kind == "bracket":
+                pattern += _BRACKETS[text]
+            elif kind == "repeat":
+                pattern += re.sub("~(.*)", r"{\1}", text.replace("..", ",").replace(" ", ""))
             elif kind == "name" and not text.isupper():
                 pattern += expand(text)
             else:
