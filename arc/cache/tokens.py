@@ -1,22 +1,15 @@
 """A step's tokens as streams with a stride see them."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from arc.cache.inputs import Decodes, Prefills
+from arc.kernels.plan_slots import Closing, find_closing
 
 T = TypeVar("T")
-
-
-class Closing(NamedTuple):
-    """The tokens that end a block. Only the device knows where a decoding row is, so each has its places."""
-
-    places: Tensor  # in the step's flat list
-    rows: Tensor
-    positions: Tensor  # negative in a place that no token fills
 
 
 class Tokens:
@@ -71,23 +64,14 @@ class Tokens:
         return self.once("extents", lambda: (bound("amin"), bound("amax") + 1))
 
     def _closing(self, stride: int) -> Closing:
-        device, total = self.rows.device, len(self.rows)
+        total = len(self.rows)
         if stride == 1:
-            return Closing(torch.arange(total, device=device), self.rows, self.positions)
-        if self.prefills:
-            # Each sequence closes at most one more block than its tokens would fill.
-            count = total // stride + self._generated + self.prefills.bounds.chunks
-            closes = self.positions.clamp_min(0) % stride == stride - 1
-            places = closes.byte().argsort(descending=True, stable=True)[:count]
-            filled = closes[places]
-        else:
+            return Closing(torch.arange(total, device=self.rows.device), self.rows, self.positions)
+        if not self.prefills:
             assert self.decodes
-            count, queries = self.decodes.positions.shape
-            first = stride - 1 - self.decodes.positions[:, :1] % stride
-            offsets = first + torch.arange(0, queries, stride, device=device)
-            starts = torch.arange(count, device=device)[:, None] * queries
-            places, filled = (
-                (starts + offsets.clamp_max(queries - 1)).flatten(),
-                (offsets < queries).flatten(),
-            )
-        return Closing(places, self.rows[places], self.positions[places].masked_fill_(~filled, -1))
+            return find_closing(self.rows, self.positions, self.decodes.positions.shape[1], stride)
+        # Each sequence closes at most one more block than its tokens would fill.
+        count = total // stride + self._generated + self.prefills.bounds.chunks
+        closes = self.positions.clamp_min(0) % stride == stride - 1
+        places = closes.byte().argsort(descending=True, stable=True)[:count]
+        return Closing(places, self.rows[places], self.positions[places].masked_fill_(~closes[places], -1))

@@ -33,6 +33,8 @@ EXACT_GRID = 256  # no prompt's exact window reaches back past a multiple of thi
 STATE_BLOCK = 32  # a prompt enters a recurrent state in blocks of so many tokens
 CONV_TAPS = 4  # of the convolution before a recurrent state
 FP8_GROUP = 64  # channels of a latent that share a scale
+# Two slots follow a stream's entries, so that no shape depends on which tokens are padding.
+BLANK, DISCARD = -2, -1  # one always reads as zeros; a write to the other is skipped, or never read
 
 
 @dataclass(frozen=True)

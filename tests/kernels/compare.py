@@ -20,7 +20,10 @@ FP8_EXPERTS_TOLERANCE = 0.02  # an activation near the edge between two e4m3 cod
 EXACT = {
     "choose_entries",
     "copy_slots",
+    "find_closing",
     "look_up",
+    "paged_slots",
+    "plan_ring",
     "plan_splits",
     "put_entries",
     "retrace",

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from arc.cache.stores.base import CacheSettings, Shared, Store
-from arc.cache.stores.vectors import BLANK, DISCARD
 from arc.system.lazy import import_on_use
+from arc.types.layouts import BLANK, DISCARD
 from arc.types.step import Step
 from arc.types.stream import CacheType, Stream
 
@@ -17,18 +17,10 @@ if TYPE_CHECKING:
 
     from arc.cache.tokens import Tokens
     from arc.kernels.attention.heads import Writes
+    from arc.kernels.plan_slots import Paging, RingPlan, RingTokens, paged_slots, plan_ring, ring_slots
     from arc.kernels.put_entries import put_entries
 
 import_on_use(__name__)
-
-
-class RingPlan(NamedTuple):
-    # These three are [closing tokens, span].
-    fed: Tensor  # whether this step feeds the position
-    step_index: Tensor  # if so, its place in the step
-    read_slots: Tensor  # if not, its place in the buffer
-    write_slots: Tensor
-    tail_slots: Tensor
 
 
 class RingStore(Store):
@@ -58,6 +50,7 @@ class RingStore(Store):
 
     def open(self, shared: Shared) -> None:
         self.table, self.rows = shared.table[:, shared.head_pages :], len(shared.table) - 1
+        self.tails = Paging(self.table, self.page_size, 1, self.page_slots)
         self.row_state = self._zeros(self.rows * self.ring_slots)
 
     def allocate(self, pages: int) -> None:
@@ -70,8 +63,8 @@ class RingStore(Store):
     def resume(self, rows: Tensor, lengths: Tensor) -> None:
         if self.page_slots:
             rows, positions = rows[:, None], lengths[:, None] + self._range(-self.page_slots, 0)
-            tails = self.pages[:, self._tail_slots(rows, positions, BLANK)]
-            self.row_state[:, self._slots(rows, positions, DISCARD)] = tails
+            tails = self.pages[:, paged_slots(rows, positions, self.tails, BLANK)]
+            self.row_state[:, ring_slots(rows, positions, self.ring_slots, DISCARD)] = tails
 
     def begin_step(self, step: Step, lengths: Tensor) -> None:
         """Takes the least width that serves every length within the step's bounds."""
@@ -83,33 +76,19 @@ class RingStore(Store):
         if width != self.ring_slots:
             last = lengths[: self.rows, None] - 1
             positions = last - (last - self._range(0, width)) % width
-            sources = self._slots(self._range(0, self.rows)[:, None], positions, BLANK).flatten()
+            sources = ring_slots(
+                self._range(0, self.rows)[:, None], positions, self.ring_slots, BLANK
+            ).flatten()
             self.row_state = self.row_state[:, torch.cat([sources, self._range(BLANK, 0)])]
             self.ring_slots = width
             step.counts["ring_resizes"] += 1
 
-    def plan(self, tokens: Tokens) -> RingPlan:
-        starts, ends = tokens.extents(len(self.table))
+    def plan(self, tokens: Tokens) -> tuple[RingPlan, Tensor | None]:
+        """Where the step reads and writes the rings, and where it writes any tails."""
+        fed = RingTokens(tokens.rows, tokens.positions, *tokens.extents(len(self.table)))
         closing = tokens.closing(self.ring.period)
-        back = self._range(1 - self.ring.span, 1)
-        positions = closing.positions[:, None] + back
-        # A long chunk laps the buffer, so only its last tokens are written there.
-        kept = tokens.positions.masked_fill(tokens.positions < ends - self.ring_slots, -1)
-        return RingPlan(
-            (positions >= starts[closing.places, None]) & (positions >= 0),
-            (closing.places[:, None] + back).clamp_min_(0),
-            self._slots(closing.rows[:, None], positions, BLANK),
-            self._slots(tokens.rows, kept, DISCARD),
-            self._tail_slots(tokens.rows, tokens.positions, DISCARD),
-        )
-
-    def _slots(self, rows: Tensor, positions: Tensor, absent: int) -> Tensor:
-        return (rows * self.ring_slots + positions % self.ring_slots).masked_fill_(positions < 0, absent)
-
-    def _tail_slots(self, rows: Tensor, positions: Tensor, absent: int) -> Tensor:
-        pages = self.table[rows, positions.clamp_min(0) // self.page_size].long()
-        offsets = positions % self.page_size - (self.page_size - self.page_slots)
-        return (pages * self.page_slots + offsets).masked_fill_((positions < 0) | (offsets < 0), absent)
+        plan = plan_ring(fed, closing.places, closing.positions, self.ring.span, self.ring_slots)
+        return plan, paged_slots(tokens.rows, tokens.positions, self.tails) if self.page_slots else None
 
     def _range(self, start: int, end: int) -> Tensor:
         return torch.arange(start, end, device=self.table.device)
@@ -125,6 +104,9 @@ class RingLayer:
 
     @property
     def plan(self) -> RingPlan:
+        return self._plans()[0]
+
+    def _plans(self) -> tuple[RingPlan, Tensor | None]:
         return self.tokens.once(self.store, lambda: self.store.plan(self.tokens))
 
     @property
@@ -141,6 +123,6 @@ class RingLayer:
 
     def write(self, entries: Tensor) -> None:
         """Caches an entry per token. That may overwrite what this step's spans read, so call it after."""
-        store = self.store
-        tails = Writes(store.pages[self.layer], self.plan.tail_slots) if store.page_slots else None
-        put_entries(entries, Writes(self.buffer, self.plan.write_slots), tails)
+        plan, tail_slots = self._plans()
+        tails = None if tail_slots is None else Writes(self.store.pages[self.layer], tail_slots)
+        put_entries(entries, Writes(self.buffer, plan.write_slots), tails)

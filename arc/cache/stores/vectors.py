@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from arc.cache.stores.base import Shared, Store
 from arc.compat import released
 from arc.system.lazy import import_on_use
+from arc.types.layouts import BLANK
 from arc.types.stream import CacheType, Stream
 
 if TYPE_CHECKING:
@@ -18,13 +19,12 @@ if TYPE_CHECKING:
     from arc.cache.tokens import Tokens
     from arc.kernels.attention.heads import Writes
     from arc.kernels.attention.paged_vectors import VectorLayout
+    from arc.kernels.plan_slots import Paging, paged_slots
     from arc.kernels.put_entries import put_entries
 
 import_on_use(__name__)
 
 
-# Two slots follow the pages, so that no shape depends on which tokens are padding.
-BLANK, DISCARD = -2, -1  # one always reads as zeros; a write to the other is skipped, or never read
 TILE_BYTES = 256 * 2**20
 
 
@@ -50,6 +50,7 @@ class VectorStore(Store):
     def open(self, shared: Shared) -> None:
         self.table, self.dtype = shared.table[:, shared.head_pages :], shared.scratch.dtype
         self.stride = self.stream.stride
+        self.paging = Paging(self.table, self.page_size, self.stride, self.page_slots)
         self.layout = VectorLayout(self.stream.head_dim, self.entry_bytes, self.page_slots)
 
     def allocate(self, pages: int) -> None:
@@ -72,11 +73,6 @@ class VectorStore(Store):
     def from_basis(self, x: Tensor) -> Tensor:
         return x
 
-    def slots(self, rows: Tensor, entries: Tensor, absent: int) -> Tensor:
-        """Where these entries lie in the pages. A negative one gets the slot `absent`."""
-        pages = self.table[rows, entries.clamp_min(0) // self.page_slots].long()
-        return (pages * self.page_slots + entries % self.page_slots).masked_fill_(entries < 0, absent)
-
 
 @dataclass(frozen=True)
 class VectorLayer:
@@ -94,9 +90,7 @@ class VectorLayer:
     @property
     def write_slots(self) -> Tensor:
         store, last = self.store, self.tokens.closing(self.store.stride)
-        return self.tokens.once(
-            store, lambda: store.slots(last.rows, last.positions // store.stride, DISCARD)
-        )
+        return self.tokens.once(store, lambda: paged_slots(last.rows, last.positions, store.paging))
 
     def write(self, vectors: Tensor) -> None:
         """Caches one vector for each of `tokens.closing(stride)`."""
@@ -105,8 +99,11 @@ class VectorLayer:
 
     def read(self, tile: slice, entries: Tensor) -> Tensor:
         """Gathers entries [tokens, n] of each token's sequence, in the store's basis; zeros if negative."""
-        slots = self.store.slots(self.tokens.rows[tile, None], entries, BLANK)
-        return self.store.gather(self.pages, slots)
+        store = self.store
+        slots = paged_slots.reference(
+            self.tokens.rows[tile, None], entries * store.stride, store.paging, BLANK
+        )
+        return store.gather(self.pages, slots)
 
     def complete(self, tile: slice) -> Tensor:
         """For each token, the entries closed up to it, and then -1. It waits for the device."""
