@@ -20,6 +20,7 @@ from arc.distributed.world import World
 from arc.engine.build import load_model
 from arc.engine.drafter_weights import load_drafter
 from arc.engine.status import CacheStatus
+from arc.kernels.compiling import compiling_after
 from arc.models.adapters import check_applied
 from arc.models.causal_lm import CausalLM
 from arc.plugins.discovery import all_drafters
@@ -28,7 +29,7 @@ from arc.runner.inputs import SIZE_STEP, Shape, padded_sizes
 from arc.runner.passes import Depths, Passes
 from arc.runner.rows import Rows
 from arc.runner.runner import Runner
-from arc.runner.warmup import compare_with_cublas, heaviest, time_steps, warm_up
+from arc.runner.warmup import compare_with_cublas, dry_run, heaviest, time_steps, warm_up
 from arc.scheduler.depth import Depth
 from arc.scheduler.group import CacheGroup
 from arc.scheduler.host_tier import HostTier
@@ -202,9 +203,10 @@ def _measure_room(config: EngineConfig, runner: Runner, depths: Depths, graph_to
     decoding = [size * (1 + drafts) for size, choices in depths.items() for drafts in choices]
     sizes = sorted({*decoding, *padded_sizes(config.max_step_tokens + max(decoding))})
     drafter_networks = runner.verifier.drafter.networks() if runner.verifier else []
-    for network in (runner.model, *drafter_networks):
-        compare_with_cublas(network, sizes, getattr(torch, config.dtype))
-    working = warm_up(runner, config.max_step_tokens, depths, graph_tokens)
+    with compiling_after(partial(dry_run, runner, config.max_step_tokens, depths)):
+        for network in (runner.model, *drafter_networks):
+            compare_with_cublas(network, sizes, getattr(torch, config.dtype))
+        working = warm_up(runner, config.max_step_tokens, depths, graph_tokens)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     log.info("measured working memory", megabytes=working // 2**20)

@@ -35,6 +35,8 @@ class Linear(nn.Module):
     are stored in different formats, in one for each of its `pieces`.
     """
 
+    diagonal = 1  # its blocks, if a family multiplies by it with `diagonal_linear`
+
     def __init__(self, inputs: int, outputs: Outputs, bias: bool = False, *, role: Role = None) -> None:
         super().__init__()
         self.parts = {"": outputs} if isinstance(outputs, int) else dict(outputs)
@@ -194,16 +196,20 @@ class GatedMLP(nn.Module):
         self.down_proj = RowParallelLinear(width, hidden, bias)
 
     def forward(self, x: Tensor | Fp8Inputs) -> Tensor:
+        return self.down_proj(self.activations(x))
+
+    def activations(self, x: Tensor | Fp8Inputs) -> Tensor | Fp8Inputs:
+        """The inputs of `down_proj`."""
         if group := self.down_proj.input_group:
-            return self.down_proj(round_inputs(self.gate_up_proj(x), group, gated=True))
-        return self.down_proj(self.gate_up_proj(x, gated=True))
+            return round_inputs(self.gate_up_proj(x), group, gated=True)
+        return self.gate_up_proj(x, gated=True)
 
 
 class GeluMLP(GatedMLP):
     """An MLP gated by the tanh GELU."""
 
-    def forward(self, x: Tensor | Fp8Inputs) -> Tensor:
-        return self.down_proj(self.activate(*self.gate_up_proj(x).chunk(2, 1)))
+    def activations(self, x: Tensor | Fp8Inputs) -> Tensor:
+        return self.activate(*self.gate_up_proj(x).chunk(2, 1))
 
     def activate(self, gate: Tensor, up: Tensor) -> Tensor:
         return gelu_gate(gate, up)

@@ -4,6 +4,7 @@ All block tables point at page 0 meanwhile, so the cache needs no size yet. The 
 """
 
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,14 +26,7 @@ CHUNK_SIZES = (32, 64, 128, 256, 384, 512, 1024, 2048)
 @torch.inference_mode()
 def warm_up(runner: Runner, step_tokens: int, depths: Depths, graph_tokens: int) -> int:
     """Returns the GPU bytes that steps need beyond the weights and the cache."""
-    max_seqs, longest = runner.rows.padding, runner.limits.max_seq_len - 1
-    rows, deepest = heaviest(depths)
-
-    def launch(tokens: int, decodes: int, drafts: int = 0, costly: bool = False) -> None:
-        """Runs prompts of so many tokens in all, beside as many decoding rows as there is room for."""
-        chunks = [min(longest, tokens - start) for start in range(0, tokens, longest)][:max_seqs]
-        runner.launch(*_step(runner, chunks, min(decodes, max_seqs - len(chunks)), drafts, costly)).wait()
-
+    (rows, deepest), launch = heaviest(depths), partial(_launch, runner)
     launch(2, 1, costly=True)
     resident = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
@@ -50,6 +44,16 @@ def warm_up(runner: Runner, step_tokens: int, depths: Depths, graph_tokens: int)
     return int(1.25 * (torch.cuda.max_memory_allocated() - resident + graphs))
 
 
+@torch.inference_mode()
+def dry_run(runner: Runner, step_tokens: int, depths: Depths) -> None:
+    """Runs the few steps that meet most kernels. More would slow a start that compiles nothing."""
+    _launch(runner, 2, 1)
+    for tokens in min(1024, step_tokens), min(128, step_tokens):
+        _launch(runner, tokens, 0)
+    for size in sorted(depths.keys() & {1, 32}):
+        _launch(runner, 0, size, max(depths[size]))
+
+
 def heaviest(depths: Depths) -> tuple[int, int]:
     """The rows and the drafts of the decode step with the most tokens."""
     steps = ((size, max(choices)) for size, choices in depths.items())
@@ -62,7 +66,7 @@ def compare_with_cublas(model: torch.nn.Module, sizes: list[int], dtype: torch.d
         if not isinstance(module, Linear) or module.role in ("expert", "head") or module.pieces:
             continue
         if module.method.may_use_cublas(module.matrix):
-            cublas.compare(module.matrix, sizes, dtype)
+            cublas.compare(module.matrix, sizes, dtype, module.diagonal)
 
 
 def time_steps(runner: Runner, depths: Depths) -> dict[int, dict[int, float]]:
@@ -83,6 +87,13 @@ def time_steps(runner: Runner, depths: Depths) -> dict[int, dict[int, float]]:
         size: {drafts: min(seconds(size, drafts) for _ in range(2)) for drafts in depths[size]}
         for size in sizes
     }
+
+
+def _launch(runner: Runner, tokens: int, decodes: int, drafts: int = 0, costly: bool = False) -> None:
+    """Runs prompts of so many tokens in all, beside as many decoding rows as there is room for."""
+    max_seqs, longest = runner.rows.padding, runner.limits.max_seq_len - 1
+    chunks = [min(longest, tokens - start) for start in range(0, tokens, longest)][:max_seqs]
+    runner.launch(*_step(runner, chunks, min(decodes, max_seqs - len(chunks)), drafts, costly)).wait()
 
 
 def _step(

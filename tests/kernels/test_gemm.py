@@ -135,6 +135,17 @@ def test_a_token_has_the_same_bits_at_every_size(layout, rows, inputs, gated):
     assert [len(each) for each in results if not torch.equal(each, results[-1][: len(each)])] == []
 
 
+@pytest.mark.gpu
+def test_a_diagonal_has_the_same_bits_from_cublas():
+    if not is_hopper():
+        pytest.skip("cuBLAS takes block scales only on Hopper")
+    matrix = random_matrix(8192, 4096, "w8a8_blocks", torch.bfloat16, "cuda")
+    x = torch.randn(4096, 8 * 4096, dtype=torch.bfloat16, device="cuda")
+    cublas.compare(matrix, [len(x)], x.dtype, diagonal=8)
+    assert cublas.serves(cublas.Product(len(x), 8192, 4096, x.dtype, 128, 8))
+    assert torch.equal(diagonal_linear(x, matrix)[:600], diagonal_linear(x[:600], matrix))
+
+
 @pytest.mark.skipif(TARGET not in (None, "interpreter", "reference", "sm_90"), reason="only Hopper takes it")
 @pytest.mark.parametrize(("tokens", "rows", "inputs"), [(130, 144, 600), on_gpu_only(2300, 2816, 2112)])
 def test_segmented_linear(device, half, tokens, rows, inputs):

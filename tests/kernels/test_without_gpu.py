@@ -17,7 +17,8 @@ from tests.kernels.conftest import TARGET, called
 # sm_86 has the instructions of sm_80, and less shared memory. docs/testing.md has the command for every GPU.
 TARGETS = os.environ.get("KERNEL_TARGETS", "interpreter,sm_86,sm_90").split(",")
 HERE = Path(__file__).parent
-FILES = sorted({path.name for path in HERE.glob("test_*.py")} - {"test_compare.py", Path(__file__).name})
+NOT_RERUN = {"test_compare.py", "test_compiling.py", Path(__file__).name}
+FILES = sorted({path.name for path in HERE.glob("test_*.py")} - NOT_RERUN)
 # A process runs one file. The slowest file is cut further, by expressions for -k that together select it all.
 CUTS = {"test_kernels.py": ["a_cache and turboquant", "a_cache and not turboquant", "not a_cache"]}
 PARTS = [

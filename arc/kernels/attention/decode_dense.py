@@ -18,6 +18,7 @@ from arc.kernels.attention.decode_plan import (
     store_partial,
 )
 from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import LOG2_E, dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.types.layouts import DENSE_TILE
 
@@ -40,6 +41,7 @@ def dense_attention_reference(
     return out.flatten(0, 1)
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["Begins", "Ends"])
 def _dense_splits(
     Queries: tl.tensor, Storage: tl.tensor, Table: tl.tensor, Begins: tl.tensor, Ends: tl.tensor,

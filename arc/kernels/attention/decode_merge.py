@@ -10,6 +10,7 @@ from torch import Tensor
 
 from arc.kernels.attention.decode_plan import EXACT_PARTS, Partials, Reads, Splits, claims
 from arc.kernels.attention.slots import channels, padded
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import NO_SCORE, dependent_launch, pdl_launch_dependents, pdl_wait
 from arc.kernels.kv_quant.codes import rotate
 
@@ -29,6 +30,7 @@ def _fold(
     return tl.fma(out, share, acc * alpha), new_max, tl.fma(row_sum, alpha, share)
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize=["exact_parts", "queries"])
 def _merge(
     Outs: tl.tensor, Lse: tl.tensor, Ranges: tl.tensor, Claimed: tl.tensor, Gains: tl.tensor, Out: tl.tensor,

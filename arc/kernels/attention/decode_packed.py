@@ -28,6 +28,7 @@ from arc.kernels.attention.decode_plan import (
 )
 from arc.kernels.attention.heads import Queries
 from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import (
     LOG2_E,
     NO_SCORE,
@@ -157,6 +158,7 @@ def _attend_packed(
     return tl.trans(acc) * codes.codebook(LAYOUT.value_bits).unit, row_max, ordered_sum(tl.trans(row_sums))
 
 
+@SlowToCompile
 @triton.jit(
     do_not_specialize=["exact_parts", "capacity"],
     do_not_specialize_on_alignment=["Rows", "Positions", "Begins", "Ends"],

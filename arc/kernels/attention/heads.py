@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.attention import slots
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
 from arc.kernels.kv_quant import codes
 from arc.kernels.kv_quant.page_format import hadamard
@@ -118,6 +119,7 @@ def _write(
     slots.store(Keys + DIM, value, slot[:, None] >= 0)
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize_on_alignment=["CacheSlots", "ScratchSlots"])
 def _finish_heads(
     QKV: tl.tensor, CosSin: tl.tensor, QueryNorm: tl.tensor, KeyNorm: tl.tensor, eps: float, Cache: tl.tensor,

@@ -14,6 +14,7 @@ from arc.kernels.attention.prefill_far import FAR, attend_far
 from arc.kernels.attention.prefill_plan import Contexts, exact_from, exact_start, prefill_tiling, tile_span
 from arc.kernels.attention.slots import channels, without_repeats
 from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import LOG2_E, is_hopper, kernel_for
 
 
@@ -60,6 +61,7 @@ def _oldest(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     return position * 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0)
 
 
+@SlowToCompile
 @triton.jit
 def _prefill_attention(
     Queries: tl.tensor, Scratch: tl.tensor, ScratchTiles: tl.tensor_descriptor, Spans: tl.tensor,

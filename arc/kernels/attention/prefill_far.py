@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from arc.kernels.attention.prefill_plan import Contexts, exact_from, tile_span
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import LOG2_E, NO_SCORE
 from arc.kernels.gluon import tma_load
 
@@ -181,6 +182,7 @@ def _attend(
     gl.store(Out + offsets, queries.load(COALESCED), row // BLOCK_H < end - first)
 
 
+@SlowToCompile
 @gluon.jit
 def _attend_far(
     Queries: gl.tensor, Scratch: tma.tensor_descriptor, Spans: gl.tensor, Tiles: gl.tensor, Out: gl.tensor,

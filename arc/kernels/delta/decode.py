@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.delta.layer import (
     L2_EPS,
     TAPS,
@@ -63,6 +64,7 @@ def delta_decode_reference(
         write_ring(ring, fed, end)
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize_on_alignment=["Rows", "Places", "Folded", "Starts", "Verified", "Ends"])
 def _delta_decode(
     QKVZ: tl.tensor, BA: tl.tensor, Conv: tl.tensor, ALog: tl.tensor, DtBias: tl.tensor, Norm: tl.tensor,

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.delta.layer import (
     L2_EPS,
     TAPS,
@@ -113,6 +114,7 @@ def _tile(Tiles: tl.tensor, number: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     return Tiles + number * (BLOCK * DIM) + (tl.arange(0, BLOCK)[:, None] * DIM + tl.arange(0, DIM)[None, :])
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize_on_alignment=["Spans", "Owners"])
 def _solve_blocks(
     QKVZ: tl.tensor, BA: tl.tensor, Conv: tl.tensor, ALog: tl.tensor, DtBias: tl.tensor, Rings: tl.tensor,
@@ -162,6 +164,7 @@ def _solve_blocks(
     tl.store(_tile(U, number, V), tl.dot(inverse.to(dtype), v.to(dtype), input_precision="ieee"))
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize=["saves_stride"], do_not_specialize_on_alignment=["Spans"])
 def _carry_state(
     QKVZ: tl.tensor, BA: tl.tensor, Norm: tl.tensor, eps: float, States: tl.tensor, Rings: tl.tensor,

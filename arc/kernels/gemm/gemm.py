@@ -16,6 +16,7 @@ from torch import Tensor
 
 from arc.kernels.attention import slots
 from arc.kernels.branches import STREAMS, stream_number
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import dependent_launch, pdl_launch_dependents, pdl_wait, prefetch
 from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs
 from arc.kernels.formats.rotate_inputs import rotate_inputs
@@ -62,10 +63,8 @@ def _sum_segment(
     rows: tl.tensor, segment: tl.tensor, K: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr,
     SEGMENTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    first, end = (
-        _segment_start(segment, K, SEGMENTS, BLOCK_K),
-        _segment_start(segment + 1, K, SEGMENTS, BLOCK_K),
-    )
+    first = _segment_start(segment, K, SEGMENTS, BLOCK_K)
+    end = _segment_start(segment + 1, K, SEGMENTS, BLOCK_K)
     BLOCK_M: tl.constexpr = mask.shape[0]
     GROUPS: tl.constexpr = triton.cdiv(K, GROUP)
     # A thread has two of the left operand's rows but a quarter of the right's, and loads the scale of each.
@@ -110,6 +109,7 @@ def _sum_segment(
     return tl.trans(acc) if TOKENS_LEFT else acc
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["Experts"])
 def _gemm(
     X: tl.tensor, XScales: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Out: tl.tensor,

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import (
     dependent_launch,
     has_large_shared_memory,
@@ -44,6 +45,7 @@ def linear_reference(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     return silu_gate_reference(y) if gated else y
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize=["tokens"])
 def _skinny_linear(
     X: tl.tensor, Weight: tl.tensor, Out: tl.tensor, tokens: int, N: tl.constexpr, K: tl.constexpr,
@@ -77,7 +79,7 @@ def _skinny_linear(
 def linear(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     tokens, width = x.shape
     rows = len(weight)
-    if cublas.serves(tokens, rows, width, x.dtype):
+    if cublas.serves(cublas.Product(tokens, rows, width, x.dtype)):
         y = F.linear(x, weight)
         return silu_gate(y) if gated else y
     x = x.contiguous()

@@ -42,12 +42,13 @@ def quant_linear(x: Tensor | Fp8Inputs, matrix: Matrix, gated: bool = False) -> 
     if isinstance(x, Tensor) and matrix.input_group:
         x = round_inputs(x, matrix.input_group)
     if isinstance(x, Fp8Inputs):
-        vendor = cublas.serves(len(x.codes), matrix.rows, matrix.inputs, x.dtype, matrix.input_group)
-        vendor = vendor and sums_as_plain(matrix)
+        (tokens, width), (rows, inputs) = x.codes.shape, matrix.weight.shape
+        product = cublas.Product(tokens, rows, inputs, x.dtype, matrix.input_group, width // inputs)
+        vendor = cublas.serves(product) and sums_as_plain(matrix)
         y = cublas.scaled_linear(x, matrix) if vendor else dense_gemm(x, matrix, segments_of(matrix))
         return silu_gate(y) if gated else y
-    many = len(x) > MAX_FUSED_TOKENS and cublas.serves(len(x), matrix.rows, matrix.inputs, x.dtype)
-    if many and sums_as_plain(matrix):
+    product = cublas.Product(len(x), matrix.rows, matrix.inputs, x.dtype)
+    if len(x) > MAX_FUSED_TOKENS and cublas.serves(product) and sums_as_plain(matrix):
         return linear(x, dequantise(matrix, x.dtype), gated)
     if len(x) > MAX_FUSED_SEGMENTED_TOKENS and segments_of(matrix) > 1 and _can_widen(matrix, x.dtype):
         y = segmented_linear(x, dequantise(matrix, x.dtype), segments_of(matrix))
@@ -64,7 +65,9 @@ def diagonal_linear_reference(x: Tensor | Fp8Inputs, matrix: Matrix) -> Tensor:
 
 @kernel_for(diagonal_linear_reference)
 def diagonal_linear(x: Tensor | Fp8Inputs, matrix: Matrix) -> Tensor:
-    if isinstance(x, Fp8Inputs) or matrix.in_strips or matrix.layout == "w8a8_blocks":
+    if isinstance(x, Fp8Inputs) or matrix.layout == "w8a8_blocks":
+        return quant_linear.launch(x, matrix)
+    if matrix.in_strips:
         return dense_gemm(x, matrix, segments_of(matrix))
     parts = [part.contiguous() for part in x.split(matrix.inputs, 1)]  # these need not be whole tiles
     rows = matrix.rows // len(parts)

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.attention.slots import keys_at
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import kernel_for
 from arc.kernels.kv_quant import codes, page_format
 from arc.kernels.kv_quant.page_format import decode, encode, sinks_of
@@ -64,6 +65,7 @@ def _pack_page(
     tl.store(codes.section(Page, LAYOUT.value_scales, tl.float16) + token, scales)
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize=["count", "period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
 def _pack_pages(
     Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor, Rows: tl.tensor,
@@ -125,6 +127,7 @@ def unpack_pages_reference(
         exact[base : base + page_format.SINKS] = sinks_of(pages[int(table[row, 0])], layout, exact.dtype)
 
 
+@SlowToCompile
 @triton.jit(do_not_specialize=["period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
 def _unpack_pages(
     Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor, Rows: tl.tensor,
