@@ -10,7 +10,7 @@ from torch import Tensor
 
 R = TypeVar("R", covariant=True)
 
-STREAMS = 4  # that branches take in turn
+STREAMS = 5  # that branches take in turn
 MAX_TOKENS = 512  # with more, kernels fill the GPU, and each stream would hold much memory of its own
 _turns = itertools.cycle(range(1, STREAMS + 1))
 _launching: list[int] = []  # within a branch, the number of its stream

@@ -51,9 +51,10 @@ def has_large_shared_memory() -> bool:
 def dependent_launch() -> bool:
     """Whether the GPU has programmatic dependent launch (PDL), which overlaps a kernel with the one before.
 
-    A kernel launched this way must call `pdl_wait` in every program, before it writes anything or
-    reads what its predecessor wrote. It may call `pdl_launch_dependents` only after that, so that all that is
-    older than a kernel's predecessor, such as a step's plan, can be read before waiting.
+    A kernel launched this way must call `pdl_wait` in every program, before it writes anything or reads what
+    its predecessor wrote. It may call `pdl_launch_dependents` only after that, so that all that is older than
+    a kernel's predecessor, such as a step's plan, can be read before waiting. A kernel that calls `pdl_relay`
+    counts as one with its own predecessor.
     """
     return bool(cuda_capability_geq(9, 0))
 
@@ -68,6 +69,19 @@ def pdl_wait() -> None:
 def pdl_launch_dependents() -> None:
     if cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_relay(tokens: tl.tensor) -> None:
+    """As `pdl_wait` and then `pdl_launch_dependents`, but for a few tokens it releases first.
+
+    So the GEMM after a small kernel fetches its weights beside the kernel before that one. With more tokens
+    it would only get in that kernel's way.
+    """
+    if tokens <= 8:
+        pdl_launch_dependents()
+    pdl_wait()
+    pdl_launch_dependents()
 
 
 @triton.jit

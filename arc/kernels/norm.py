@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_relay, pdl_wait
 from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs_reference, store_rounded
 
 
@@ -31,8 +31,11 @@ def _add_rms_norm(
     mask = channel < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + channel
     weight = tl.load(Weight + channel, mask, 0.0).to(tl.float32)
-    pdl_wait()
-    pdl_launch_dependents()
+    if Scales is not None and GROUP < WIDTH:  # `skinny_fp8` may follow
+        pdl_relay(tl.num_programs(0))
+    else:
+        pdl_wait()
+        pdl_launch_dependents()
     x = tl.load(X + offsets, mask, 0.0)
     if Residual is not None:
         x = (x.to(tl.float32) + tl.load(Residual + offsets, mask, 0.0).to(tl.float32)).to(x.dtype)

@@ -4,6 +4,7 @@ from arc.kernels.attention.paged_vectors import VectorLayout, load_vectors
 from arc.kernels.attention.slots import padded
 from arc.kernels.attention.softmax import attend_tile, init_softmax
 from arc.kernels.branches import Branch
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import (
     LOG2_E,
     NO_SCORE,
@@ -12,10 +13,11 @@ from arc.kernels.dispatch import (
     kernel_for,
     ordered_sum,
     pdl_launch_dependents,
+    pdl_relay,
     pdl_wait,
     sortable_keys,
 )
-from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs, store_rounded
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, gated_inputs, round_inputs, store_rounded
 from arc.kernels.gemm.activation import silu_gate
 from arc.kernels.gemm.gelu import gelu_gate
 from arc.kernels.gemm.gemm import PROGRAMS

@@ -10,6 +10,7 @@ from torch import Tensor
 from arc.plugins.kernels import (
     LOG2_E,
     NO_SCORE,
+    SlowToCompile,
     attend_tile,
     dependent_launch,
     init_softmax,
@@ -18,6 +19,7 @@ from arc.plugins.kernels import (
     load_vectors,
     padded,
     pdl_launch_dependents,
+    pdl_relay,
     pdl_wait,
 )
 from arc.plugins.layers import VectorLayer
@@ -52,6 +54,7 @@ def attend_reference(queries: Tensor, sinks: Tensor, memory: Memory) -> Tensor:
     return out
 
 
+@SlowToCompile
 @triton.jit(
     do_not_specialize=["table_width"],
     do_not_specialize_on_alignment=["Sinks", "Rows", "Positions", "WindowTable", "EntryTable"],
@@ -102,10 +105,9 @@ def _attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(Parts: tl.tensor, Lse: tl.tensor, Out: tl.tensor, splits: int, DIM: tl.constexpr) -> None:
-    query = tl.program_id(0).to(tl.int64)
+    query = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     channel, split = tl.arange(0, padded(DIM)), tl.arange(0, MAX_SPLITS)
-    pdl_wait()
-    pdl_launch_dependents()
+    pdl_relay(tl.num_programs(0))
     lse = tl.load(Lse + query * splits + split, split < splits, NO_SCORE)
     row_max, acc = tl.max(lse), tl.zeros(channel.shape, tl.float32)
     for first in range(0, splits, 8):
@@ -157,5 +159,5 @@ def _launch(queries: Tensor, sinks: Tensor, memory: Memory, positions: Tensor, s
             *arguments, 16, block_n, num_warps=warps, num_stages=stages, launch_pdl=dependent_launch()
         )
     if splits > 1:
-        _merge[(tokens * heads,)](parts, lse, out, splits, dim, num_warps=2, launch_pdl=dependent_launch())
+        _merge[tokens, heads](parts, lse, out, splits, dim, num_warps=2, launch_pdl=dependent_launch())
     return out

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from arc.plugins.kernels import LOG2_E, NO_SCORE, async_load, pdl_launch_dependents, pdl_wait
+from arc.plugins.kernels import LOG2_E, NO_SCORE, SlowToCompile, async_load, pdl_launch_dependents, pdl_wait
 
 BLOCK, DIM = gl.constexpr(64), gl.constexpr(512)  # BLOCK: a tile's heads, and its entries
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
@@ -26,10 +26,8 @@ def _locate(
 ) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
     """Points to the vectors of the split's tile of this number, and counts them. The window's come first."""
     Window, WindowRow, first, end, step = window
-    lane, window_tiles = (
-        gl.arange(0, BLOCK, gl.SliceLayout(1, COALESCED)),
-        gl.cdiv(gl.maximum(end - first, 0), step),
-    )
+    lane = gl.arange(0, BLOCK, gl.SliceLayout(1, COALESCED))
+    window_tiles = gl.cdiv(gl.maximum(end - first, 0), step)
     index, count = first + tile * step + lane, end - first - tile * step
     pages = gl.load(WindowRow + index // WINDOW_PAGE, lane < count, 0).to(gl.int64)
     Vectors = Window + (pages * WINDOW_PAGE + index % WINDOW_PAGE) * DIM
@@ -54,6 +52,7 @@ def _fetch(tile: gl.shared_memory_descriptor, Vectors: gl.tensor, count: gl.tens
     async_copy.commit_group()
 
 
+@SlowToCompile
 @gluon.jit(
     do_not_specialize=["table_width"],
     do_not_specialize_on_alignment=["Sinks", "Rows", "Positions", "WindowTable", "EntryTable"],
@@ -70,8 +69,6 @@ def attend_split(
     block, split, splits = gl.program_id(0).to(gl.int64), gl.program_id(1), gl.num_programs(1)
     token, head = block // (HEADS // BLOCK), gl.arange(0, BLOCK, gl.SliceLayout(1, SCORES))
     sinks = gl.where(split == 0, gl.load(Sinks + block * BLOCK % HEADS + head) * LOG2_E, NO_SCORE)
-    pdl_wait()
-    pdl_launch_dependents()
     length, row = gl.load(Positions + token).to(gl.int32) + 1, gl.load(Rows + token) * table_width
     first, step = gl.maximum(length - WINDOW_SIZE, 0) + split * BLOCK, splits * BLOCK
     window = (Window.to(Queries.dtype), WindowTable + row, first, length, step)
@@ -88,11 +85,13 @@ def attend_split(
     queries = gl.allocate_shared_memory(dtype, [BLOCK, DIM], SWIZZLED)
     vectors = gl.allocate_shared_memory(dtype, [2, BLOCK, DIM], SWIZZLED)
     shared_probs = gl.allocate_shared_memory(dtype, [BLOCK, BLOCK], SWIZZLED)
-    query = block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, COALESCED))
-    _fetch(queries, Queries + query * DIM, BLOCK * (tiles > 0))
     Vectors, count = _locate(gl.to_tensor(0), window, entries, Chosen, WINDOW_PAGE, ENTRY_PAGE)
     _fetch(vectors.index(0), Vectors, count)
     Vectors, next_count = _locate(gl.to_tensor(1), window, entries, Chosen, WINDOW_PAGE, ENTRY_PAGE)
+    pdl_wait()  # only for the queries: see `Attention.forward`
+    pdl_launch_dependents()
+    query = block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, COALESCED))
+    _fetch(queries, Queries + query * DIM, BLOCK * (tiles > 0))
     acc, sums = gl.zeros([BLOCK, DIM], gl.float32, SUMS), gl.zeros([BLOCK, BLOCK], gl.float32, SCORES)
     row_max = sinks
     for tile in range(tiles):

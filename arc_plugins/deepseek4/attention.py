@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from arc.plugins import Cut
-from arc.plugins.kernels import Branch, Fp8Inputs, diagonal_linear
+from arc.plugins.kernels import Branch, diagonal_linear
 from arc.plugins.layers import Batch, ColumnParallelLinear, Linear, RMSNorm, RowParallelLinear
 from arc_plugins.deepseek4.attend import Memory, attend
 from arc_plugins.deepseek4.compressor import Compressor
@@ -31,6 +31,7 @@ class Attention(nn.Module):
         self.attn_sink = fp32_parameter(ranks.share(heads))
         self.cuts = {"attn_sink": Cut(0, ranks)}
         self.wo_a = ColumnParallelLinear(heads * dim // config.o_groups, mixed)
+        self.wo_a.diagonal = ranks.share(config.o_groups)
         self.wo_b = RowParallelLinear(mixed, hidden)
         self.compressor = Compressor(config, ratio, dim, stream + 1) if ratio else None
         self.indexer = Indexer(config, stream + 3) if ratio == INDEXED_RATIO else None
@@ -38,23 +39,24 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         config, eps, indexer = self.config, self.config.rms_norm_eps, self.indexer
         cos_sin, window = cos_sin_of(batch.tokens, config, self.ratio), batch.vectors(self.stream)
-        # The compressors read only `x`, so they run beside the making of the queries.
+        # All that the layer remembers is written in branches, beside the making of the queries.
         compressing = self.compressor and Branch(self.compressor, x, batch)
-        indexing = indexer and Branch(indexer.prepare, x, batch)
+        prepared = indexer and indexer.prepare(x, batch)
         unnormed, vectors = self.first(x).tensor_split([config.q_lora_rank], 1)
+        kv_norm = Norm(eps, self.kv_norm.weight)
+        writing = Branch(lambda vectors: window.write(apply_rope(vectors, cos_sin, kv_norm)), vectors)
         readers = [self.wq_b, *([indexer.wq_b] if indexer else [])]
         low_rank = rope_feeding(readers, unnormed, None, Norm(eps, self.q_norm.weight))
-        querying = Branch(self._queries, cos_sin, low_rank)
-        window.write(apply_rope(vectors, cos_sin, Norm(eps, self.kv_norm.weight)))
-        chosen = indexer(low_rank, indexing, cos_sin, batch) if indexer and indexing else None
-        compressed, queries = compressing.join() if compressing else None, querying.join()
+        choosing = indexer and Branch(indexer, cos_sin, low_rank, prepared, batch)
+        projected = self.wq_b(low_rank).unflatten(1, (-1, config.head_dim))
 
+        # Joined ahead of the queries' last kernel, so that `attend` can fetch its entries beside that one.
+        writing.join()
+        compressed = compressing.join() if compressing else None
+        chosen = choosing.join() if choosing else None
+        queries = apply_rope(projected, cos_sin, Norm(eps))
         store, memory = window.store, Memory(window, config.sliding_window, compressed, chosen)
         heads = store.from_basis(attend(store.to_basis(queries), self.attn_sink, memory))
         # The values were rotated as keys, so their sum is rotated back by the query's position.
         turned_back = rope_feeding([self.wo_a], heads, cos_sin, inverse=True)
         return self.wo_b(diagonal_linear(turned_back, self.wo_a.matrix))
-
-    def _queries(self, cos_sin: Tensor, low_rank: Tensor | Fp8Inputs) -> Tensor:
-        heads = self.wq_b(low_rank).unflatten(1, (-1, self.config.head_dim))
-        return apply_rope(heads, cos_sin, Norm(self.config.rms_norm_eps))

@@ -23,17 +23,19 @@ class Compressor(nn.Module):
         self.ape = fp32_parameter(ratio, width)
         self.norm = RMSNorm(dim, config.rms_norm_eps)
 
-    def plan(self, batch: Batch) -> tuple[object, ...]:
-        """Makes the step's plans that `forward` reads. Compressors share them, and run side by side."""
-        cos_sin = cos_sin_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
-        return cos_sin, batch.ring(self.raw).plan, batch.vectors(self.entries).write_slots
+    def plan(self, batch: Batch) -> Tensor:
+        """Makes the step's plans that `forward` reads, and returns the cosines and sines among them.
+
+        Compressors share the plans, and run side by side.
+        """
+        _ = batch.ring(self.raw).plan, batch.vectors(self.entries).write_slots
+        return cos_sin_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
 
     def forward(self, x: Tensor, batch: Batch) -> VectorLayer:
         """Writes an entry for each block that these tokens close, and returns all the entries."""
-        entries = batch.vectors(self.entries)
+        entries, cos_sin = batch.vectors(self.entries), self.plan(batch)
         ring, raw = batch.ring(self.raw), self.proj.adapt(x, fp32_linear(x, self.proj.weight))
-        if len(batch.tokens.closing(self.ratio).rows):
-            cos_sin = cos_sin_of(batch.tokens, self.config, self.ratio, stride=self.ratio)
+        if len(cos_sin):
             pooled = pool(raw, ring, self.ape, x.dtype)
             norm = Norm(self.norm.eps, self.norm.weight)
             entries.write(apply_rope(pooled, cos_sin, norm))

@@ -14,6 +14,7 @@ from arc.plugins.kernels import (
     kernel_for,
     padded,
     pdl_launch_dependents,
+    pdl_relay,
     pdl_wait,
     rms_norm,
 )
@@ -80,8 +81,7 @@ def _sum_mixes(
     high = fn.to(Streams.dtype.element_ty)
     low = (fn - high.to(tl.float32)).to(high.dtype)
     lane = tl.arange(0, BLOCK_M)
-    pdl_wait()
-    pdl_launch_dependents()
+    pdl_relay(tokens)
     for start in range(tl.program_id(1) * BLOCK_M, tokens, tl.num_programs(1) * BLOCK_M):
         token = (start + lane).to(tl.int64)[:, None]
         x = tl.load(Streams + token * WIDTH + k[None, :], (token < tokens) & (k[None, :] < WIDTH), 0.0)
@@ -104,11 +104,10 @@ def _collapse(
     mask, streams = channel < HIDDEN, ()
     scale = tl.load(Scale + tl.minimum(mix // STREAMS, 2), mix < MIXES, 0.0)
     base, weight = tl.load(Base + mix, mix < MIXES, 0.0), tl.load(Weight + channel, mask)
+    pdl_relay(tl.num_programs(0))
     for j in tl.static_range(STREAMS):  # one by one: as a single tile, they spill out of the registers
         values = tl.load(Streams + (token * STREAMS + j) * HIDDEN + channel, mask, 0.0)
         streams += (values,)  # type: ignore[assignment]
-    pdl_wait()
-    pdl_launch_dependents()
     sums = tl.sum(tl.load(Parts + (token * PARTS + part) * mix.shape[0] + mix[None, :], part < PARTS, 0.0), 0)
     inv_rms = tl.rsqrt(tl.sum(tl.where(mix == MIXES, sums, 0.0)) / (STREAMS * HIDDEN) + NORM_EPS)
     logits = sums * inv_rms * scale + base

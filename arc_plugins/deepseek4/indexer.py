@@ -1,5 +1,7 @@
 """Choosing which compressed entries a query reads. The work follows each sequence's true length."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -26,6 +28,11 @@ from arc_plugins.deepseek4.rotary import apply_rope
 REFERENCE_TOKENS = 32  # whose keys the reference gathers at once
 
 
+class Prepared(NamedTuple):
+    keys: Branch[VectorLayer]
+    weights: Branch[Tensor]
+
+
 class Indexer(nn.Module):
     def __init__(self, config: V4Config, stream: int) -> None:
         super().__init__()
@@ -34,21 +41,20 @@ class Indexer(nn.Module):
         self.wq_b = Linear(config.q_lora_rank, self.heads * self.dim, role="dense")
         self.weights_proj = Linear(config.hidden_size, self.heads)
 
-    def prepare(self, x: Tensor, batch: Batch) -> tuple[VectorLayer, Tensor]:
-        """Writes the keys. Returns all of them, and the weight of each of the tokens' heads."""
+    def prepare(self, x: Tensor, batch: Batch) -> Prepared:
+        """Starts what reads only the layer's input: writing the keys, and weighing each token's heads."""
+        return Prepared(Branch(self.compressor, x, batch), Branch(self._head_weights, x))
+
+    def _head_weights(self, x: Tensor) -> Tensor:
         # The published scale of these weights is positive, so it cannot change the order.
-        return self.compressor(x, batch), self.weights_proj.adapt(x, fp32_linear(x, self.weights_proj.weight))
+        return self.weights_proj.adapt(x, fp32_linear(x, self.weights_proj.weight))
 
     def forward(
-        self,
-        low_rank_queries: Tensor | Fp8Inputs,
-        prepared: Branch[tuple[VectorLayer, Tensor]],
-        cos_sin: Tensor,
-        batch: Batch,
+        self, cos_sin: Tensor, low_rank_queries: Tensor | Fp8Inputs, prepared: Prepared, batch: Batch
     ) -> Tensor:
         """The entries [tokens, index_topk] that each token reads, oldest first, and then -1."""
         queries = apply_rope(self.wq_b(low_rank_queries).unflatten(1, (self.heads, self.dim)), cos_sin)
-        keys, weights = prepared.join()
+        keys, weights = prepared.keys.join(), prepared.weights.join()
         chosen = []
         for tile, max_entries in keys.tiles(entry_bytes=4):
             scores = weights.new_empty(tile.stop - tile.start, max_entries + 16 - max_entries % 16)

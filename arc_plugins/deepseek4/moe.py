@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from arc.plugins.kernels import (
     Branch,
     dependent_launch,
+    gated_inputs,
     kernel_for,
     pdl_launch_dependents,
     pdl_wait,
-    round_inputs,
-    silu_gate,
     top_k_ranks,
 )
 from arc.plugins.layers import ColumnParallelLinear, Experts, RowParallelLinear
@@ -54,8 +53,7 @@ class SharedExpert(nn.Module):
         self.w2 = RowParallelLinear(width, hidden)
 
     def term(self, x: Tensor) -> Tensor:
-        y, group = self.gate_up(x), self.w2.input_group
-        return self.w2.term(round_inputs(y, group, True, self.limit) if group else silu_gate(y, self.limit))
+        return self.w2.term(gated_inputs(self.gate_up(x), self.w2.input_group, self.limit))
 
 
 class MixtureOfExperts(nn.Module):

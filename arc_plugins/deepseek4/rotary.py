@@ -12,8 +12,7 @@ from arc.plugins.kernels import (
     Fp8Inputs,
     dependent_launch,
     kernel_for,
-    pdl_launch_dependents,
-    pdl_wait,
+    pdl_relay,
     round_inputs,
     store_rounded,
 )
@@ -56,30 +55,35 @@ def apply_rope_reference(
 
 
 @triton.jit
+def _pairs(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd channels."""
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
 def _apply_rope(
     X: tl.tensor, CosSin: tl.tensor, Weight: tl.tensor, Out: tl.tensor, Scales: tl.tensor,
-    STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, EPS: tl.constexpr, SIGN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, EPS: tl.constexpr,
+    SIGN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    channel = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    Head, mask = X + token * STRIDE + head * DIM, channel < DIM
-    pdl_wait()
-    pdl_launch_dependents()
-    x, inv_rms = tl.load(Head + channel, mask, 0.0).to(tl.float32), 1.0
+    PADDED: tl.constexpr = triton.next_power_of_2(DIM)
+    channel = tl.broadcast_to(tl.arange(0, PADDED)[None, :], BLOCK, PADDED)  # so all loads have one layout
+    mask, is_rotary = channel < DIM, (channel < DIM) & (channel >= DIM - ROTARY_DIM)
+    if Weight is not None:
+        weight = tl.load(Weight + channel, mask, 0.0).to(tl.float32)
+    if CosSin is not None:
+        cos, sin = _pairs(tl.load(CosSin + (token + 1) * ROTARY_DIM - DIM + channel, is_rotary, 0.0))
+    pdl_relay(tl.num_programs(0))
+    x, inv_rms = tl.load(X + token * STRIDE + head * DIM + channel, mask, 0.0).to(tl.float32), 1.0
     if EPS is not None:
         inv_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS)
     if Weight is not None:
-        x *= tl.load(Weight + channel, mask).to(tl.float32)
+        x *= weight
     if CosSin is not None:
-        is_rotary = mask & (channel >= DIM - ROTARY_DIM)
-        Cos = CosSin + token * ROTARY_DIM + (channel - DIM + ROTARY_DIM & -2)
-        partner = tl.load(Head + (channel ^ 1), is_rotary, 0.0).to(tl.float32)
-        if Weight is not None:
-            partner *= tl.load(Weight + (channel ^ 1), is_rotary, 0.0).to(tl.float32)
-        sin = tl.load(Cos + 1, is_rotary, 0.0) * tl.where(channel % 2 == 0, -SIGN, SIGN)
-        x = x * tl.load(Cos, is_rotary, 1.0) + partner * sin
+        even, odd = _pairs(x)
+        rotated = tl.join(tl.fma(even, cos, -SIGN * sin * odd), tl.fma(odd, cos, SIGN * sin * even))
+        x = tl.where(is_rotary, tl.reshape(rotated, x.shape), x)
     if Scales is None:
         tl.store(Out + (token * HEADS + head) * DIM + channel, x * inv_rms, mask)
     else:

@@ -30,7 +30,7 @@ class Mixture(nn.Module):
         return self.experts(x, *choose_experts(self.gate(x), self.active, normalise=True), plus=shared)
 
     def _shared_term(self, x: Tensor) -> Tensor:
-        term = self.shared_expert.down_proj.term(self.shared_expert.gate_up_proj(x, gated=True))
+        term = self.shared_expert.down_proj.term(self.shared_expert.activations(x))
         return gate_shared(term, x, self.shared_expert_gate.weight)
 
 

@@ -8,8 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.attention import slots
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
-from arc.kernels.gemm.activation import silu_gate_reference, swiglu
+from arc.kernels.dispatch import (
+    dependent_launch,
+    kernel_for,
+    pdl_launch_dependents,
+    pdl_relay,
+    pdl_wait,
+)
+from arc.kernels.gemm.activation import silu_gate, silu_gate_reference, swiglu
 
 E4M3_MAX = tl.constexpr(448.0)
 LEAST_SCALE = tl.constexpr(1e-30)  # so that zeros stay zeros
@@ -73,8 +79,11 @@ def _round_inputs(
     first = tl.program_id(1) * BLOCK
     channel = first + tl.arange(0, BLOCK)
     X += tl.program_id(0).to(tl.int64) * (1 + GATED) * WIDTH + channel
-    pdl_wait()
-    pdl_launch_dependents()
+    if GROUP < WIDTH and not GATED:  # `skinny_fp8` may follow
+        pdl_relay(tl.num_programs(0))
+    else:
+        pdl_wait()
+        pdl_launch_dependents()
     x = tl.load(X, channel < WIDTH, 0.0)
     if GATED:
         x = swiglu(x, tl.load(X + WIDTH, channel < WIDTH, 0.0), x.dtype, LIMIT).to(x.dtype)
@@ -91,3 +100,8 @@ def round_inputs(x: Tensor, group: int, gated: bool = False, limit: float | None
         num_warps=min(16, max(4, block // 1024)), launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out
+
+
+def gated_inputs(y: Tensor, group: int | None, limit: float | None = None) -> Tensor | Fp8Inputs:
+    """The SwiGLU of `y`, as the inputs of a matrix with this `input_group`."""
+    return round_inputs(y, group, True, limit) if group else silu_gate(y, limit)

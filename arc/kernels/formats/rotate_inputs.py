@@ -11,7 +11,7 @@ from arc.kernels.formats.weight_codes import GROUP
 from arc.kernels.formats.weight_layout import rotation
 from arc.types.layouts import BLOCK
 
-PROGRAMS = 2048  # at most: each loads the rotation, which is larger than a token
+PROGRAMS = 660  # at most, as many as run at once: each loads the rotation, which is larger than a token
 
 
 def rotate_inputs_reference(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,6 +42,6 @@ def rotate_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
     out, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
     signs, groups = rotation(x.device, x.dtype), x.shape[1] // BLOCK
     _rotate_inputs[(min(len(x), PROGRAMS),)](
-        x, signs, out, scales, len(x), groups, num_stages=1, launch_pdl=dependent_launch()
+        x, signs, out, scales, len(x), groups, num_stages=3, launch_pdl=dependent_launch()
     )
     return out, scales

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import pdl_launch_dependents, pdl_wait
 from arc.kernels.formats.fp8_inputs import Fp8Inputs
 from arc.kernels.formats.weight_codes import GROUP
@@ -23,7 +24,7 @@ from arc.kernels.gluon import reinterpret, tma_load
 
 ROWS = gl.constexpr(64)
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-SHARED_BYTES = 216 * 1024  # that a multiprocessor's programs may share
+SHARED_BYTES = 225 * 1024  # that a multiprocessor's programs may share
 
 
 @gluon.jit
@@ -41,6 +42,7 @@ def _group_of(tile: gl.shared_memory_descriptor, INDEX: gl.constexpr) -> gl.shar
     return tile.reshape([tile.shape[0] * tile.shape[1], GROUP]).slice(INDEX * tile.shape[1], tile.shape[1])
 
 
+@SlowToCompile
 @gluon.jit(do_not_specialize=["tokens"])
 def _skinny_fp8(
     X: tma.tensor_descriptor, XScales: gl.tensor, Weight: tma.tensor_descriptor, Scales: gl.tensor,
@@ -80,10 +82,8 @@ def _skinny_fp8(
         stage, started = step % STAGES, ()
         mbarrier.wait(filled.index(stage), step // STAGES & 1)
         for i in gl.static_range(AT_ONCE):
-            left, right = (
-                _group_of(weights.index(stage), i),
-                _group_of(inputs.index(stage), i).permute([1, 0]),
-            )
+            left = _group_of(weights.index(stage), i)
+            right = _group_of(inputs.index(stage), i).permute([1, 0])
             product = hopper.warpgroup_mma(left, right, gl.zeros_like(acc), use_acc=False, is_async=True)
             factors = scales.index(step * AT_ONCE + i).load(gl.SliceLayout(0, PRODUCT))
             started += ((product, factors),)  # type: ignore[assignment]
@@ -103,6 +103,8 @@ def _skinny_fp8(
 def _tiling(tokens: int, matrix: Matrix, groups: int) -> tuple[int, int, int]:
     """Chooses a tile's tokens, the groups that run at once, and the stages, as measured on an H100."""
     block_m = 16 if tokens <= 16 or is_one_wave(tokens, matrix, 16, ROWS.value) else 32
+    if tokens <= 8:
+        block_m = 8  # which leaves more room for weights
     sharing = min(3, triton.cdiv(triton.cdiv(tokens, block_m) * matrix.rows // ROWS.value, MULTIPROCESSORS))
     room = SHARED_BYTES // sharing - 4 * block_m * triton.next_power_of_2(groups)
     held = max(2, room // ((ROWS.value + block_m) * GROUP.value))

@@ -8,10 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from arc.kernels.branches import Branch
-from arc.kernels.dispatch import dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait, sortable_keys
-from arc.kernels.formats.fp8_inputs import Fp8Inputs, round_inputs
+from arc.kernels.dispatch import (
+    dependent_launch,
+    kernel_for,
+    pdl_launch_dependents,
+    pdl_relay,
+    pdl_wait,
+    sortable_keys,
+)
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, gated_inputs
 from arc.kernels.formats.weight_layout import Matrix
-from arc.kernels.gemm.activation import silu_gate, silu_gate_reference
+from arc.kernels.gemm.activation import silu_gate_reference
 from arc.kernels.gemm.gelu import gelu_gate, gelu_gate_reference
 from arc.kernels.gemm.gemm import gemm
 from arc.kernels.gemm.quant_linear import quant_linear_reference
@@ -116,8 +123,7 @@ def _weighted_sum(
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    pdl_wait()
-    pdl_launch_dependents()
+    pdl_relay(tl.num_programs(0))
     acc = tl.zeros([BLOCK], tl.float32)
     if Plus is not None:
         acc += tl.load(Plus + token * WIDTH + channel, channel < WIDTH).to(tl.float32)
@@ -152,8 +158,7 @@ def run_experts(x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, pl
         gate, up = y.chunk(2, 1)
         activations = gelu_gate(gate, up)
     elif not fused:
-        group = down.input_group
-        activations = round_inputs(y, group, True, limit) if group else silu_gate(y, limit)
+        activations = gated_inputs(y, down.input_group, limit)
     outputs = gemm(activations, down, tiling, routes=routes)
     out = torch.empty_like(x)
     _weighted_sum[tokens, triton.cdiv(hidden, 1024)](
