@@ -41,7 +41,7 @@ class ScriptedEngine:
         self.counters = Counters()
         self.live = {}
         self.scheduler = types.SimpleNamespace(paused=set())
-        self._grammars = types.SimpleNamespace(load_tokenizer=lambda source, size: None)
+        self.grammars = types.SimpleNamespace(load_tokenizer=lambda source, size: None)
         while (self.folder / "loading").exists():
             time.sleep(0.01)
 
