@@ -15,7 +15,7 @@ from arc.engine.constraints import Constraints
 from arc.engine.grammar import Grammars
 from arc.engine.orders import Brief, Order
 from arc.engine.startup import start
-from arc.engine.status import Counters, Status
+from arc.engine.status import Counters, Status, first_status
 from arc.models.causal_lm import CausalLM
 from arc.plugins.discovery import all_flags
 from arc.runner.readback import Readback
@@ -42,12 +42,13 @@ class Engine:
         self._explaining_loss = self._world.explaining_loss if self._world else nullcontext
         try:
             with self._explaining_loss():
-                self.runner, self.scheduler, self._cache_status = start(config, model, self._world)
+                self.runner, self.scheduler, cache = start(config, model, self._world)
         except BaseException:
             if self._world:
                 self._world.abandon()
             raise
         self.model, self.limits = self.runner.model, self.scheduler.limits
+        self._at_start = first_status(config, cache)
         self.grammars = Grammars(config.checkpoint, self.limits)
         self._constraints = Constraints(self.grammars, self.scheduler)
         self._overlap = config.flags[OVERLAP]
@@ -112,29 +113,13 @@ class Engine:
         return list(merged.values())
 
     def status(self) -> Status:
-        config, groups = self.config, self.scheduler.groups
+        """The engine's present state. A server asks after every step, so only what changes is computed."""
         host = self.scheduler.host
-        used = sum(group.pool.total - len(group.pool.free) for group in groups)
-        return Status(
-            revision=revision(),
-            model=config.options.model_id,
-            dummy_weights=config.options.dummy_weights,
-            simulated_acceptance=config.options.simulated_acceptance if config.drafting else None,
-            device=config.gpu.name if config.gpu else "cpu",
-            dtype=config.dtype,
-            max_seqs=config.max_seqs,
-            tp=config.ranks.count,
-            expert_bits=config.expert_bits,
-            expert_code=config.expert_code,
-            quantize=config.quantize,
-            fp8_activations=config.fp8_activations,
-            routing=config.spec.routing,
-            weight_bytes_per_step=config.spec.weight_bytes_per_step(config.budget.settings.itemsize),
-            flags=list(config.flags.states),
-            unused_flags=config.unused_flags,
-            cache=replace(
-                self._cache_status, pages_used=used, host_pages_used=host.slots_used if host else 0
-            ),
+        used = sum(group.pool.total - len(group.pool.free) for group in self.scheduler.groups)
+        cache = replace(self._at_start.cache, pages_used=used, host_pages_used=host.slots_used if host else 0)
+        return replace(
+            self._at_start,
+            cache=cache,
             counters=Counters(self._counts),
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),

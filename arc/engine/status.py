@@ -1,12 +1,16 @@
 """What an engine says about itself."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
 from arc.models.spec import Routing
+from arc.system.revision import revision
 from flags import FlagState
+
+if TYPE_CHECKING:
+    from arc.config.resolve import EngineConfig
 
 
 class Counters(dict[str, int]):
@@ -118,3 +122,30 @@ class Status(Struct, frozen=True, kw_only=True):
     running: int
     waiting: int
     idle: bool  # no request is known, and no step or copy is in flight
+
+
+def first_status(config: "EngineConfig", cache: CacheStatus) -> Status:
+    """The status of an engine that has served nothing."""
+    return Status(
+        revision=revision(),
+        model=config.options.model_id,
+        dummy_weights=config.options.dummy_weights,
+        simulated_acceptance=config.options.simulated_acceptance if config.drafting else None,
+        device=config.gpu.name if config.gpu else "cpu",
+        dtype=config.dtype,
+        max_seqs=config.max_seqs,
+        tp=config.ranks.count,
+        expert_bits=config.expert_bits,
+        expert_code=config.expert_code,
+        quantize=config.quantize,
+        fp8_activations=config.fp8_activations,
+        routing=config.spec.routing,
+        weight_bytes_per_step=config.spec.weight_bytes_per_step(config.budget.settings.itemsize),
+        flags=list(config.flags.states),
+        unused_flags=config.unused_flags,
+        cache=cache,
+        counters=Counters(),
+        running=0,
+        waiting=0,
+        idle=True,
+    )

@@ -24,7 +24,8 @@ def score_prompts(
     """Adds the logprobs of each segment's scored positions. `hidden` has the segments' tokens in order."""
     scored, offset = [], 0  # (request, the position that is predicted, the token that predicts it)
     for segment in segments:
-        scored += [(segment.request, at + 1, offset + at - segment.start) for at in segment.scored]
+        for at in segment.scored:
+            scored.append((segment.request, at + 1, offset + at - segment.start))
         offset += segment.size
     for first in range(0, len(scored), SCORE_BLOCK):
         requests, positions, places = zip(*scored[first : first + SCORE_BLOCK], strict=True)

@@ -38,6 +38,7 @@ class Scheduler:
         self.policy, self.limits, self.groups, self.snapshots = policy, limits, groups, snapshots
         self.depth, self.host = depth or Depth(), host
         self.page_size = groups[0].page_size
+        self._sliding = [(n, group) for n, group in enumerate(groups) if group.window and not policy.eager]
         self._prefixes = PrefixCache(policy, groups, snapshots)
         self.sequences: dict[str, Sequence] = {}
         self.waiting = WaitingQueue()
@@ -119,11 +120,7 @@ class Scheduler:
             step.counts["host_stored_tokens"] += self._stored_tokens(step.transfer)
         if step.segments and (adapters := self.limits.adapters):
             step.counts["lora_tokens"] += sum(s.size for s in step.segments if s.request.adapter in adapters)
-
-        if decoded := step.counts["decoded_sequences"]:
-            step.counts.update(decode_steps=1, offered_sequences=len(offered), length_buckets=buckets)
-            step.counts.update(ragged_steps=int(self.policy.ragged), draft_tokens=decoded * step.drafts)
-            step.counts.update(mixed_steps=int(decoded < len(step.segments)))
+        self._count_decodes(len(offered), buckets)
         if step.segments or step.admissions or step.transfer or step.counts:
             if self.policy.length_bounds:
                 step.length_bounds = [sequence.length_bounds for sequence in self.running]
@@ -186,6 +183,20 @@ class Scheduler:
             if held and not members <= self.paused:
                 self._cohorts.release(cohort)
 
+    def _count_decodes(self, offered: int, buckets: int) -> None:
+        step = self._step
+        if lengths := [segment.start + 1 for segment in step.segments if segment.kind == "decode"]:
+            step.counts.update(
+                decode_steps=1,
+                mixed_steps=int(len(lengths) < len(step.segments)),
+                ragged_steps=int(self.policy.ragged),
+                offered_sequences=offered,
+                decoded_sequences=len(lengths),
+                length_buckets=buckets,
+                context_tokens=sum(lengths),
+                draft_tokens=len(lengths) * step.drafts,
+            )
+
     def _stored_tokens(self, transfer: Transfer) -> int:
         """The tokens that it takes to host memory, by the pages of the largest group."""
         largest = max(range(len(self.groups)), key=lambda number: self.groups[number].pool.total)
@@ -226,8 +237,6 @@ class Scheduler:
         sequence.inflight_tokens += 1
         sequence.inflight_drafts += step.drafts
         sequence.last_decoded = self._planned
-        step.counts["decoded_sequences"] += 1
-        step.counts["context_tokens"] += start + 1
         step.segments.append(Segment(sequence.request, sequence.row, start, size, True, kind="decode"))
 
     def _prefill(self, sequence: Sequence) -> None:
@@ -262,7 +271,8 @@ class Scheduler:
     def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
         """Preempts the newest until there are pages. False if that was this one, or they are not free yet."""
         self._slide(sequence)
-        for number, (group, block_table) in enumerate(zip(self.groups, sequence.block_tables, strict=True)):
+        for number, group in enumerate(self.groups):
+            block_table = sequence.block_tables[number]
             if (missing := group.columns(tokens) - block_table.end) <= 0:
                 continue
             while not group.pool.can_take(missing):
@@ -277,9 +287,8 @@ class Scheduler:
 
     def _slide(self, sequence: Sequence) -> None:
         """Frees the pages that its windows have left behind."""
-        for group, block_table in zip(self.groups, sequence.block_tables, strict=True):
-            if group.window and not self.policy.eager:
-                group.slide(block_table, sequence.scheduled - self.policy.lookback)
+        for number, group in self._sliding:
+            group.slide(sequence.block_tables[number], sequence.scheduled - self.policy.lookback)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Sends it back to the queue: swapped out whole if the host tier has room, or else to start anew."""
