@@ -1,8 +1,8 @@
 """What each way of rounding experts costs a real mixture, in transformers on the CPU.
 
-The first half of TEXT calibrates, and the second is scored. Every arm rounds the same layers, since a CPU
-takes too long over a trellis to round them all. Inputs are left unrounded. It needs the test extra, and
-prints a file of the format arc-figures/1.
+The first half of TEXT calibrates, and the second is scored. Inputs are left unrounded. On two cores each
+trellis arm takes about two minutes a layer. It needs the test extra and a C++ compiler, and prints a file of
+the format arc-figures/1.
 """
 
 import json
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import fused_search
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -44,17 +45,19 @@ def round_for_inputs(method: Rotated, experts: Any, inputs: tuple[Tensor, ...]) 
 @click.command(help=__doc__)
 @click.argument("text", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("-m", "--model-id", default="ibm-granite/granite-3.1-1b-a400m-instruct", show_default=True)
-@click.option("--layer", "layers", type=int, multiple=True, required=True, help="One to round. Repeatable.")
+@click.option("--layer", "layers", type=int, multiple=True, help="One to round, in place of all. Repeatable.")
 @click.option("--bits", type=click.Choice([3, 2]), default=2, show_default=True)
 @torch.inference_mode()
 def main(text: Path, model_id: str, layers: tuple[int, ...], bits: int) -> None:
+    if not fused_search.install(bits):
+        raise click.ClickException("the fused search finds other codes than Arc's own")
     model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
     tokens = AutoTokenizer.from_pretrained(model_id).encode(text.read_text(), verbose=False)
     halves = (tokens[: len(tokens) // 2], tokens[len(tokens) // 2 :])
     first, second = (Corpus(name=text.name, tokens=t, start=[], vocab_size=0, tokenizer=None) for t in halves)
     windows = second.windows(WINDOW_TOKENS, SCORED_WINDOWS)
     every = [module for path, module in model.named_modules() if path.endswith(".experts")]
-    chosen = [every[layer] for layer in layers]
+    chosen = [every[layer] for layer in layers] or every
     weights = [stack for experts in chosen for stack in experts.parameters()]
     originals = [stack.clone() for stack in weights]
 
@@ -88,9 +91,10 @@ def main(text: Path, model_id: str, layers: tuple[int, ...], bits: int) -> None:
         click.echo(rows[-1], err=True)
         for stack, original in pairs:
             stack.copy_(original)
+    rounded = f"numbers {', '.join(map(str, layers))} of its" if layers else "all"
     method_text = (
-        f"{model_id}, in transformers in float32, with the experts of layers {', '.join(map(str, layers))} "
-        f"(of {len(every)}) at {bits} bits, and unrounded inputs. KL is against the unchanged model, on "
+        f"{model_id}, in transformers in float32, with the experts of {rounded} {len(every)} layers "
+        f"at {bits} bits, and unrounded inputs. KL is against the unchanged model, on "
         f"{SCORED_WINDOWS * WINDOW_TOKENS // 2} tokens from the second half of {text.name}. Calibration read "
         f"{CALIBRATION_WINDOWS * WINDOW_TOKENS} tokens from its first half."
     )
