@@ -57,6 +57,17 @@ def test_unpacking_gives_back_what_was_packed(device, half):
     assert_close(back[:, :, 1], exact[0, :, :, 1], 0.2, "values")
 
 
+@pytest.mark.parametrize("programs", [1, 2, 5])
+def test_fewer_programs_than_jobs_unpack_every_page(device, half, programs, monkeypatch):
+    monkeypatch.setattr("arc.kernels.kv_quant.pages.UNPACKING_PROGRAMS", 2 * programs)  # for two heads
+    pages, exact, gains, table, jobs, layout = two_pages(device, half)
+    pack_pages(pages, exact, gains, table, jobs, layout)
+    rows, firsts, bases = torch.tensor([[0] * 5, [0, PAGE, PAGE, -1, -1], [0, 0, PAGE, 0, 0]], device=device)
+    back = exact.new_full((3 * PAGE, 2, 2, DIM), torch.nan)
+    unpack_pages(pages[0], back, gains[0], table, PageJobs(rows, firsts, bases, 2 * PAGE), layout)
+    assert back.isfinite().all() and torch.equal(back[PAGE : 2 * PAGE], back[2 * PAGE :])
+
+
 @pytest.mark.skipif(not KERNELS_RUN, reason="slow to compile")
 def test_unpacking_rotates_the_widest_heads_back(device, half):
     layout, dim = PageLayout.of(PAGE, 512, 4, 4), 512

@@ -14,11 +14,13 @@ from torch import Tensor
 from arc.kernels.attention.slots import keys_at
 from arc.kernels.compiling import SlowToCompile
 from arc.kernels.dispatch import kernel_for
+from arc.kernels.gemm.tiling import MULTIPROCESSORS
 from arc.kernels.kv_quant import codes, page_format
 from arc.kernels.kv_quant.page_format import decode, encode, sinks_of
 from arc.types.layouts import PageLayout
 
 SINKS = tl.constexpr(page_format.SINKS)
+UNPACKING_PROGRAMS = 8 * MULTIPROCESSORS
 
 
 class PageJobs(NamedTuple):
@@ -116,6 +118,7 @@ def pack_pages(
 def unpack_pages_reference(
     pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
 ) -> None:
+    """Unpacks the jobs' pages of one layer. Those with nothing to do must come last."""
     wanted = jobs.firsts >= 0
     rows, firsts, bases = jobs.rows[wanted], jobs.firsts[wanted], jobs.bases[wanted]
     if not len(rows):
@@ -127,17 +130,13 @@ def unpack_pages_reference(
         exact[base : base + page_format.SINKS] = sinks_of(pages[int(table[row, 0])], layout, exact.dtype)
 
 
-@SlowToCompile
-@triton.jit(do_not_specialize=["period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
-def _unpack_pages(
-    Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor, Rows: tl.tensor,
-    Firsts: tl.tensor, Bases: tl.tensor, period: int, table_width: tl.int64, HEADS: tl.constexpr,
-    LAYOUT: tl.constexpr, BLOCK_D: tl.constexpr,
+@triton.jit
+def _unpack_page(
+    Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Row: tl.tensor, first: tl.tensor, base: tl.tensor,
+    period: int, HEADS: tl.constexpr, LAYOUT: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    job, head = tl.program_id(0), tl.program_id(1)
-    first, Row = tl.load(Firsts + job), Table + tl.load(Rows + job) * table_width
-    if first < 0:
-        return
+    """Unpacks the program's head and channels of a page."""
+    head = tl.program_id(1)
     Page = Pages + (tl.load(Row + 1 + first // LAYOUT.tokens).to(tl.int64) * HEADS + head) * LAYOUT.size
     token, k = tl.arange(0, LAYOUT.tokens)[:, None], tl.arange(0, LAYOUT.dim)[:, None]
     channel = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
@@ -156,7 +155,7 @@ def _unpack_pages(
 
     HeadPage = Pages + (tl.load(Row).to(tl.int64) * HEADS + head) * LAYOUT.size
     Sinks = codes.sinks(HeadPage, Exact.dtype.element_ty)
-    slot = tl.load(Bases + job) + (first.to(tl.int32) + token) % period
+    slot = base + (first.to(tl.int32) + token) % period
     rotated = (keys, values)
     for kind in tl.static_range(2):
         factors = LAYOUT.dim**-0.5 / tl.load(Gains + (2 * head + kind) * LAYOUT.dim + channel)
@@ -167,12 +166,30 @@ def _unpack_pages(
         tl.store(Exact + ((slot * HEADS + head) * 2 + kind) * LAYOUT.dim + channel, x)
 
 
+@SlowToCompile
+@triton.jit(do_not_specialize=["count", "period"], do_not_specialize_on_alignment=["Rows", "Firsts", "Bases"])
+def _unpack_pages(
+    Pages: tl.tensor, Exact: tl.tensor, Gains: tl.tensor, Table: tl.tensor, Rows: tl.tensor,
+    Firsts: tl.tensor, Bases: tl.tensor, count: int, period: int, table_width: tl.int64, HEADS: tl.constexpr,
+    LAYOUT: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    job = tl.program_id(0)
+    first = tl.load(Firsts + job)
+    while first >= 0:
+        Row, base = Table + tl.load(Rows + job) * table_width, tl.load(Bases + job)
+        job += tl.num_programs(0)
+        following = tl.load(Firsts + job, job < count, -1)
+        _unpack_page(Pages, Exact, Gains, Row, first, base, period, HEADS, LAYOUT, BLOCK_D)
+        first = following
+
+
 @kernel_for(unpack_pages_reference)
 def unpack_pages(
     pages: Tensor, exact: Tensor, gains: Tensor, table: Tensor, jobs: PageJobs, layout: PageLayout
 ) -> None:
-    heads = pages.shape[1]
-    _unpack_pages[len(jobs.rows), heads, layout.dim // 64](
-        pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, jobs.period, table.stride(0), heads,
-        layout, 64, num_warps=4,
+    count, heads, blocks = len(jobs.rows), pages.shape[1], layout.dim // 64
+    # A graph has jobs for its longest history, and a program for each would slow every short prompt.
+    _unpack_pages[min(count, triton.cdiv(UNPACKING_PROGRAMS, heads * blocks)), heads, blocks](
+        pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, count, jobs.period, table.stride(0),
+        heads, layout, 64, num_warps=4,
     )  # fmt: skip
