@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from arc.cache.inputs import Bounds
-from arc.runner.inputs import Shape, padded_sizes
+from arc.runner.inputs import SIZE_STEP, Shape, padded_sizes
 
 Replay = Callable[[], Tensor]
 
-MAX_TOKENS = 2560
-MAX_CHUNKS = 16
+MAX_TOKENS = 6144
+# Each graph lengthens start-up, so beyond so many tokens there is one only for every so many more.
+EVERY_SIZE_UNTIL, COARSE_STEP = 2560, 512
+CHUNKS = 16  # that a graph holds; or, if that is more, one for each `SIZE_STEP` of its tokens
 LONG_STEP = 1024  # tokens. Launching so many from Python costs little, if they all need logits
 HISTORY = 32768  # the most tokens ahead of a replayed step's chunks; each costs every replay a little
 # Rough, by arithmetic for an H100 or H200: launching a pass from Python takes about 55 ms, which is as long
@@ -36,11 +38,11 @@ def mixed_shapes(
     most = min(MAX_TOKENS, LAUNCH_AS_BYTES // weight_bytes)
     shapes = []
     for tokens in padded_sizes(step_tokens):
-        if tokens <= most:
-            context = min(HISTORY + tokens, scratch_tokens)
+        if tokens <= most and (tokens <= EVERY_SIZE_UNTIL or tokens % COARSE_STEP == 0):
+            chunks, context = max(CHUNKS, tokens // SIZE_STEP), min(HISTORY + tokens, scratch_tokens)
             # What runs only on `Wanted` tokens runs on every place that might need logits.
-            logits = MAX_CHUNKS if readers or tokens >= LONG_STEP else tokens
-            bounds = Bounds(tokens, MAX_CHUNKS, context, longest=context, logits=logits)
+            logits = chunks if readers or tokens >= LONG_STEP else tokens
+            bounds = Bounds(tokens, chunks, context, longest=context, logits=logits)
             shapes.append(Shape(min(tokens, max_generated), bounds))
     return shapes
 

@@ -79,7 +79,7 @@ def test_replayed_chunks_read_and_write_a_quantised_cache(tiny_qwen3, replaying,
 
 def test_what_no_graph_holds_is_launched_from_python(tiny_qwen3, replaying, monkeypatch):
     monkeypatch.setattr(graphs, "HISTORY", 128)
-    monkeypatch.setattr(graphs, "MAX_CHUNKS", 3)
+    monkeypatch.setattr(graphs, "CHUNKS", 3)
     engine = replaying(tiny_qwen3, pa_cache_type="auto", max_step_tokens=64, prefix_cache_n=0)
     # The first has too long a history for its last chunks, and the last too many chunks.
     for lengths, replayed in (([300], 3), ([20] * 3, 3), ([15] * 4, 0)):
@@ -88,11 +88,21 @@ def test_what_no_graph_holds_is_launched_from_python(tiny_qwen3, replaying, monk
         assert engine.status().counters.graph_chunks - before == replayed
 
 
+def test_a_long_step_is_padded_to_the_next_graph_which_holds_more_chunks(tiny_qwen3, replaying, monkeypatch):
+    for name, value in {"CHUNKS": 2, "EVERY_SIZE_UNTIL": 64, "COARSE_STEP": 512}.items():
+        monkeypatch.setattr(graphs, name, value)
+    engine = replaying(tiny_qwen3, pa_cache_type="auto", max_step_tokens=512)
+    requests = requests_for(prompts_of([70, 40, 90, 33]), 2)
+    assert worst_error(tiny_qwen3, requests, engine.generate(requests)) < SAME
+    assert engine.status().counters.graph_chunks == 4
+
+
 def test_a_larger_model_replays_only_smaller_steps():
     def sizes(weight_bytes, step_tokens):
         return [
             shape.bounds.tokens for shape in mixed_shapes(int(weight_bytes), step_tokens, 1, 10**6, False)
         ]
 
-    assert [sizes(size * 1e9, 8192)[-1] for size in (1.2, 28, 64)] == [2560, 1152, 512]
+    assert [sizes(size * 1e9, 8192)[-1] for size in (1.2, 28, 64)] == [6144, 1152, 512]
+    assert sizes(9e9, 8192)[-4:] == [2432, 2560, 3072, 3584]
     assert sizes(1e9, 100) == [32, 64, 128] and sizes(2e12, 8192) == []
