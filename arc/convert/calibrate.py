@@ -39,8 +39,8 @@ def calibrate(
     """Saves each layer that the text reaches. `model` is on the meta device; `others` are no experts'."""
     matrices = [(layer.experts.gate_up, layer.experts.down) for layer in layers]
     for layer in layers:
-        del layer.experts.gate_up, layer.experts.down
-        layer.experts.forward = _skip  # type: ignore[method-assign]  # while start-up warms up
+        layer.experts.gate_up = layer.experts.down = None  # type: ignore[assignment]
+        layer.experts.forward = _skip  # type: ignore[method-assign, assignment]  # while start-up warms up
     load_weights(others, plan_loads(model.to_empty(device=config.device), config.checkpoint.model_id, others))
     with closing(Engine(_for_one_step(config, windows), model)) as engine:
         for layer, (gate_up, down) in zip(layers, matrices, strict=True):

@@ -24,14 +24,14 @@ def add_rms_norm_reference(
 
 @triton.jit
 def _add_rms_norm(
-    X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Out: tl.tensor, Scales: tl.tensor, Total: tl.tensor,
-    eps: float, WIDTH: tl.constexpr, GROUP: tl.constexpr,
+    X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Out: tl.tensor, Codes: tl.tensor, Scales: tl.tensor,
+    Total: tl.tensor, eps: float, WIDTH: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     channel = tl.arange(0, triton.next_power_of_2(WIDTH))
     mask = channel < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + channel
     weight = tl.load(Weight + channel, mask, 0.0).to(tl.float32)
-    if Scales is not None and GROUP < WIDTH:  # `skinny_fp8` may follow
+    if Codes is not None and GROUP < WIDTH:  # `skinny_fp8` may follow
         pdl_relay(tl.num_programs(0))
     else:
         pdl_wait()
@@ -42,19 +42,20 @@ def _add_rms_norm(
         tl.store(Total + offsets, x, mask)
     x = x.to(tl.float32)
     x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
-    if Scales is None:
+    if Out is not None:
         tl.store(Out + offsets, x, mask)
-    else:
-        store_rounded(Out, Scales, x.to(X.dtype.element_ty), 0, WIDTH, GROUP)
+    if Codes is not None:
+        store_rounded(Codes, Scales, x.to(X.dtype.element_ty), 0, WIDTH, GROUP)
 
 
 def _launch(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, out: Tensor, scales: Tensor | None = None
-) -> Tensor:
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, out: Tensor | None,
+    codes: Tensor | None = None, scales: Tensor | None = None, group: int | None = None,
+) -> Tensor:  # fmt: skip
     tokens, width = x.shape
     total = x if residual is None else torch.empty_like(x)
     _add_rms_norm[(tokens,)](
-        x, residual, weight, out, scales, total, eps, width, None if scales is None else width // len(scales),
+        x, residual, weight, out, codes, scales, total, eps, width, group,
         num_warps=8 if width > 1024 else 4, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return total
@@ -67,16 +68,16 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
 
 
 def add_rms_norm_fp8_reference(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, group: int
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, group: int, keep: bool = False
 ) -> tuple[Fp8Inputs, Tensor]:
-    """As `add_rms_norm`, with the norm rounded by `round_inputs`."""
+    """As `add_rms_norm`, with the norm rounded by `round_inputs`. With `keep`, it has its `source`."""
     out, total = add_rms_norm_reference(x, residual, weight, eps)
-    return round_inputs_reference(out, group), total
+    return round_inputs_reference(out, group)._replace(source=out if keep else None), total
 
 
 @kernel_for(add_rms_norm_fp8_reference)
 def add_rms_norm_fp8(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, group: int
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, group: int, keep: bool = False
 ) -> tuple[Fp8Inputs, Tensor]:
-    out = Fp8Inputs.empty(x, x.shape[1], group)
-    return out, _launch(x, residual, weight, eps, out.codes, out.scales)
+    out = Fp8Inputs.empty(x, x.shape[1], group)._replace(source=torch.empty_like(x) if keep else None)
+    return out, _launch(x, residual, weight, eps, out.source, out.codes, out.scales, group)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from arc.compat import released
 from arc.distributed.collectives import all_reduce_sum
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, unrounded
 from arc.kernels.moe.experts import Mixture, Term, choose_experts, run_experts
 from arc.layers.linear import Linear
 from arc.types.context import current_context
@@ -39,7 +40,7 @@ class Experts(nn.Module):
         self.used: Tensor  # see `track_use`
         self.register_buffer("used", torch.zeros(len(self.held), dtype=torch.int8), persistent=False)
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, plus: Term = None) -> Tensor:
+    def forward(self, x: Tensor | Fp8Inputs, chosen: Tensor, weights: Tensor, plus: Term = None) -> Tensor:
         """The sum of each token's `chosen` experts [tokens, k], times their `weights` [tokens, k].
 
         `plus` is this rank's term of another sum, such as a shared expert's, which then needs no exchange.
@@ -61,8 +62,8 @@ class SparseMLP(nn.Module):
         self.active, self.normalise = active, normalise
         self.gate, self.experts = Linear(hidden, count), Experts(count, hidden, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.experts(x, *choose_experts(self.gate(x), self.active, self.normalise))
+    def forward(self, x: Tensor | Fp8Inputs) -> Tensor:
+        return self.experts(x, *choose_experts(self.gate(unrounded(x)), self.active, self.normalise))
 
 
 def track_use(model: nn.Module) -> Tensor | None:

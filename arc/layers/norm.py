@@ -27,9 +27,12 @@ class RMSNorm(nn.Module):
     def feeding(
         self, projection: Linear | None, x: Tensor, residual: Tensor | None
     ) -> tuple[Tensor | Fp8Inputs, Tensor]:
-        """As `forward`. If the norm's only reader takes FP8 inputs, the same kernel rounds them."""
+        """As `forward`. If the projection that reads the norm takes FP8 inputs, the same kernel rounds them.
+
+        Nothing else may read it, except that experts have a router, which takes it `unrounded`.
+        """
         if projection and (group := projection.input_group):
-            return add_rms_norm_fp8(x, residual, self.gain, self.eps, group)
+            return add_rms_norm_fp8(x, residual, self.gain, self.eps, group, keep=projection.role == "expert")
         return self(x, residual)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from arc.cache.batch import Batch
 from arc.compat import released
 from arc.layers.attention import Attention
+from arc.layers.experts import SparseMLP
 from arc.layers.linear import GatedMLP, Head, Linear, tied_logits
 from arc.layers.norm import RMSNorm
 from arc.layers.rotary import rotary_cos_sin
@@ -34,18 +35,20 @@ class DecoderLayer(nn.Module):
     def attend(
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        normed, residual = self.input_layernorm.feeding(_only_reader(self.self_attn), x, residual)
+        normed, residual = self.input_layernorm.feeding(_reader(self.self_attn), x, residual)
         return self.self_attn(normed, cos_sin, batch), residual
 
     def feed_forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        normed, residual = self.post_attention_layernorm.feeding(_only_reader(self.mlp), x, residual)
+        normed, residual = self.post_attention_layernorm.feeding(_reader(self.mlp), x, residual)
         return self.mlp(normed), residual
 
 
-def _only_reader(block: nn.Module) -> Linear | None:
-    """The one projection that reads a block's input, if that is known. A subclass may read it elsewhere."""
+def _reader(block: nn.Module) -> Linear | None:
+    """The projection that a norm is `feeding` in a block, if known. A subclass may have other readers."""
     if type(block) is Attention:
         return block.qkv_proj
+    if type(block) is SparseMLP:
+        return block.experts.gate_up
     return block.gate_up_proj if type(block) is GatedMLP else None
 
 

@@ -17,7 +17,7 @@ from arc.kernels.dispatch import (
     pdl_wait,
     sortable_keys,
 )
-from arc.kernels.formats.fp8_inputs import Fp8Inputs, gated_inputs, round_inputs, store_rounded
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, gated_inputs, round_inputs, store_rounded, unrounded
 from arc.kernels.gemm.activation import silu_gate
 from arc.kernels.gemm.gelu import gelu_gate
 from arc.kernels.gemm.gemm import PROGRAMS

@@ -152,7 +152,7 @@ class RowFp8(Fp8):
         return codes.float() * scales
 
     def quantise(self, weight: Tensor) -> tuple[Tensor, ...]:
-        codes, scales, _ = round_inputs(weight, weight.shape[1])
+        codes, scales, *_ = round_inputs(weight, weight.shape[1])
         return codes.view(torch.float8_e4m3fn), scales.T
 
     def empty(self, rows: int, inputs: int) -> Matrix:

@@ -42,11 +42,11 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        only_reader = None if self.is_recurrent else self.self_attn.qkv_proj
-        normed, residual = self.input_layernorm.feeding(only_reader, x, residual)
+        reader: Linear | None = None if self.is_recurrent else self.self_attn.qkv_proj
+        normed, residual = self.input_layernorm.feeding(reader, x, residual)
         x = self.linear_attn(normed, batch) if self.is_recurrent else self.self_attn(normed, cos_sin, batch)
-        only_reader = self.mlp.gate_up_proj if isinstance(self.mlp, GatedMLP) else None
-        normed, residual = self.post_attention_layernorm.feeding(only_reader, x, residual)
+        reader = self.mlp.gate_up_proj if isinstance(self.mlp, GatedMLP) else self.mlp.experts.gate_up
+        normed, residual = self.post_attention_layernorm.feeding(reader, x, residual)
         return self.mlp(normed), residual
 
 

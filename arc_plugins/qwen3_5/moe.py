@@ -6,11 +6,13 @@ from torch import Tensor, nn
 
 from arc.plugins.kernels import (
     Branch,
+    Fp8Inputs,
     choose_experts,
     dependent_launch,
     kernel_for,
     pdl_launch_dependents,
     pdl_wait,
+    unrounded,
 )
 from arc.plugins.layers import Experts, GatedMLP, Linear
 from arc_plugins.qwen3_5.config import Qwen35MoeConfig
@@ -25,9 +27,10 @@ class Mixture(nn.Module):
         self.shared_expert = GatedMLP(hidden, config.shared_expert_intermediate_size)
         self.shared_expert_gate = nn.Linear(hidden, 1, bias=False)  # `gate_shared` applies it
 
-    def forward(self, x: Tensor) -> Tensor:
-        shared = Branch(self._shared_term, x)
-        return self.experts(x, *choose_experts(self.gate(x), self.active, normalise=True), plus=shared)
+    def forward(self, x: Tensor | Fp8Inputs) -> Tensor:
+        shared = Branch(self._shared_term, unrounded(x))
+        chosen, weights = choose_experts(self.gate(unrounded(x)), self.active, normalise=True)
+        return self.experts(x, chosen, weights, plus=shared)
 
     def _shared_term(self, x: Tensor) -> Tensor:
         term = self.shared_expert.down_proj.term(self.shared_expert.activations(x))

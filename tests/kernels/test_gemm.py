@@ -16,7 +16,7 @@ from arc.kernels.gemm.narrow_linear import narrow_linear
 from arc.kernels.gemm.quant_linear import diagonal_linear, quant_linear
 from arc.kernels.gemm.segmented_linear import segmented_linear
 from arc.kernels.moe.experts import Mixture, choose_experts, run_experts
-from arc.kernels.norm import add_rms_norm_fp8
+from arc.kernels.norm import add_rms_norm, add_rms_norm_fp8
 from arc.layers.lora import AdapterPool, PackedAdapter
 from arc.types.layouts import BITS, INT4_GROUPS, ROW_MAJOR
 from tests.kernels.conftest import KERNELS_RUN, TARGET, needs_fp8_arithmetic, on_gpu_only
@@ -110,6 +110,9 @@ def test_rounding_inputs(device, half, width, group):
     assert 0.01 < (rounded.widen() - x).norm() / x.float().norm() < 0.04
     assert round_inputs(x.repeat(1, 2), group, True, 0.5).widen().abs().max() < 0.2
     assert add_rms_norm_fp8(x, x, x[0], 1e-6, group)[0].scales.shape == (width // group, 3)
+    kept, _ = add_rms_norm_fp8(x, x, x[0], 1e-6, group, keep=True)
+    assert torch.equal(kept.source, add_rms_norm(x, x, x[0], 1e-6)[0])
+    assert torch.equal(kept.codes, round_inputs(kept.source, group).codes)
 
 
 @pytest.mark.skipif(not KERNELS_RUN, reason="nothing runs")
@@ -205,6 +208,8 @@ def test_experts(device, half, tokens, experts, count, hidden, width, layout, li
     gate_up = random_matrix(len(used) * 2 * width, hidden, layout, dtype, device)
     down = random_matrix(len(used) * hidden, width, layout, dtype, device)
     plus = None if limit is None else x / 100
+    if gate_up.input_group and tokens % 2:  # as a norm gives them
+        x = round_inputs(x, gate_up.input_group)._replace(source=x)
     assert run_experts(x, chosen, weights, Mixture(gate_up, down, limit, used), plus).abs().max() > 0.1
     assert used.nonzero()[:, 0].tolist() == chosen.unique().tolist()[:-1]
 

@@ -25,6 +25,7 @@ class Fp8Inputs(NamedTuple):
     codes: Tensor  # uint8 [tokens, inputs]
     scales: Tensor  # float32 [groups, tokens], the order that cuBLAS reads
     dtype: torch.dtype  # of what was rounded, and so of the GEMM's result
+    source: Tensor | None = None  # what was rounded, if something else reads that: see `unrounded`
 
     @classmethod
     def empty(cls, x: Tensor, inputs: int, group: int) -> "Fp8Inputs":
@@ -41,6 +42,13 @@ class Fp8Inputs(NamedTuple):
     def widen(self) -> Tensor:
         groups = slots.widen(self.codes, torch.float32).unflatten(1, (len(self.scales), -1))
         return (groups * self.scales.T[..., None]).flatten(1)
+
+
+def unrounded(x: Tensor | Fp8Inputs) -> Tensor:
+    """The input of a mixture, as its router reads it."""
+    source = x.source if isinstance(x, Fp8Inputs) else x
+    assert source is not None
+    return source
 
 
 def round_inputs_reference(

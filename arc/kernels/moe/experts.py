@@ -16,7 +16,7 @@ from arc.kernels.dispatch import (
     pdl_wait,
     sortable_keys,
 )
-from arc.kernels.formats.fp8_inputs import Fp8Inputs, gated_inputs
+from arc.kernels.formats.fp8_inputs import Fp8Inputs, gated_inputs, unrounded
 from arc.kernels.formats.weight_layout import Matrix
 from arc.kernels.gemm.activation import silu_gate_reference
 from arc.kernels.gemm.gelu import gelu_gate, gelu_gate_reference
@@ -96,13 +96,14 @@ def _joined(term: Term) -> Tensor | None:
 
 
 def run_experts_reference(
-    x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Term = None
+    x: Tensor | Fp8Inputs, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Term = None
 ) -> Tensor:
     """The weighted sum of each token's chosen experts, and `plus`. One past the last expert is none.
 
     For rotated experts the kernels also round each GEMM's inputs: see `rotate_inputs`.
     """
     gate_up, down, limit, used, _, gelu = mixture
+    x = unrounded(x)
     hidden = x.shape[1]
     out = torch.zeros_like(x, dtype=torch.float32)
     if (term := _joined(plus)) is not None:
@@ -139,8 +140,10 @@ def _weighted_sum(
 
 
 @kernel_for(run_experts_reference)
-def run_experts(x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Term = None) -> Tensor:
-    tokens, hidden = x.shape
+def run_experts(
+    x: Tensor | Fp8Inputs, chosen: Tensor, weights: Tensor, mixture: Mixture, plus: Term = None
+) -> Tensor:
+    tokens, hidden = unrounded(x).shape
     top_k, pairs = chosen.shape[1], chosen.numel()
     gate_up, down, limit, used, ranks, gelu = mixture
     chosen = chosen.contiguous().flatten()
@@ -160,9 +163,10 @@ def run_experts(x: Tensor, chosen: Tensor, weights: Tensor, mixture: Mixture, pl
     elif not fused:
         activations = gated_inputs(y, down.input_group, limit)
     outputs = gemm(activations, down, tiling, routes=routes)
-    out = torch.empty_like(x)
-    _weighted_sum[tokens, triton.cdiv(hidden, 1024)](
-        outputs, chosen, weights.contiguous(), plus, out, used, experts, top_k, hidden, 1024,
-        launch_pdl=dependent_launch(),
+    out = outputs.new_empty(tokens, hidden)
+    block = 256 if tokens <= 32 else 1024  # a few tokens are spread over more multiprocessors
+    _weighted_sum[tokens, triton.cdiv(hidden, block)](
+        outputs, chosen, weights.contiguous(), plus, out, used, experts, top_k, hidden, block,
+        num_warps=block // 256, launch_pdl=dependent_launch(),
     )  # fmt: skip
     return out
