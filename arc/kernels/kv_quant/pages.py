@@ -20,7 +20,7 @@ from arc.kernels.kv_quant.page_format import decode, encode, sinks_of
 from arc.types.layouts import PageLayout
 
 SINKS = tl.constexpr(page_format.SINKS)
-UNPACKING_PROGRAMS = 8 * MULTIPROCESSORS
+UNPACKING_PROGRAMS = 6 * MULTIPROCESSORS  # two waves, at a head size of 128
 
 
 class PageJobs(NamedTuple):
@@ -189,7 +189,7 @@ def unpack_pages(
 ) -> None:
     count, heads, blocks = len(jobs.rows), pages.shape[1], layout.dim // 64
     # A graph has jobs for its longest history, and a program for each would slow every short prompt.
-    _unpack_pages[min(count, triton.cdiv(UNPACKING_PROGRAMS, heads * blocks)), heads, blocks](
+    _unpack_pages[min(count, max(1, UNPACKING_PROGRAMS // (heads * blocks))), heads, blocks](
         pages, exact, gains, table, jobs.rows, jobs.firsts, jobs.bases, count, jobs.period, table.stride(0),
         heads, layout, 64, num_warps=4,
     )  # fmt: skip
