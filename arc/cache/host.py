@@ -1,6 +1,7 @@
 """The host tier's memory, and the copies to and from it, which run beside the steps."""
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -60,6 +61,9 @@ class HostMemory:
             # torch's own pinned memory is rounded up to a power of two.
             if error := int(torch.cuda.cudart().cudaHostRegister(self.memory.data_ptr(), sum(sizes), 0)):
                 raise ArcError(f"CUDA cannot pin the host tier (error {error}): lower --pa-host-memory-mb")
+            # Also if it is never closed: CUDA would take whatever is next allocated there for pinned.
+            self._unpin = weakref.finalize(self, _unpin, self.memory, self._stream)
+            self._unpin.atexit = False
 
     def launch(self, transfer: Transfer) -> None:
         """Starts the copies, once the work that is queued on the device has run."""
@@ -86,8 +90,7 @@ class HostMemory:
 
     def close(self) -> None:
         if self._stream is not None:
-            self._stream.synchronize()
-            torch.cuda.cudart().cudaHostUnregister(self.memory.data_ptr())
+            self._unpin()
 
     def _copy(self, transfer: Transfer) -> None:
         for layout, pages, staged, runs in self._batches(transfer.stores):
@@ -113,6 +116,11 @@ class HostMemory:
                 staged = self.staging[: len(slots) * layout.bytes].view(len(slots), layout.bytes)
                 runs = [(staged[a:b], self.slots[kind][slots[a] : slots[a] + b - a]) for a, b in _runs(slots)]
                 yield layout, upload(pages, self.device), staged, runs
+
+
+def _unpin(memory: Tensor, stream: torch.cuda.Stream) -> None:
+    stream.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
 
 def _runs(numbers: Sequence[int]) -> Iterator[tuple[int, int]]:

@@ -41,6 +41,20 @@ def test_the_other_cache_types(tiny_qwen3, device, cache_type):
     assert_host_tier_changes_nothing(tiny_qwen3, device=device, dtype=dtype, pa_cache_type=cache_type)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("closed", [True, False])
+def test_its_memory_is_unpinned_before_it_is_freed(closed):
+    pages = torch.zeros(4, 1, 1024, device="cuda")
+    tier = host.HostMemory([[pages]], [64], pages.device)
+    memory = tier.memory
+    assert memory.is_pinned()
+    if closed:
+        tier.close()
+    else:
+        del tier
+    assert not memory.is_pinned()
+
+
 def test_a_draft_model_goes_on_as_well_after_a_swap_or_a_hit(tiny_qwen3):
     counters = assert_host_tier_changes_nothing(tiny_qwen3, draft=str(tiny_qwen3), mtp_depth=1)
     assert counters.accepted_tokens == counters.draft_tokens > 0
