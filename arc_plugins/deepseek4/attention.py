@@ -48,15 +48,16 @@ class Attention(nn.Module):
         readers = [self.wq_b, *([indexer.wq_b] if indexer else [])]
         low_rank = rope_feeding(readers, unnormed, None, Norm(eps, self.q_norm.weight))
         choosing = indexer and Branch(indexer, cos_sin, low_rank, prepared, batch)
-        projected = self.wq_b(low_rank).unflatten(1, (-1, config.head_dim))
+        # The heads keep one name throughout, since in a long step each copy is half a gigabyte.
+        heads = self.wq_b(low_rank).unflatten(1, (-1, config.head_dim))
 
         # Joined ahead of the queries' last kernel, so that `attend` can fetch its entries beside that one.
         writing.join()
         compressed = compressing.join() if compressing else None
         chosen = choosing.join() if choosing else None
-        queries = apply_rope(projected, cos_sin, Norm(eps))
+        heads = apply_rope(heads, cos_sin, Norm(eps))
         store, memory = window.store, Memory(window, config.sliding_window, compressed, chosen)
-        heads = store.from_basis(attend(store.to_basis(queries), self.attn_sink, memory))
+        heads = store.from_basis(attend(store.to_basis(heads), self.attn_sink, memory))
         # The values were rotated as keys, so their sum is rotated back by the query's position.
         turned_back = rope_feeding([self.wo_a], heads, cos_sin, inverse=True)
         return self.wo_b(diagonal_linear(turned_back, self.wo_a.matrix))
