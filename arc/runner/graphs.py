@@ -11,9 +11,9 @@ from arc.runner.inputs import SIZE_STEP, Shape, padded_sizes
 
 Replay = Callable[[], Tensor]
 
-MAX_TOKENS = 6144
+MAX_TOKENS = 5632
 # Each graph lengthens start-up, so beyond so many tokens there is one only for every so many more.
-EVERY_SIZE_UNTIL, COARSE_STEP = 2560, 512
+EVERY_SIZE_UNTIL, COARSE_STEP = 2560, 1024
 CHUNKS = 16  # that a graph holds; or, if that is more, one for each `SIZE_STEP` of its tokens
 LONG_STEP = 1024  # tokens. Launching so many from Python costs little, if they all need logits
 HISTORY = 32768  # the most tokens ahead of a replayed step's chunks; each costs every replay a little
@@ -38,7 +38,7 @@ def mixed_shapes(
     most = min(MAX_TOKENS, LAUNCH_AS_BYTES // weight_bytes)
     shapes = []
     for tokens in padded_sizes(step_tokens):
-        if tokens <= most and (tokens <= EVERY_SIZE_UNTIL or tokens % COARSE_STEP == 0):
+        if tokens <= most and max(0, tokens - EVERY_SIZE_UNTIL) % COARSE_STEP == 0:
             chunks, context = max(CHUNKS, tokens // SIZE_STEP), min(HISTORY + tokens, scratch_tokens)
             # What runs only on `Wanted` tokens runs on every place that might need logits.
             logits = chunks if readers or tokens >= LONG_STEP else tokens

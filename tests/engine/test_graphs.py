@@ -89,7 +89,7 @@ def test_what_no_graph_holds_is_launched_from_python(tiny_qwen3, replaying, monk
 
 
 def test_a_long_step_is_padded_to_the_next_graph_which_holds_more_chunks(tiny_qwen3, replaying, monkeypatch):
-    for name, value in {"CHUNKS": 2, "EVERY_SIZE_UNTIL": 64, "COARSE_STEP": 512}.items():
+    for name, value in {"CHUNKS": 2, "EVERY_SIZE_UNTIL": 64, "COARSE_STEP": 448}.items():
         monkeypatch.setattr(graphs, name, value)
     engine = replaying(tiny_qwen3, pa_cache_type="auto", max_step_tokens=512)
     requests = requests_for(prompts_of([70, 40, 90, 33]), 2)
@@ -103,6 +103,6 @@ def test_a_larger_model_replays_only_smaller_steps():
             shape.bounds.tokens for shape in mixed_shapes(int(weight_bytes), step_tokens, 1, 10**6, False)
         ]
 
-    assert [sizes(size * 1e9, 8192)[-1] for size in (1.2, 28, 64)] == [6144, 1152, 512]
-    assert sizes(9e9, 8192)[-4:] == [2432, 2560, 3072, 3584]
+    assert [sizes(size * 1e9, 8192)[-1] for size in (1.2, 28, 64)] == [5632, 1152, 512]
+    assert sizes(9e9, 8192)[-3:] == [2432, 2560, 3584]
     assert sizes(1e9, 100) == [32, 64, 128] and sizes(2e12, 8192) == []
