@@ -20,7 +20,7 @@ from arc.kernels.kv_quant.page_format import decode, encode, sinks_of
 from arc.types.layouts import PageLayout
 
 SINKS = tl.constexpr(page_format.SINKS)
-UNPACKING_PROGRAMS = 6 * MULTIPROCESSORS  # two waves, at a head size of 128
+UNPACKING_PROGRAMS = 3 * MULTIPROCESSORS  # one wave, at a head size of 128
 
 
 class PageJobs(NamedTuple):
