@@ -55,7 +55,8 @@ def measure(engine: Engine, batch: int, tokens: int, grammar: str | None) -> tup
     seconds, gained = time.perf_counter() - began, engine.status().counters.since(before)
     if error := next((output.error for output in outputs if output.error), None):
         raise click.ClickException(error)
-    engine.generate([])
+    while not engine.idle:  # those whose masks came late
+        engine.step()
     return gained.generated_tokens / seconds, gained
 
 
