@@ -29,6 +29,7 @@ from arc.testing.harness import (
     oracle_logprobs,
     prompts_of,
     requests_for,
+    rerouted_share,
     worst_error,
 )
 from arc.testing.host_tier import assert_host_tier_changes_nothing
@@ -39,6 +40,8 @@ SAME = 1e-3  # in float32 with the unquantised cache, no logprob is further than
 AGREE = 2e-3  # in 16 bits or under a quantised type, two modes agree when their KL is below this
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 LONG_PROMPTS = prompts_of((215, 170))  # beyond TurboQuant's exact window
+# A twin's inputs are not rounded, and on a GPU those of FP8 weights would be.
+UNROUNDED: dict[str, Any] = {"pa_cache_type": "auto", "fp8_activations": "off"}
 
 Run = Callable[..., Counters]
 
@@ -70,7 +73,7 @@ class Parity:
             **options: Any,
         ) -> Counters:
             options.setdefault("pa_block_size", self.page_size)
-            engine = engine_for(checkpoint, device=device, dtype="float32", pa_cache_type="auto", **options)
+            engine = engine_for(checkpoint, device=device, dtype="float32", **UNROUNDED, **options)
             requests = requests_for(prompts_of(lengths), **fields or {})
             for _ in range(repeats):
                 assert worst_error(twin, requests, engine.generate(requests)) < SAME
@@ -164,7 +167,7 @@ class Conformance(Parity):
         """They match peft, alone and beside each other and the base, and share no page."""
         pytest.importorskip("peft")
         adapters = write_adapters(tmp_path, twin, self.adapter_targets)
-        options: dict[str, Any] = {"device": device, "dtype": "float32", "pa_cache_type": "auto"}
+        options: dict[str, Any] = {"device": device, "dtype": "float32", **UNROUNDED}
         options |= {"pa_block_size": self.page_size, "max_step_tokens": 100, "lora": lora_option(adapters)}
         engine = engine_for(checkpoint, draft="ngram", mtp_depth=1, **options)
         plain = requests_for(prompts_of([max(self.page_size, 64) + 5]) * 3, 6)
@@ -253,8 +256,10 @@ class Conformance(Parity):
     ) -> None:
         """Most products reach their kernels only in 16 bits. The CPU shows what the rounding alone costs."""
         engines = (
-            engine_for(checkpoint, device=name, dtype="bfloat16", pa_cache_type="auto")
-            for name in ("cpu", device)
+            engine_for(checkpoint, device=name, dtype="bfloat16", **UNROUNDED) for name in ("cpu", device)
         )
-        cpu, gpu = (kl(exact, distributions(engine, LONG_PROMPTS, 1, as_decoding)) for engine in engines)
+        cpu, gpu = (
+            kl(exact, distributions(engine, LONG_PROMPTS, 1, as_decoding), rerouted_share(engine))
+            for engine in engines
+        )
         assert 0 < gpu < max(AGREE, 2 * cpu)

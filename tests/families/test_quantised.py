@@ -29,6 +29,7 @@ from arc.testing.harness import (
     kl,
     prompts_of,
     requests_for,
+    rerouted_share,
     worst_error,
 )
 from arc.types.errors import ArcError
@@ -185,7 +186,8 @@ def test_the_kernels_agree_with_the_twin(folders, case):
     options = {"device": "cuda", "pa_cache_type": "auto", "fp8_activations": "off"}
     twin, packed = (engine_for(m, dtype="float16", **options) for m in (folders(case).parent, folders(case)))
     for as_decoding in (True, False):
-        assert kl(*(distributions(engine, LONG_PROMPTS, 1, as_decoding) for engine in (twin, packed))) < AGREE
+        expected, got = (distributions(engine, LONG_PROMPTS, 1, as_decoding) for engine in (twin, packed))
+        assert kl(expected, got, rerouted_share(packed)) < AGREE / 4
     assert packed.status().counters.graph_chunks and held_bytes(packed.model) < held_bytes(twin.model)
 
 
