@@ -76,6 +76,7 @@ if TARGET == "interpreter":
     codes._permute_bytes = portable_permute_bytes
     weight_codes._mask_and_set, weight_codes._multiply_add = portable_mask_and_set, portable_multiply_add
     weight_codes._twice = portable_twice
+    tl.condition = lambda condition, disable_licm: condition  # the interpreter would loop for ever
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_for_numpy_2_4(tensor, scope):

@@ -140,8 +140,8 @@ def test_a_prompts_queries_have_the_same_bits_wherever_its_chunks_end(device, pa
         assert (result - expected)[FAR:].norm() < 0.01 * expected[FAR:].norm()
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_several_queries_of_a_sequence_each_see_their_own_window(device, half, packed):
+def two_sequences_of_three_queries(device, half, packed):
+    """Their reads, and a function from the splits to their attention."""
     stream, layout, ring = Stream(query_heads=4, kv_heads=2, head_dim=64), PageLayout.of(32, 64, 4, 4), 67
     exact = torch.randn(2 * 160, 2, 2, 64, device=device).to(half)
     table = torch.arange(12, dtype=torch.int32, device=device).view(2, 6)
@@ -159,12 +159,28 @@ def test_several_queries_of_a_sequence_each_see_their_own_window(device, half, p
         jobs = PageJobs(*rows.new_tensor([[0, 1, 1, 1], [0, 0, 32, 64], [0, 160, 160, 160]]), 160)
         pack_pages(pages[None], exact[None], gains[None], table, jobs, layout)
         layer = PackedLayer(pages, exact, gains, table, ring, layout)
-        out = packed_attention(queries, layer, reads, plan_splits(reads, Cuts.of(32, 160, device)), 0.125)
-    else:
-        out = dense_attention(
-            queries.exact, exact, table % 10, 32, reads, plan_splits(reads, Cuts.of(TILE, 160, device)), 0.125
-        )
+        return reads, lambda splits: packed_attention(queries, layer, reads, splits, 0.125)
+    return reads, lambda splits: dense_attention(queries.exact, exact, table % 10, 32, reads, splits, 0.125)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_several_queries_of_a_sequence_each_see_their_own_window(device, half, packed):
+    reads, attend = two_sequences_of_three_queries(device, half, packed)
+    out = attend(plan_splits(reads, Cuts.of(32 if packed else TILE, 160, device)))
     assert out.abs().amax(-1).all()
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_program_that_claims_several_splits_gives_the_same_bits(device, half, packed, monkeypatch):
+    reads, attend = two_sequences_of_three_queries(device, half, packed)
+    tiles = torch.arange(4, dtype=torch.int32, device=device)
+    splits = plan_splits(reads, Cuts(32 if packed else TILE, edges=tiles, owners=tiles[:-1]))
+    assert splits.ranges[:, 1].sum() >= 4
+    a_program_each = attend(splits)
+    module = "decode_packed" if packed else "decode_dense"
+    monkeypatch.setattr(f"arc.kernels.attention.{module}.PROGRAMS", 2)  # one for each KV head
+    for _ in range(2):  # the second launch needs the claims to have been reset
+        assert torch.equal(attend(splits), a_program_each)
 
 
 def test_splits_cover_each_sequence_and_are_cut_at_the_same_positions(device):

@@ -17,9 +17,16 @@ from arc.kernels.attention.decode_plan import (
     split_at,
     store_partial,
 )
-from arc.kernels.attention.softmax import attend_tile, attention_reference, init_softmax
+from arc.kernels.attention.softmax import attention_reference, init_softmax, weigh_tile
 from arc.kernels.compiling import SlowToCompile
-from arc.kernels.dispatch import LOG2_E, dependent_launch, kernel_for, pdl_launch_dependents, pdl_wait
+from arc.kernels.dispatch import (
+    LOG2_E,
+    dependent_launch,
+    kernel_for,
+    ordered_sum,
+    pdl_launch_dependents,
+    pdl_wait,
+)
 from arc.types.layouts import DENSE_TILE
 
 TILE = DENSE_TILE
@@ -55,25 +62,29 @@ def _dense_splits(
     scale *= LOG2_E
     pdl_wait()
     pdl_launch_dependents()
-    while first < end:
+    # Hoisting out of this loop would cost e4m3 the registers of a third program on each SM.
+    while tl.condition(first < end, disable_licm=True):
         token, query = columns_of(sequence, head, BLOCK_M, QUERIES, KV_HEADS, GROUP)
         begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
         queries = slots.without_repeats(tl.load(Queries + query[:, None] * DIM + slots.channels(DIM)), DIM)
         if Storage.dtype.element_ty == tl.uint8:  # e4m3 widens to float16 in one instruction, unlike bfloat16
             queries = queries.to(tl.float16)
         lowest, highest, Row = tl.min(begins), tl.max(ends), Table + row * table_width
-        acc, row_max, row_sum = init_softmax(BLOCK_M, DIM)
+        acc, row_max, _ = init_softmax(BLOCK_M, DIM)
+        row_sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)  # added up once, since that takes barriers
         for start in range(first * TILE, tl.minimum(end * TILE, highest), BLOCK_N):
             position = start + tl.arange(0, BLOCK_N)
             mask = (position >= lowest) & (position < highest)
-            page = (
-                tl.load(Row + start // PAGE) if PAGE >= BLOCK_N else tl.load(Row + position // PAGE, mask, 0)
-            )
-            Keys = slots.keys_at(Storage, page.to(tl.int64) * PAGE + position % PAGE, head, KV_HEADS, DIM)
+            if PAGE >= BLOCK_N:
+                slot = tl.load(Row + start // PAGE).to(tl.int64) * PAGE + start % PAGE + tl.arange(0, BLOCK_N)
+            else:
+                slot = tl.load(Row + position // PAGE, mask, 0).to(tl.int64) * PAGE + position % PAGE
+            Keys = slots.keys_at(Storage, slot, head, KV_HEADS, DIM)
             keys, values = slots.load_pair(Keys, mask[:, None], queries.dtype, DIM)
             visible = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
-            acc, row_max, row_sum = attend_tile(queries, keys, values, visible, scale, acc, row_max, row_sum)
-        store_partial(Outs, Lse, part, acc, row_max, row_sum, QUERIES * GROUP, DIM)
+            acc, row_max, alpha, probs = weigh_tile(queries, keys, values, visible, scale, acc, row_max)
+            row_sums = row_sums * alpha[:, None] + probs
+        store_partial(Outs, Lse, part, acc, row_max, ordered_sum(row_sums), QUERIES * GROUP, DIM)
         part = next_part(Claimed)
         sequence, row, first, end = split_at(Work, part, capacity)
 

@@ -26,13 +26,13 @@ def init_softmax(BLOCK_M: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, t
 
 
 @triton.jit
-def attend_tile(
+def weigh_tile(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, scale: float, acc: tl.tensor,
-    row_max: tl.tensor, row_sum: tl.tensor, ORDERED: tl.constexpr = True,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Adds a tile to an online softmax in base 2, whose result is `acc / row_sum`. `visible` may be None.
+    row_max: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Adds a tile's weighted values to `acc`, in base 2. `visible` may be None.
 
-    A kernel that has one tiling for all batches need not be `ORDERED`.
+    Returns (acc, row_max, alpha, probs). The caller scales its sums by `alpha`, and adds `probs` to them.
     """
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if visible is not None:
@@ -41,4 +41,17 @@ def attend_tile(
     alpha = tl.exp2(row_max - new_max)
     probs = tl.exp2(scores * scale - new_max[:, None])
     acc = tl.dot(probs.to(values.dtype), values, acc * alpha[:, None], input_precision="ieee")
-    return acc, new_max, row_sum * alpha + (ordered_sum(probs) if ORDERED else tl.sum(probs, 1))
+    return acc, new_max, alpha, probs
+
+
+@triton.jit
+def attend_tile(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, scale: float, acc: tl.tensor,
+    row_max: tl.tensor, row_sum: tl.tensor, ORDERED: tl.constexpr = True,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Adds a tile to an online softmax in base 2, whose result is `acc / row_sum`. `visible` may be None.
+
+    A kernel that has one tiling for all batches need not be `ORDERED`.
+    """
+    acc, row_max, alpha, probs = weigh_tile(queries, keys, values, visible, scale, acc, row_max)
+    return acc, row_max, row_sum * alpha + (ordered_sum(probs) if ORDERED else tl.sum(probs, 1))
