@@ -1,4 +1,8 @@
-"""A rank other than the first. It has no scheduler and no clients: it launches the steps that it is sent."""
+"""A rank other than the first. It has no scheduler and no clients: it launches the steps that it is sent.
+
+Each draw, and each count of accepted drafts, is then overwritten on the device with the first rank's, so the
+ranks cannot disagree on a token.
+"""
 
 import gc
 import logging

@@ -1,7 +1,8 @@
 """A pytest plugin that fails a test if its `pytest.mark.flag(NAME, *STATES)` is untrue.
 
 A mark claims that the cases of its function, taken together, step an engine with the flag in effect in each
-state. It is judged as the last of them passes, so a selection of only some cases is not judged.
+state. It is judged as the last of them passes, so a selection of only some cases is not judged. The
+engine may be in a process that the test starts. The mark of a GPU test is judged only on a GPU.
 """
 
 import os

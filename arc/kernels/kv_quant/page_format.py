@@ -1,4 +1,8 @@
-"""The bytes of a TurboQuant page, with the torch code that defines them. docs/kv-cache.md draws it."""
+"""The bytes of a TurboQuant page, with the torch code that defines them. docs/kv-cache.md has the method.
+
+One KV head's share holds, in order: key codes [tokens, dim], value codes [dim, tokens], the mean key in int8,
+the keys' and the values' scales in float16, and the mean's scale. Codes lie as a warp feeds the tensor cores.
+"""
 
 import functools
 import math
