@@ -105,9 +105,11 @@ def distributions(
 
 
 def kl(reference: Tensor, other: Tensor, without_worst: float = 0) -> float:
-    """The mean divergence of the tokens, leaving out this share of them."""
+    """The mean divergence of the tokens, leaving out this share of them, unless one is not finite."""
     divergences = (reference.exp() * (reference - other)).sum(-1).flatten()
-    return divergences.sort().values[: round((1 - without_worst) * len(divergences))].mean().item()
+    if divergences.isfinite().all():
+        divergences = divergences.sort().values[: round((1 - without_worst) * len(divergences))]
+    return divergences.mean().item()
 
 
 def rerouted_share(engine: Engine) -> float:
