@@ -152,8 +152,8 @@ class RowFp8(Fp8):
         return codes.float() * scales
 
     def quantise(self, weight: Tensor) -> tuple[Tensor, ...]:
-        codes, scales, *_ = round_inputs(weight, weight.shape[1])
-        return codes.view(torch.float8_e4m3fn), scales.T
+        rounded = round_inputs(weight, weight.shape[1])
+        return rounded.codes.view(torch.float8_e4m3fn), rounded.scales.T
 
     def empty(self, rows: int, inputs: int) -> Matrix:
         scales = torch.empty(rows, 1, dtype=torch.float32)

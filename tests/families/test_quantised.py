@@ -20,7 +20,7 @@ from arc.models.loading import projections
 from arc.quant import projection
 from arc.quant.nvfp4 import check_range
 from arc.testing import checkpoints
-from arc.testing.conformance import AGREE, LONG_PROMPTS, SAME, Conformance
+from arc.testing.conformance import AGREE, LONG_PROMPTS, SAME, UNROUNDED, Conformance
 from arc.testing.harness import (
     config_for,
     distributions,
@@ -183,7 +183,7 @@ class TestConformance(Conformance):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_the_kernels_agree_with_the_twin(folders, case):
-    options = {"device": "cuda", "pa_cache_type": "auto", "fp8_activations": "off"}
+    options = {"device": "cuda", **UNROUNDED}
     twin, packed = (engine_for(m, dtype="float16", **options) for m in (folders(case).parent, folders(case)))
     for as_decoding in (True, False):
         expected, got = (distributions(engine, LONG_PROMPTS, 1, as_decoding) for engine in (twin, packed))
