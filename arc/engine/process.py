@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from arc.chat.grammar import THREAD_STACK_BYTES
 from arc.config.resolve import EngineConfig
+from arc.engine.opening import open_engine
 from arc.system.logs import configure_logging, guard_stderr
 from arc.system.messages import Link, encode
 from arc.system.signals import end_with_parent, leave_signals_to_the_server
@@ -163,9 +164,7 @@ def _serve(link: Link) -> None:
     start: Start = next_message()
     configure_logging(json=start.json_logs)
     try:
-        from arc.engine.engine import Engine
-
-        engine = Engine(start.config)
+        engine = open_engine(start.config)
         tokenizer: UseTokenizer = next_message()
         if tokenizer.source is not None:
             engine.grammars.load_tokenizer(tokenizer.source, tokenizer.size)

@@ -4,7 +4,7 @@ import gc
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import structlog
@@ -20,7 +20,7 @@ from arc.distributed.world import World
 from arc.engine.build import load_model
 from arc.engine.drafter_weights import load_drafter
 from arc.engine.status import CacheStatus
-from arc.kernels.compiling import compiling_after
+from arc.kernels.compiling import compiling_after, hashing_compiler
 from arc.models.adapters import check_applied
 from arc.models.causal_lm import CausalLM
 from arc.plugins.discovery import all_drafters
@@ -56,7 +56,7 @@ def start(
     depths = _depths(config, depth)
     shapes = _graph_shapes(config, policy, depths)
     graph_tokens = shapes[-1].bounds.tokens if shapes else 0
-    with _phase("weights"):
+    with _phase("weights"), hashing_compiler() if config.gpu else nullcontext():
         model, drafter = model or load_model(config), None
         if drafting:
             drafter = all_drafters()[drafting.drafter](drafting.plan, model, partial(load_drafter, config))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime.cache import triton_key
 
 _dry = ContextVar("dry", default=False)
 
@@ -22,6 +23,14 @@ class SlowToCompile:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
         return partial(self.kernel.run, grid=grid, warmup=_dry.get())
+
+
+@contextmanager
+def hashing_compiler() -> Iterator[None]:
+    """Meanwhile hashes Triton's own 400 MB, as it must before it can find any kernel in its cache."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(triton_key)
+        yield
 
 
 @contextmanager

@@ -41,18 +41,23 @@ def on_meta_device(dtype: str) -> Iterator[None]:
 def load_checkpoint(model: Loadable, checkpoint: Checkpoint, device: str) -> None:
     """Moves a model from the meta device, and fills it."""
     stored = match_formats(model, checkpoint)
-    load_weights(stored, plan_loads(model.to_empty(device=device), checkpoint.model_id, stored))
+    load_weights(stored, plan_loads(_allocate(model, device), checkpoint.model_id, stored))
 
 
 def load_dummy(model: Loadable, seed: int, device: str) -> None:
     """Moves a model from the meta device, and fills it with random weights."""
     for path, module in linears(model):
         _hold(path, module, [(part, part.declared) for part in module.projections(path, model.stored_name)])
-    fill_dummy(checkpoint_tensors(model.to_empty(device=device)), seed)
+    fill_dummy(checkpoint_tensors(_allocate(model, device)), seed)
     for module in (holder for _, linear in linears(model) for holder in linear.holders):
         if module.scales is not None:
             module.method.finish_dummy(module.weight, module.scales, module.inputs**-0.5)
     model.finish_dummy()
+
+
+def _allocate(model: Loadable, device: str) -> Loadable:
+    """As `to_empty`, whose `empty_like` on the meta device would import sympy."""
+    return model._apply(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device))
 
 
 def match_formats(model: Loadable, checkpoint: Checkpoint) -> Stored:

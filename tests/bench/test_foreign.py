@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from arc.bench.driver.foreign import UNCHECKED
+from arc.bench.driver.guards import UNCHECKED
 
 FIELDS = {"model", "prompt", "max_tokens", "stream", "stream_options", "temperature", "top_p", "ignore_eos"}
 

@@ -13,16 +13,6 @@ from arc.bench.driver.http import HttpClient, stream_events
 from arc.bench.driver.target import Flight
 from arc.types.request import Sampling
 
-# The guards that read an engine's own report. A cell lists them, since it has passed without them.
-UNCHECKED = (
-    "drain",
-    "offered-load",
-    "prefill-in-window",
-    "shared-prefix",
-    "foreign-traffic",
-    "engagement",
-    "revision",
-)
 FRESH_TOKENS = 8
 
 

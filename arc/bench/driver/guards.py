@@ -28,6 +28,16 @@ VERDICTS: dict[str, Verdict] = {
     "counters": "cannot-answer",
     "short-window": "cannot-answer",
 }
+# The guards that read an engine's own report. Another server's cell lists them, as it passed without them.
+UNCHECKED = (
+    "drain",
+    "offered-load",
+    "prefill-in-window",
+    "shared-prefix",
+    "foreign-traffic",
+    "engagement",
+    "revision",
+)
 LOAD_TOLERANCE = 0.1
 # What a VOID cell keeps: it explains the verdict, and cannot be mistaken for a speed.
 EVIDENCE = (

@@ -9,7 +9,6 @@ from msgspec import structs
 
 from arc.bench.cells import Measurement
 from arc.bench.driver import guards
-from arc.bench.driver.foreign import UNCHECKED
 from arc.bench.driver.load import LoadGenerator
 from arc.bench.driver.target import Target
 from arc.bench.record import Percentiles, Result
@@ -35,7 +34,9 @@ def measure(target: Target, task: Measurement, heartbeat: Callable[[], None] = l
             result = _with_evidence(result, load, before) if before else result
         after = load.drain()
         if before is None or after is None:
-            return structs.replace(_with_figures(result, load), unchecked=UNCHECKED, tokens_digest=None)
+            return structs.replace(
+                _with_figures(result, load), unchecked=guards.UNCHECKED, tokens_digest=None
+            )
         window = load.end_counters.since(load.start_counters)
         guards.check_accounts(
             task.cell,

@@ -13,6 +13,7 @@ from arc.bench.driver.target import EngineTarget
 from arc.bench.record import Result
 from arc.config.announce import announce
 from arc.config.resolve import EngineConfig
+from arc.engine.opening import open_engine
 from arc.engine.status import Status
 from arc.system.logs import configure_logging
 from arc.system.messages import Link
@@ -40,9 +41,7 @@ def serve(parent: Link) -> None:
         for order in parent.receive(1):
             if order.config:
                 announce(order.config)
-                from arc.engine.engine import Engine  # imports torch, which takes seconds
-
-                target = EngineTarget(Engine(order.config))
+                target = EngineTarget(open_engine(order.config))
                 parent.send(Reply(status=target.status()))
             else:
                 parent.send(Reply(result=measure(target, order.task, heartbeat=lambda: parent.send(Reply()))))
