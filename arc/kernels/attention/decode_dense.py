@@ -13,6 +13,7 @@ from arc.kernels.attention.decode_plan import (
     Splits,
     claims,
     columns_of,
+    has_spare_splits,
     next_part,
     split_at,
     store_partial,
@@ -59,6 +60,7 @@ def _dense_splits(
     BLOCK_M: tl.constexpr = slots.padded(QUERIES * GROUP)
     head, part = tl.program_id(0), tl.program_id(1)
     sequence, row, first, end = split_at(Work, part, capacity)
+    spare = has_spare_splits(Work, tl.num_programs(1), capacity)
     scale *= LOG2_E
     pdl_wait()
     pdl_launch_dependents()
@@ -85,7 +87,7 @@ def _dense_splits(
             acc, row_max, alpha, probs = weigh_tile(queries, keys, values, visible, scale, acc, row_max)
             row_sums = row_sums * alpha[:, None] + probs
         store_partial(Outs, Lse, part, acc, row_max, ordered_sum(row_sums), QUERIES * GROUP, DIM)
-        part = next_part(Claimed)
+        part = next_part(Claimed, spare)
         sequence, row, first, end = split_at(Work, part, capacity)
 
 

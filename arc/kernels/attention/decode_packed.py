@@ -22,6 +22,7 @@ from arc.kernels.attention.decode_plan import (
     Splits,
     claims,
     columns_of,
+    has_spare_splits,
     next_part,
     split_at,
     store_partial,
@@ -189,6 +190,7 @@ def _packed_parts(
         return
     sequence, row, first, end = split_at(Work, part - exact_parts, capacity)
     page = tl.load(Table + row * table_width + 1 + first)
+    spare = has_spare_splits(Work, tl.num_programs(1) - exact_parts, capacity)
     pdl_wait()
     pdl_launch_dependents()
     while first < end:
@@ -200,7 +202,7 @@ def _packed_parts(
             end, begins[None, :], tl.load(Ends + token).to(tl.int32)[None, :], KV_HEADS, LAYOUT,
         )  # fmt: skip
         store_partial(Outs, Lse, part, acc, row_max, row_sum, QUERIES * GROUP, DIM)
-        part = next_part(Claimed)
+        part = next_part(Claimed, spare)
         sequence, row, first, end = split_at(Work, part - exact_parts, capacity)
         page = tl.load(Table + row * table_width + 1 + first)
 

@@ -17,6 +17,7 @@ from arc.kernels.dispatch import kernel_for
 
 MAX_QUERIES = 512  # in one launch, which bounds the partial results' memory
 EXACT_PARTS = tl.constexpr(4)  # programs that share one sequence's exact window
+NO_PART = tl.constexpr(2**28)  # beyond any capacity
 
 
 class Reads(NamedTuple):
@@ -135,9 +136,19 @@ def claims(device: torch.device, kv_heads: int) -> Tensor:
 
 
 @triton.jit
-def next_part(Claimed: tl.tensor) -> tl.tensor:
+def has_spare_splits(Work: tl.tensor, programs: tl.tensor, capacity: int) -> tl.tensor:
+    """Whether there are more splits than so many programs start with."""
+    _, _, first, end = split_at(Work, programs, capacity)
+    return first < end
+
+
+@triton.jit
+def next_part(Claimed: tl.tensor, spare: tl.tensor) -> tl.tensor:
     """The first part that no program of this KV head has. Splits vary too much to be dealt out ahead."""
-    return tl.num_programs(1) + tl.atomic_add(Claimed + tl.program_id(0), 1, sem="relaxed")
+    part = tl.full([], NO_PART, tl.int32)
+    if spare:  # a small batch's merge would wait for claims that find nothing
+        part = tl.num_programs(1) + tl.atomic_add(Claimed + tl.program_id(0), 1, sem="relaxed")
+    return part
 
 
 @triton.jit
