@@ -24,19 +24,20 @@ from arc.kernels.gemm.cpu import matmul_reference
 from arc.kernels.gemm.gemm import dense_gemm
 
 SKINNY_TOKENS = 32
-PREFETCH = tl.constexpr(128)  # columns of each row; more got in the way of the kernel ahead
 
 
 @functools.cache
-def _tiling(rows: int) -> tuple[int, int, int]:
-    """Chooses (block_n, block_k, num_stages) for a weight with this many rows."""
+def _tiling(rows: int, width: int) -> tuple[int, int, int]:
+    """Chooses (block_n, block_k, num_stages) for a weight of this shape."""
     if not has_large_shared_memory():
         return 32, 128, 4
     if rows > 8192:  # several programs share a multiprocessor, and hide each other's waits
         return 64, 128, 3
     if rows >= 4096:
         return 64, 128, 7
-    return (32 if rows >= 2048 else 16), 256, 5
+    if rows >= 2048:
+        return 32, 256, 5
+    return (16, 1024, 3) if width % 1024 == 0 else (16, 256, 5)
 
 
 def linear_reference(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
@@ -56,7 +57,8 @@ def _skinny_linear(
     if GATED:  # each gate row beside its up row, so that one program has both sums
         row = row // 2 + row % 2 * N
     Rows = Weight + row[:, None].to(tl.int64) * K
-    prefetch(Rows + tl.arange(0, PREFETCH // 64)[None, :] * 64 % K)
+    # Only the first iteration's weights: more get in the way of the kernel ahead.
+    prefetch(Rows + tl.arange(0, BLOCK_K // 64)[None, :] * 64)
     pdl_wait()
     # A gated GEMM is followed by another GEMM, whose programs would crowd onto the few free
     # multiprocessors if they were released now.
@@ -86,7 +88,7 @@ def linear(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     if tokens > SKINNY_TOKENS or x.dtype == torch.float32 or rows % 64 or width % 64:
         return dense_gemm(x, Matrix(weight), segments=1, gated=gated)
     out = x.new_empty(tokens, rows // 2 if gated else rows)
-    block_n, block_k, num_stages = _tiling(rows)
+    block_n, block_k, num_stages = _tiling(rows, width)
     _skinny_linear[(rows // block_n,)](
         x, weight, out, tokens, out.shape[1], width, gated, max(16, triton.next_power_of_2(tokens)), block_n,
         min(block_k, width & -width), num_stages=num_stages, launch_pdl=dependent_launch(),
