@@ -183,8 +183,11 @@ def test_a_program_that_claims_several_splits_gives_the_same_bits(device, half, 
         assert torch.equal(attend(splits), a_program_each)
 
 
-def test_splits_cover_each_sequence_and_are_cut_at_the_same_positions(device):
-    ends, cuts = torch.tensor([[70000], [0], [64], [65], [3000]], device=device), Cuts.of(64, 70000, device)
+@pytest.mark.parametrize("shortest", [128, 256])
+def test_splits_cover_each_sequence_and_are_cut_at_the_same_positions(device, shortest):
+    ends = torch.tensor([[70000], [0], [64], [65], [3000]], device=device)
+    cuts = Cuts.of(64, 70000, device, shortest)
+    assert cuts.edges[1] == shortest // 64
     splits = plan_splits(Reads(torch.arange(5, device=device), ends - 1, ends // 10, ends), cuts)
     for sequence, (first, count) in enumerate(splits.ranges.tolist()):
         spans = splits.work[first : first + count, 2:].tolist()
@@ -199,6 +202,7 @@ def test_splits_cover_each_sequence_and_are_cut_at_the_same_positions(device):
     [
         (3, 128, 192),
         (70, 192, 64),
+        (20, 64, 2048),
         *(on_gpu_only(n, *shape) for n in (1, 32, 64) for shape in [(4096, 12288), (24576, 4096)]),
     ],
 )

@@ -40,6 +40,7 @@ class PrefillPlan(NamedTuple):
 class DenseStore(HeadStore):
     cache_types = (CacheType("auto", "unquantised"),)
     tile = DENSE_TILE
+    shortest_split = 128  # its tokens take longer to read than packed ones, so a split's own cost counts less
 
     @staticmethod
     def holds(stream: Stream, cache_type: CacheType) -> bool:

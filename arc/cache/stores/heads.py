@@ -30,12 +30,13 @@ class HeadStore(Store):
     """Writes a layer's keys and values, and attends. A plan is made once a step, for all its layers."""
 
     tile: int  # the tokens that its decode kernel reads at once
+    shortest_split = 256  # tokens; see `split_size`
 
     def open(self, shared: Shared) -> None:
         stream, self.table, self.device = self.stream, shared.table, shared.table.device
         scratch = shared.scratch.flatten()[: len(shared.scratch) * stream.values_per_token]
         self.scratch = scratch.view(-1, stream.kv_heads, 2, stream.head_dim)
-        self.cuts = Cuts.of(self.tile, self.table.shape[1] * self.page_size, self.device)
+        self.cuts = Cuts.of(self.tile, self.table.shape[1] * self.page_size, self.device, self.shortest_split)
 
     @abstractmethod
     def plan_decode(self, decodes: Decodes) -> Any: ...

@@ -64,7 +64,7 @@ def _dense_splits(
     scale *= LOG2_E
     pdl_wait()
     pdl_launch_dependents()
-    # Hoisting out of this loop would cost e4m3 the registers of a third program on each SM.
+    # Hoisting out of this loop would take registers, and e4m3 has none to spare.
     while tl.condition(first < end, disable_licm=True):
         token, query = columns_of(sequence, head, BLOCK_M, QUERIES, KV_HEADS, GROUP)
         begins, ends = tl.load(Begins + token).to(tl.int32), tl.load(Ends + token).to(tl.int32)
@@ -101,7 +101,7 @@ def dense_attention(
     partials = Partials.empty(queries, kv_heads, reads, len(splits.work))
     # 16 kB of keys at once, but no fewer than `tl.dot` takes.
     block_n = max(16, min(TILE, 16384 // (triton.next_power_of_2(dim) * queries.itemsize)))
-    num_warps = 4 if storage.dtype == torch.uint8 or dim > 256 else 2
+    num_warps = 4 if dim > 256 else 2
     _dense_splits[kv_heads, min(len(splits.work), PROGRAMS // kv_heads)](
         queries, storage, table, reads.begins, reads.ends, splits.work, claims(queries.device, kv_heads),
         *partials, scale, len(splits.work), table.stride(0), reads.positions.shape[1], kv_heads,

@@ -29,12 +29,14 @@ class Reads(NamedTuple):
     ends: Tensor  # pages hold the positions below this one, and the row's exact ring the rest
 
 
-def split_size(position: int) -> int:
+def split_size(position: int, shortest: int) -> int:
     """The tokens in the split that starts here.
 
     A lone sequence waits for its longest split, and a large batch pays for each one. So they start short, and
     grow only once there are enough to fill the GPU.
     """
+    if position < 1024:
+        return shortest
     return 256 if position < 2048 else max(512, 2 ** (position.bit_length() - 1) // 32)
 
 
@@ -46,10 +48,10 @@ class Cuts(NamedTuple):
     owners: Tensor  # [tiles]: the split of each
 
     @classmethod
-    def of(cls, tile: int, tokens: int, device: torch.device) -> "Cuts":
+    def of(cls, tile: int, tokens: int, device: torch.device, shortest: int = 256) -> "Cuts":
         positions = [0]
         while positions[-1] < tokens:
-            positions.append(positions[-1] + split_size(positions[-1]))
+            positions.append(positions[-1] + split_size(positions[-1], shortest))
         edges = torch.tensor(positions) // tile
         return cls(tile, edges.int().to(device), torch.repeat_interleave(edges.diff()).int().to(device))
 
