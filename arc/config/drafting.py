@@ -59,4 +59,7 @@ def with_drafter(spec: ModelSpec, drafting: Drafting | None) -> ModelSpec:
         return spec
     streams = tuple(replace(stream, drafter=True) for stream in own.streams)
     weights = tuple(replace(part, read=0) for part in own.weights)
-    return replace(spec, streams=spec.streams + streams, weights=spec.weights + weights)
+    activations = max(spec.activations, own.activations)
+    return replace(
+        spec, streams=spec.streams + streams, weights=spec.weights + weights, activations=activations
+    )

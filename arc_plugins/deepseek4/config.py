@@ -167,7 +167,8 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
         if self.dspark_block_size is not None:
             notices.append("mtp.* is skipped: in this checkpoint it is the DSpark drafter, not an MTP block")
         experts, projections = self.n_routed_experts, 2 * self.hidden_size**2
-        heads = self.num_attention_heads * self.head_dim
+        residual, heads = self.hc_mult * self.hidden_size, self.num_attention_heads * self.head_dim
+        activations = 3 * residual + 2 * self.ranks.share(heads)
         mtp = ModelSpec(
             vocab_size=self.vocab_size,
             max_positions=self.max_position_embeddings,
@@ -178,6 +179,7 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
                 Weights(self.context.dense_format, projections, projections),
                 *self._weights(0, "mtp"),
             ),
+            activations=activations + 3 * residual,  # the trunk's states, their projection, and its input
         )
         return ModelSpec(
             vocab_size=self.vocab_size,
@@ -187,9 +189,8 @@ class V4Config(msgspec.Struct, frozen=True, kw_only=True):
             routing=Routing(
                 len(self.ratios), experts, self.num_experts_per_tok, self.ranks.share(experts), self._expert()
             ),
-            # Three copies each of the residual streams and of the heads, and the indexer's tile of scores.
-            activations=3 * (self.hc_mult * self.hidden_size + self.ranks.share(heads)),
-            working_bytes=TILE_BYTES if INDEXED_RATIO in self.ratios else 0,
+            activations=activations,
+            working_bytes=TILE_BYTES if INDEXED_RATIO in self.ratios else 0,  # the indexer's scores
             rank_counts=rank_counts(self.divides),
             mtp=mtp if self.num_nextn_predict_layers and self.dspark_block_size is None else None,
             default_cache_type=("auto", "its rows are compressed already"),
