@@ -22,6 +22,7 @@ SNAPSHOTS_PER_ROW = 8  # at most
 CUDA_BYTES = 3 * 2**29  # its context, its libraries and the graphs
 BYTES_PER_LOGIT = 24  # with penalties, masks and logprobs
 BYTES_PER_DRAFT_LOGIT = 8
+MIN_LOGIT_ROWS = 128  # however few sequences run, a prompt's logprobs take as much as so many
 ALLOCATOR_SLACK = 1.25
 
 
@@ -104,8 +105,8 @@ class Budget:
     def working_bytes(self) -> int:
         """About what a GPU needs for the heaviest step. Start-up measures it instead."""
         activations = self.max_step_tokens * self.spec.activations * self.settings.itemsize
-        per_logit = BYTES_PER_LOGIT + self.settings.rollback * BYTES_PER_DRAFT_LOGIT
-        logits = self.max_seqs * self.spec.vocab_size * per_logit
+        rows, drafts = max(self.max_seqs, MIN_LOGIT_ROWS), self.max_seqs * self.settings.rollback
+        logits = self.spec.vocab_size * (rows * BYTES_PER_LOGIT + drafts * BYTES_PER_DRAFT_LOGIT)
         return CUDA_BYTES + logits + int(ALLOCATOR_SLACK * (activations + self.spec.working_bytes))
 
     @property
