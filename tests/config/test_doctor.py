@@ -27,7 +27,7 @@ def doctor(folder, *options):
 @pytest.mark.parametrize(
     ("record", "arm", "config", "options", "tolerance"),
     [
-        ("qwen3-8b", "default", QWEN3_8B, "--gpu h200", 0.02),
+        ("qwen3-8b-h100", "default", QWEN3_8B, "--gpu h100", 0.02),
         ("qwen3-32b", "bf16", QWEN3_32B, "--gpu H100 --max-seqs 32", 0.04),
         ("v4-flash", "scalar", V4, "--gpu h200 --expert-bits 3", 0.02),
         ("v4-flash-served", "mtp", V4, "--gpu h200 --expert-bits 3 --mtp-depth 2", 0.1),
