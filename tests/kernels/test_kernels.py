@@ -166,7 +166,7 @@ def two_sequences_of_three_queries(device, half, packed):
 @pytest.mark.parametrize("packed", [True, False])
 def test_several_queries_of_a_sequence_each_see_their_own_window(device, half, packed):
     reads, attend = two_sequences_of_three_queries(device, half, packed)
-    out = attend(plan_splits(reads, Cuts.of(32 if packed else TILE, 160, device)))
+    out = attend(plan_splits(reads, Cuts.of(32 if packed else TILE, 160, device, 256)))
     assert out.abs().amax(-1).all()
 
 

@@ -86,7 +86,9 @@ def test_attention_over_packed_pages_is_near_the_exact_one(device, half):
     reads, heads = one_query(2 * PAGE, 2 * PAGE, device), unrotated_heads(1, device, half)
     queries = finish_heads(heads, Writes(ring, reads.rows), gains=gains[0])
     layer = PackedLayer(pages[0], ring, gains[0], table, len(ring), layout)
-    out = packed_attention(queries, layer, reads, plan_splits(reads, Cuts.of(PAGE, 99, device)), DIM**-0.5)
+    out = packed_attention(
+        queries, layer, reads, plan_splits(reads, Cuts.of(PAGE, 99, device, 256)), DIM**-0.5
+    )
     assert_close(out, exact_attention(heads.qkv[:, :4], torch.cat([exact[0], ring[:1]])), 0.3, "attention")
 
 
@@ -97,7 +99,7 @@ def test_attention_reads_the_slots_that_were_written(device, half, fp8, toleranc
     table = torch.tensor([[1, 0]], dtype=torch.int32, device=device)
     queries = finish_heads(heads, Writes(pages, PAGE + torch.arange(8, device=device))).exact[-1:]
     out = dense_attention(
-        queries, pages, table, PAGE, reads, plan_splits(reads, Cuts.of(TILE, 99, device)), DIM**-0.5
+        queries, pages, table, PAGE, reads, plan_splits(reads, Cuts.of(TILE, 99, device, 256)), DIM**-0.5
     )
     kv = torch.stack([heads.qkv[:, 4:6], heads.qkv[:, 6:]], 2)
     assert_close(out, exact_attention(heads.qkv[-1:, :4], kv), tolerance, "attention")

@@ -48,7 +48,7 @@ class Cuts(NamedTuple):
     owners: Tensor  # [tiles]: the split of each
 
     @classmethod
-    def of(cls, tile: int, tokens: int, device: torch.device, shortest: int = 256) -> "Cuts":
+    def of(cls, tile: int, tokens: int, device: torch.device, shortest: int) -> "Cuts":
         positions = [0]
         while positions[-1] < tokens:
             positions.append(positions[-1] + split_size(positions[-1], shortest))
